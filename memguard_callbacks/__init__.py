@@ -1,0 +1,8 @@
+"""Keep Keras and PyTorch Lightning runs alive when memory runs out."""
+
+from memguard_callbacks.diagnosis import explain
+from memguard_callbacks.events import Event
+from memguard_callbacks.guard import MemGuard
+
+__version__ = "0.1.0"
+__all__ = ["Event", "MemGuard", "explain"]

@@ -1,0 +1,1 @@
+"""The frameworks' own view of their devices. Nothing here imports a framework."""

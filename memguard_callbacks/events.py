@@ -1,0 +1,71 @@
+"""What the guard did or noticed, kept for the program and told to the user."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+logger = logging.getLogger("memguard_callbacks")
+
+
+@dataclass(frozen=True)
+class Event:
+    """One record in `MemGuard.events`. `details` holds only values that JSON can store."""
+
+    kind: str
+    message: str
+    details: dict[str, Any] = field(default_factory=dict)
+    time: float = field(default_factory=time.time)
+
+
+class EventLog:
+    """A guard's events over all its runs."""
+
+    def __init__(self, verbose: bool) -> None:
+        self.events: list[Event] = []
+        self.listeners: list[Callable[[Event], None]] = []
+        self._verbose = verbose
+
+    def record(self, kind: str, message: str, *, quiet: bool = False, **details: Any) -> Event:
+        """Keep an event and tell the user; a `quiet` one is logged at INFO and not at WARNING."""
+        event = Event(kind, message, details)
+        self.events.append(event)
+        tell(message, logging.WARNING if self._verbose and not quiet else logging.INFO)
+        for listener in tuple(self.listeners):
+            with contained("recording an event"):
+                listener(event)
+        return event
+
+
+def tell(message: str, level: int = logging.WARNING) -> None:
+    """Log one line, clear of any tqdm bar."""
+    if not logger.isEnabledFor(level):
+        return
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    with contained("logging"):
+        if tqdm := sys.modules.get("tqdm"):
+            with tqdm.tqdm.external_write_mode(file=sys.stderr):
+                logger.log(level, "MemGuard: %s", line)
+        else:
+            logger.log(level, "MemGuard: %s", line)
+
+
+class contained:
+    """A block of the guard's own bookkeeping, whose failure must not stop training."""
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        try:
+            logger.debug("MemGuard: %s failed", self._activity, exc_info=error)
+        except Exception:  # The user's log handler may be what is broken.
+            return True
+        return True

@@ -1,0 +1,170 @@
+"""`MemGuard`, the one callback."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from memguard_callbacks.dual_callback import DualCallback
+from memguard_callbacks.events import Event, EventLog, contained
+from memguard_callbacks.folds import Folds
+from memguard_callbacks.journal import Recorder
+from memguard_callbacks.run import Run, close_abandoned_runs
+from memguard_callbacks.settings import Settings
+
+if TYPE_CHECKING:
+    from memguard_callbacks.lightning.session import LightningSession
+
+T = TypeVar("T")
+
+
+class MemGuard(DualCallback):
+    """A Keras and Lightning callback that logs memory and survives running out of it.
+
+    Sizes are bytes, or text such as "2GiB".
+
+    Args:
+        retry_oom: Run a step that runs out of memory again in halves, with one update.
+        min_batch_size: The smallest piece to try.
+        loss_weight: `piece -> number`, a piece's share of the loss, such as its count of real
+            tokens. For losses whose reduction the guard can't work out.
+        count_rows: `batch -> int`. With `take_rows`, for batches whose rows are not on axis 0.
+        take_rows: `(batch, list of row numbers) -> piece`.
+        join_outputs: `list of the pieces' predictions -> the batch's`, where the rows of the
+            predictions are not on axis 0.
+        host_limit: Make a step's allocations fail once this process would hold more than this,
+            so that the step is retried where the kernel would have killed it. Linux only.
+        check_disk: Guard checkpoint saves.
+        disk_reserve: Free space below which the guard warns.
+        on_disk_full: "skip" a save that doesn't fit, or "raise".
+        spill_dir: A folder on another filesystem for saves that don't fit.
+        log_dir: Where the journal goes; None for no files.
+        rescue_path: Save a checkpoint here and stop cleanly just before host memory reaches
+            its limit. None to train on.
+        sample_seconds: How often memory is read within an epoch.
+        verbose: Log events as warnings. When False they are logged at INFO.
+    """
+
+    def __init__(
+        self,
+        *,
+        retry_oom: bool = True,
+        min_batch_size: int = 1,
+        loss_weight: Callable[[Any], Any] | None = None,
+        count_rows: Callable[[Any], int] | None = None,
+        take_rows: Callable[[Any, list[int]], Any] | None = None,
+        join_outputs: Callable[[list[Any]], Any] | None = None,
+        host_limit: int | str | None = None,
+        check_disk: bool = True,
+        disk_reserve: int | str = "256MiB",
+        on_disk_full: Literal["skip", "raise"] = "skip",
+        spill_dir: str | os.PathLike[str] | None = None,
+        log_dir: str | os.PathLike[str] | None = "memguard_logs",
+        rescue_path: str | os.PathLike[str] | None = None,
+        sample_seconds: float = 10.0,
+        verbose: bool = True,
+    ) -> None:
+        self.settings = Settings.checked(
+            retry_oom=retry_oom,
+            min_batch_size=min_batch_size,
+            loss_weight=loss_weight,
+            count_rows=count_rows,
+            take_rows=take_rows,
+            join_outputs=join_outputs,
+            host_limit=host_limit,
+            check_disk=check_disk,
+            disk_reserve=disk_reserve,
+            on_disk_full=on_disk_full,
+            spill_dir=spill_dir,
+            log_dir=log_dir,
+            rescue_path=rescue_path,
+            sample_seconds=sample_seconds,
+            verbose=verbose,
+        )
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._log = EventLog(self.settings.verbose)
+        self._recorder = Recorder(self.settings, self._log)
+        self._folds = Folds(self._log)
+        self._lightning: dict[int, LightningSession] = {}
+        self._join_frameworks()
+
+    @property
+    def events(self) -> list[Event]:
+        """What the guard has done or noticed, oldest first, over all its runs."""
+        return self._log.events
+
+    def folds(self, iterable: Iterable[T]) -> Iterable[T]:
+        """Yield the items unchanged, and reset the frameworks and accelerators between them."""
+        return self._folds.over(iterable)
+
+    def new_fold(self) -> None:
+        """Do by hand the reset that `folds` does between two items."""
+        self._folds.reset()
+
+    def report(self) -> Any:
+        """This guard's runs. Prints as text, shows as HTML in a notebook, and can be saved."""
+        close_abandoned_runs()
+        return self._recorder.report()
+
+    def _new_run(self, subject: Any, *, framework: str, backend: str, task: str) -> Run:
+        close_abandoned_runs()
+        run = Run(self.settings, self._log, framework=framework, backend=backend, task=task)
+        with contained("following the folds"):
+            self._folds.attach(run, subject)
+        with contained("starting the journal"):
+            self._recorder.attach(run)
+        return run
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy keeps the settings and events. Runs and folds under way stay with the original.
+        left_behind = ("_log", "_recorder", "_folds", "_lightning")
+        kept = {name: value for name, value in vars(self).items() if name not in left_behind}
+        return {**kept, "events": list(self.events)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+        self.events.extend(vars(self).pop("events"))
+
+    # Keras. The adapter attaches to the whole callback list, so one hook is enough.
+
+    def set_model(self, model: Any) -> None:
+        from memguard_callbacks.keras.session import attach
+
+        attach(model, self._new_run)
+
+    # Lightning
+
+    @property
+    def state_key(self) -> str:
+        return "MemGuard"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        from memguard_callbacks.lightning.session import LightningSession
+
+        self.teardown(trainer, pl_module, stage)
+        if session := LightningSession.open(self, trainer, stage, self._new_run):
+            self._lightning[id(trainer)] = session
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if session := self._lightning.pop(id(trainer), None):
+            session.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if session := self._lightning.pop(id(trainer), None):
+            session.close(exception)
+
+    def _begin_step(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if session := self._lightning.get(id(trainer)):
+            session.begin_step()
+
+    def _end_epoch(self, trainer: Any, pl_module: Any) -> None:
+        if session := self._lightning.get(id(trainer)):
+            with contained("logging memory"):
+                session.end_epoch()
+
+    on_train_batch_start = on_validation_batch_start = _begin_step
+    on_test_batch_start = on_predict_batch_start = _begin_step
+    on_train_epoch_end = on_validation_epoch_end = _end_epoch
+    on_test_epoch_end = on_predict_epoch_end = _end_epoch

@@ -1,0 +1,1 @@
+"""The Keras adapter. Imported only once Keras hands the guard a model."""

@@ -1,0 +1,34 @@
+"""Memory figures for Keras's own logging callbacks."""
+
+from typing import Any
+
+import keras
+
+from memguard_callbacks.patching import wrapped
+from memguard_callbacks.run import Run
+from memguard_callbacks.sampling import KEY_PREFIX, Sample
+
+
+class MemoryLogs:
+    def __init__(self, run: Run, callbacks: list[Any]) -> None:
+        self._run = run
+        self._boards = [c for c in callbacks if isinstance(c, keras.callbacks.TensorBoard)]
+        for callback in callbacks:
+            if isinstance(callback, keras.callbacks.ProgbarLogger):
+                run.cleanup.enter_context(wrapped(callback, "on_epoch_end", _without_memory))
+
+    def write_within_epoch(self, sample: Sample) -> None:
+        """`History` and `CSVLogger` have one row an epoch; TensorBoard can take more."""
+        for board in self._boards:
+            writer = board._train_writer
+            for key, value in sample.logs().items():
+                if hasattr(writer, "add_scalar"):  # tensorboardX, where TensorFlow is absent
+                    writer.add_scalar(key, value, self._run.step)
+                else:
+                    with writer.as_default(), board.summary.record_if(True):
+                        board.summary.scalar(key, value, step=self._run.step)
+
+
+def _without_memory(on_epoch_end: Any, epoch: int, logs: Any = None) -> None:
+    """A dozen more figures would wrap the progress bar's line."""
+    on_epoch_end(epoch, {k: v for k, v in (logs or {}).items() if not k.startswith(KEY_PREFIX)})

@@ -1,0 +1,122 @@
+"""Follows a Keras `fit`, `evaluate` or `predict` through its callback list.
+
+Wrapping the list, and not standing in it, puts the guard before and after every other callback
+wherever the user placed it, and shows it their exceptions, for which Keras has no hook.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import keras
+
+from memguard_callbacks.events import contained, tell
+from memguard_callbacks.keras import checkpoints, rescue
+from memguard_callbacks.keras.logs import MemoryLogs
+from memguard_callbacks.run import Run
+
+_TASKS = {"train": "fit", "test": "evaluate", "predict": "predict"}
+
+
+def attach(model: Any, new_run: Callable[..., Run]) -> None:
+    """Attach to the callback list that is calling `set_model`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "set_model" and _list_running_in(frame)):
+        frame = frame.f_back
+    if frame is None:
+        tell("this run is not guarded: put the guard in a keras.callbacks.CallbackList.")
+        return
+    callbacks = _list_running_in(frame)
+    if "_memguard" not in vars(callbacks):
+        callbacks._memguard = KerasSession(callbacks, new_run)
+    callbacks._memguard.model = model
+
+
+def _list_running_in(frame: FrameType) -> Any:
+    owner = frame.f_locals.get("self")
+    return owner if isinstance(owner, keras.callbacks.CallbackList) else None
+
+
+class KerasSession:
+    def __init__(self, callbacks: Any, new_run: Callable[..., Run]) -> None:
+        self.model: Any = None
+        self._callbacks = callbacks
+        self._new_run = new_run
+        self._run: Run | None = None
+        self._outer_phase = ""
+        self._wrap("on_epoch_begin", self._begin_epoch)
+        self._wrap("on_epoch_end", self._end_epoch)
+        for phase in _TASKS:
+            self._wrap(f"on_{phase}_begin", functools.partial(self._begin, phase), opens=True)
+            self._wrap(f"on_{phase}_end", functools.partial(self._end, phase))
+            self._wrap(f"on_{phase}_batch_begin", functools.partial(self._begin_step, phase))
+            self._wrap(f"on_{phase}_batch_end", lambda run, hook, *a, **k: hook(*a, **k))
+
+    def _wrap(self, name: str, around: Callable[..., None], opens: bool = False) -> None:
+        hook = getattr(self._callbacks, name)
+
+        def wrapper(*args: Any, **kwargs: Any) -> None:
+            if self._run and opens:
+                self._run.close_if_abandoned()
+            if self._run and self._run.status != "running":
+                self._run = None
+            try:
+                if self._run or opens:
+                    around(self._run, hook, *args, **kwargs)
+                else:
+                    hook(*args, **kwargs)
+            except BaseException as error:
+                if self._run:
+                    self._run.close(error)
+                raise
+
+        setattr(self._callbacks, name, wrapper)
+
+    def _begin(self, phase: str, run: Run | None, hook: Any, logs: Any = None) -> None:
+        if run is None:  # Otherwise this is the validation inside a fit.
+            self._open(phase, caller=sys._getframe(2))
+        hook(logs)
+
+    def _open(self, phase: str, caller: FrameType) -> None:
+        backend = keras.backend.backend()
+        run = self._new_run(self.model, framework="keras", backend=backend, task=_TASKS[phase])
+        self._run, self._outer_phase = run, phase
+        self._logs = MemoryLogs(run, self._callbacks.callbacks)
+        with contained("guarding saves"):
+            checkpoints.attach(run, self.model, self._callbacks.callbacks)
+        rescue.attach(run, self.model)
+        # A loop of the user's own may begin and end a run from different functions.
+        run.start(_is_on_stack(caller) if caller.f_code.co_name == run.task else None)
+
+    def _end(self, phase: str, run: Run, hook: Any, logs: Any = None) -> None:
+        hook(logs)
+        if phase == self._outer_phase:
+            run.close()
+
+    def _begin_epoch(self, run: Run, hook: Any, epoch: int, logs: Any = None) -> None:
+        run.epoch = epoch
+        hook(epoch, logs)
+
+    def _end_epoch(self, run: Run, hook: Any, epoch: int, logs: Any = None) -> None:
+        hook(epoch, {**(logs or {}), **run.end_epoch().logs()})
+
+    def _begin_step(self, phase: str, run: Run, hook: Any, batch: int, logs: Any = None) -> None:
+        if sample := run.begin_step(counted=phase == self._outer_phase):
+            with contained("logging memory"):
+                self._logs.write_within_epoch(sample)
+        hook(batch, logs)
+
+
+def _is_on_stack(frame: FrameType) -> Callable[[], bool]:
+    thread = threading.get_ident()
+
+    def is_on_stack() -> bool:
+        current = sys._current_frames().get(thread)
+        while current is not None and current is not frame:
+            current = current.f_back
+        return current is not None
+
+    return is_on_stack

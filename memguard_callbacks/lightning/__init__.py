@@ -1,0 +1,1 @@
+"""The adapter for `lightning.pytorch` and `pytorch_lightning`. It imports neither."""

@@ -1,0 +1,1 @@
+"""What the machine has. Nothing here imports a framework."""

@@ -1,0 +1,83 @@
+"""The memory limit of the control group this process runs in (v1, v2 or hybrid)."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+# v1 writes "no limit" as a number just under 2**63.
+_UNLIMITED = 1 << 62
+
+
+@dataclass(frozen=True)
+class CgroupMemory:
+    limit: int
+    used: int
+    """Without file pages, which the kernel reclaims before it kills."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    limit_file: str
+    usage_file: str
+    reclaimable: tuple[str, ...]
+
+
+_V1 = _Layout(
+    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+)
+_V2 = _Layout("memory.max", "memory.current", ("active_file", "inactive_file"))
+
+
+class Cgroup:
+    """Finds the process's memory cgroup once; `read` is then cheap."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        try:
+            self._layout, self._folders = _locate(root)
+        except (OSError, ValueError):
+            self._layout, self._folders = _V2, []
+
+    def read(self) -> CgroupMemory | None:
+        """The tightest limit among the group and its ancestors, or None without one."""
+        limits = [(limit, f) for f in self._folders if (limit := self._limit(f)) is not None]
+        if not limits:
+            return None
+        limit, folder = min(limits)
+        try:
+            used = int((folder / self._layout.usage_file).read_text())
+        except (OSError, ValueError):
+            return CgroupMemory(limit, 0)
+        return CgroupMemory(limit, max(used - self._reclaimable(folder), 0))
+
+    def _limit(self, folder: Path) -> int | None:
+        try:
+            limit = int((folder / self._layout.limit_file).read_text())
+        except (OSError, ValueError):  # v2 writes "max"
+            return None
+        return limit if 0 < limit < _UNLIMITED else None
+
+    def _reclaimable(self, folder: Path) -> int:
+        try:
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            return sum(int(stat.get(name, 0)) for name in self._layout.reclaimable)
+        except (OSError, ValueError):
+            return 0
+
+
+def _locate(root: Path) -> tuple[_Layout, list[Path]]:
+    groups = {}
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        groups.update(dict.fromkeys(controllers.split(","), group))
+    is_v1 = "memory" in groups
+    for line in (root / "proc/self/mountinfo").read_text().splitlines():
+        mount, _, source = line.partition(" - ")
+        kind, *_, options = source.split()
+        if (kind == "cgroup" and "memory" in options.split(",")) if is_v1 else kind == "cgroup2":
+            mounted_group, mount_point = mount.split()[3:5]
+            own = PurePosixPath(groups.get("memory" if is_v1 else "", "/"))
+            # A container may see only its own group, mounted as the top.
+            inside = own.is_relative_to(mounted_group)
+            below = own.relative_to(mounted_group) if inside else PurePosixPath()
+            top = root / mount_point.lstrip("/")
+            return (_V1 if is_v1 else _V2), [top / part for part in (below, *below.parents)]
+    return _V2, []

@@ -1,0 +1,59 @@
+"""NVIDIA cards as the driver sees them. Reading creates no CUDA context."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from memguard_callbacks.events import contained
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    index: int
+    """The number the frameworks use, which counts visible cards only."""
+    used: int
+    total: int
+
+
+class GpuProbe:
+    def __init__(self) -> None:
+        self._handles: list[Any] = []
+        self._opened_by: int | None = None
+
+    def read(self) -> list[GpuMemory]:
+        """One entry for each visible card that answers; none without a driver."""
+        import pynvml
+
+        # NVML must be initialised again after a fork.
+        if self._opened_by != os.getpid():
+            self._opened_by, self._handles = os.getpid(), []
+            with contained("opening NVML"):
+                pynvml.nvmlInit()
+                self._handles = _visible_handles(pynvml)
+        cards = []
+        for index, handle in enumerate(self._handles):
+            with contained("reading a GPU"):  # Unified-memory devices answer NotSupported.
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                cards.append(GpuMemory(index, memory.used, memory.total))
+        return cards
+
+
+def _visible_handles(pynvml: Any) -> list[Any]:
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return handles
+    chosen = []
+    for entry in map(str.strip, visible.split(",")):
+        if entry.isdecimal():
+            matches = handles[int(entry) : int(entry) + 1]
+        elif entry.startswith("MIG-"):
+            matches = [pynvml.nvmlDeviceGetHandleByUUID(entry)]
+        elif entry.startswith("GPU-"):  # CUDA accepts any unique prefix of a UUID.
+            matches = [h for h in handles if pynvml.nvmlDeviceGetUUID(h).startswith(entry)]
+        else:
+            matches = []
+        if len(matches) != 1:  # CUDA stops at the first entry that names no card.
+            break
+        chosen += matches
+    return chosen

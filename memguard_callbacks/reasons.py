@@ -1,0 +1,32 @@
+"""Adding the guard's words to an exception, which stays the same object of the same type."""
+
+from collections.abc import Callable
+
+from memguard_callbacks.events import contained
+
+MARK = "MemGuard: "
+
+# For exception types that keep their text outside `args`; adapters register them.
+message_appenders: list[Callable[[BaseException, str], None]] = []
+
+
+def add_reason(error: BaseException, reason: str) -> None:
+    """Show `reason` under the error's message: in `str(error)` if possible, else as a note."""
+    text = MARK + reason
+    for append in (*message_appenders, _append_to_args):
+        with contained("adding a reason to an error"):
+            append(error, "\n\n" + text)
+            if text in str(error):
+                return
+    error.__notes__ = [*getattr(error, "__notes__", ()), text]  # type: ignore[attr-defined,unused-ignore]
+
+
+def has_reason(error: BaseException) -> bool:
+    return any(MARK in text for text in (str(error), *getattr(error, "__notes__", ())))
+
+
+def _append_to_args(error: BaseException, text: str) -> None:
+    if not error.args:
+        error.args = (text.lstrip(),)
+    elif len(error.args) == 1 and error.args[0] == str(error):
+        error.args = (error.args[0] + text,)

@@ -1,0 +1,148 @@
+"""One guarded `fit`, evaluation or prediction: its position, its samples and its end."""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from typing import Any
+
+from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.sampling import Sample, Sampler
+from memguard_callbacks.settings import Settings
+
+_WATCH_SECONDS = 0.25
+_open_runs: set["Run"] = set()
+
+
+class Run:
+    """What every feature of the guard attaches to. An adapter makes one, starts it and closes it.
+
+    Attributes:
+        framework: "keras" or "lightning".
+        backend: "tensorflow", "jax" or "torch".
+        task: "fit", "evaluate" or "predict".
+        fold: The fold under way, from 1; None outside a fold loop.
+        epoch: The epoch under way, from 0.
+        step: Steps begun in this run; during a fit, training steps only.
+        split_steps: Steps that ran in pieces, by phase.
+        status: "running", then "finished", "failed" or "interrupted".
+        error: The exception that ends the run, where known. Set only while `cleanup` unwinds.
+        cleanup: Unwound when the run ends, however it ends, perhaps on the watcher thread.
+        on_sample: Called with each sample, often on the watcher thread.
+        on_step: Called on the training thread before each step.
+        on_epoch_end: Called on the training thread, before the user's callbacks.
+    """
+
+    def __init__(
+        self, settings: Settings, log: EventLog, *, framework: str, backend: str, task: str
+    ) -> None:
+        self.settings = settings
+        self.log = log
+        self.framework = framework
+        self.backend = backend
+        self.task = task
+        self.fold: int | None = None
+        self.epoch = 0
+        self.step = 0
+        self.split_steps: dict[str, int] = {}
+        self.status = "running"
+        self.error: BaseException | None = None
+        self.cleanup = ExitStack()
+        self.on_sample: list[Callable[[Sample], None]] = []
+        self.on_step: list[Callable[[], None]] = []
+        self.on_epoch_end: list[Callable[[], None]] = []
+        self._still_running: Callable[[], bool] | None = None
+        self._sampler = Sampler(backend)
+        self._unlogged: Sample | None = None
+        self._said: set[Hashable] = set()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._pid = os.getpid()
+
+    def start(self, still_running: Callable[[], bool] | None = None) -> None:
+        """Begin sampling. `still_running` is for a framework that can leave without a word."""
+        self._still_running = still_running
+        _open_runs.add(self)
+        with contained("starting the sampler"):
+            threading.Thread(target=self._watch, name="memguard", daemon=True).start()
+
+    def record_once(self, key: Hashable, kind: str, message: str, **details: Any) -> None:
+        """Record an event, unless this run has recorded one of its kind under the same key."""
+        if (kind, key) not in self._said:
+            self._said.add((kind, key))
+            self.log.record(kind, message, **details)
+
+    def sample(self) -> Sample:
+        with self._lock:
+            sample = self._sampler.read()
+            sample.fold = self.fold
+            if self.status == "running":
+                _notify(self.on_sample, sample)
+        return sample
+
+    def begin_step(self, counted: bool = True) -> Sample | None:
+        """Note a new step. Returns a sample if one has been taken since the last was logged."""
+        if self.on_step:
+            _notify(self.on_step)
+        self.step += counted
+        sample, self._unlogged = self._unlogged, None
+        return sample
+
+    def end_epoch(self) -> Sample:
+        sample = self.sample()
+        self._sampler.reset_peak()
+        _notify(self.on_epoch_end)
+        return sample
+
+    def close(self, error: BaseException | None = None, *, status: str | None = None) -> None:
+        with self._lock:
+            if self.status != "running":
+                return
+            self.status = status or _status_after(error)
+            self.error = error
+            self._closed.set()
+            with contained("ending the run"):
+                self.cleanup.close()
+            # All of these may hold the user's model.
+            self.error = self._still_running = None
+            self.on_sample, self.on_step, self.on_epoch_end = [], [], []
+            _open_runs.discard(self)
+
+    def close_if_abandoned(self) -> None:
+        still_running = self._still_running
+        if still_running and not still_running():
+            self.close(status="failed")
+
+    def _watch(self) -> None:
+        interval = self.settings.sample_seconds
+        due = time.monotonic() + interval
+        while not self._closed.wait(min(interval, _WATCH_SECONDS)):
+            with contained("sampling"):
+                self.close_if_abandoned()
+                if self.status == "running" and time.monotonic() >= due:
+                    due = time.monotonic() + interval
+                    self._unlogged = self.sample()
+
+
+def close_abandoned_runs() -> None:
+    """End the runs whose `fit` has exited unseen, without waiting for their watcher threads."""
+    for run in tuple(_open_runs):
+        if run._pid == os.getpid():
+            run.close_if_abandoned()
+
+
+def _status_after(error: BaseException | None) -> str:
+    if error is None:
+        return "finished"
+    return "failed" if isinstance(error, Exception) else "interrupted"
+
+
+def _notify(listeners: list[Any], *args: Any) -> None:
+    for listener in tuple(listeners):
+        with contained("a listener of the run"):
+            listener(*args)
+
+
+atexit.register(close_abandoned_runs)

@@ -1,0 +1,115 @@
+"""The guard's arguments, checked once and then read-only."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from memguard_callbacks.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `MemGuard` for what each field means."""
+
+    retry_oom: bool
+    min_batch_size: int
+    loss_weight: Callable[[Any], Any] | None
+    count_rows: Callable[[Any], int] | None
+    take_rows: Callable[[Any, list[int]], Any] | None
+    join_outputs: Callable[[list[Any]], Any] | None
+    host_limit: int | None
+    check_disk: bool
+    disk_reserve: int
+    on_disk_full: str
+    spill_dir: str | None
+    log_dir: str | None
+    rescue_path: str | None
+    sample_seconds: float
+    verbose: bool
+
+    @classmethod
+    def checked(cls, **arguments: Any) -> "Settings":
+        settings = cls(**{name: _CHECKS[name](value, name) for name, value in arguments.items()})
+        if (settings.count_rows is None) != (settings.take_rows is None):
+            given = "count_rows" if settings.count_rows else "take_rows"
+            raise ValueError(f"count_rows and take_rows go together. Received only {given}.")
+        return settings
+
+
+def _flag(value: object, name: str) -> bool:
+    if isinstance(value, int) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False. Received: {value!r}")
+
+
+def _row_count(value: object, name: str) -> int:
+    expected = f"{name} must be a whole number, 1 or more. Received: {value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(expected)
+    if value < 1:
+        raise ValueError(expected)
+    return int(value)
+
+
+def _seconds(value: object, name: str) -> float:
+    expected = f"{name} must be a number of seconds above 0. Received: {value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(expected)
+    if not 0 < float(value) < math.inf:
+        raise ValueError(expected)
+    return float(value)
+
+
+def _function(value: object, name: str) -> object:
+    if value is None or callable(value):
+        return value
+    raise TypeError(f"{name} must be a function or None. Received: {value!r}")
+
+
+def _limit(value: object, name: str) -> int | None:
+    if value is None:
+        return None
+    size = parse_size(value, name)
+    if size == 0:
+        raise ValueError(f"{name} must be above 0, or None for no limit. Received: {value!r}")
+    return size
+
+
+def _path(value: object, name: str) -> str | None:
+    if value is None:
+        return None
+    expected = f"{name} must be a path or None. Received: {value!r}"
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(expected)
+    path = os.fsdecode(value)
+    if not path or "\0" in path:
+        raise ValueError(expected)
+    return os.path.expanduser(path)
+
+
+def _disk_full_policy(value: object, name: str) -> object:
+    if value not in ("skip", "raise"):
+        raise ValueError(f'{name} must be "skip" or "raise". Received: {value!r}')
+    return value
+
+
+_CHECKS: dict[str, Callable[[object, str], Any]] = {
+    "retry_oom": _flag,
+    "min_batch_size": _row_count,
+    "loss_weight": _function,
+    "count_rows": _function,
+    "take_rows": _function,
+    "join_outputs": _function,
+    "host_limit": _limit,
+    "check_disk": _flag,
+    "disk_reserve": parse_size,
+    "on_disk_full": _disk_full_policy,
+    "spill_dir": _path,
+    "log_dir": _path,
+    "rescue_path": _path,
+    "sample_seconds": _seconds,
+    "verbose": _flag,
+}

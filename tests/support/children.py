@@ -1,0 +1,177 @@
+"""Runs a test's body in a child process on one of the four stacks.
+
+Keras fixes its backend at import, and memory is only ever exhausted in a child. Importing a
+framework takes seconds, so each stack has a parent process that imports it once, starts no
+threads, and forks a child for each test.
+
+    @on_stacks()
+    def test_something(stack):  # runs in the child, in an empty folder, with plain asserts
+        ...
+"""
+
+import atexit
+import functools
+import importlib
+import inspect
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+
+KERAS_STACKS = ("tensorflow", "jax", "torch")
+STACKS = (*KERAS_STACKS, "lightning")
+ROOT = Path(__file__).parents[2]
+
+_parents = {}
+
+
+def stack_environment(stack, gpu=False):
+    """The environment variables for a process that runs `stack`."""
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "KERAS_BACKEND": stack if stack in KERAS_STACKS else "torch",
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "TPU_SKIP_MDS_QUERY": "1",
+        # Without this, the CPU's fusions make a large activation vanish.
+        "XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type=",
+    }
+    if gpu:
+        environment.update(
+            XLA_FLAGS="", XLA_PYTHON_CLIENT_MEM_FRACTION="0.05", NVIDIA_TF32_OVERRIDE="0"
+        )
+    else:
+        environment.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
+    return environment
+
+
+def run_in_child(stack, function, kwargs, folder, timeout=180, gpu=False):
+    """Call a module-level function in a new child, in `folder`, and return its result."""
+    if (stack, gpu) not in _parents or _parents[stack, gpu].poll() is not None:
+        _parents[stack, gpu] = subprocess.Popen(
+            [sys.executable, "-m", __name__, stack],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=stack_environment(stack, gpu),
+        )
+    parent = _parents[stack, gpu]
+    work = Path(folder) / "work"
+    work.mkdir(exist_ok=True)
+    result, output = Path(folder) / "result.pickle", Path(folder) / "output.txt"
+    result.unlink(missing_ok=True)
+    call = pickle.dumps((function.__module__, function.__name__, kwargs))
+    try:
+        pickle.dump((call, work, result, output, timeout), parent.stdin)
+        parent.stdin.flush()
+        ending = pickle.load(parent.stdout)
+    except BaseException:
+        parent.kill()
+        raise
+    print(output.read_text(errors="replace")[-20_000:])
+    if not result.exists():
+        pytest.fail(f"The child {ending} without a result.", pytrace=False)
+    outcome, value = pickle.loads(result.read_bytes())
+    if outcome == "skipped":
+        pytest.skip(value)
+    if outcome == "failed":
+        pytest.fail(value, pytrace=False)
+    return value
+
+
+def on_stacks(*stacks, gpu_too=False, timeout=180):
+    """Run a test in a child on each stack (default: all four). It takes `stack`, no fixtures.
+
+    With `gpu_too` it also takes `device`, "cpu" or "gpu"; the latter is skipped without a GPU.
+    """
+
+    def decorate(test):
+        @functools.wraps(test)
+        def in_parent(tmp_path, **kwargs):
+            gpu = kwargs.get("device") == "gpu"
+            run_in_child(kwargs["stack"], test, kwargs, tmp_path, timeout, gpu)
+
+        names = ["tmp_path", *inspect.signature(test).parameters]
+        in_parent.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        if gpu_too:
+            devices = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+            in_parent = pytest.mark.parametrize("device", devices)(in_parent)
+        return pytest.mark.parametrize("stack", stacks or STACKS)(in_parent)
+
+    return decorate
+
+
+@atexit.register
+def _stop_parents():
+    for parent in _parents.values():
+        parent.stdin.close()
+        parent.wait()
+
+
+def _serve(stack):
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    if stack == "lightning":
+        sys.modules["tensorflow"] = None  # TensorBoard would import it, which is slow.
+    importlib.import_module("pytorch_lightning" if stack == "lightning" else "keras")
+    if stack == "torch":
+        importlib.import_module("torch._dynamo")
+    while True:
+        try:
+            call, work, result, output, timeout = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        child = os.fork()
+        if child == 0:
+            _be_child(call, work, result, output)
+        pickle.dump(_wait_for(child, timeout), replies)
+        replies.flush()
+
+
+def _be_child(call, work, result, output):
+    try:
+        os.setpgrp()
+        os.chdir(work)
+        log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        try:
+            module, name, kwargs = pickle.loads(call)
+            function = inspect.unwrap(getattr(importlib.import_module(module), name))
+            reply = pickle.dumps(("passed", function(**kwargs)))
+        except pytest.skip.Exception as skip:
+            reply = pickle.dumps(("skipped", str(skip)))
+        except BaseException:
+            reply = pickle.dumps(("failed", traceback.format_exc()))
+        result.write_bytes(reply)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(0)
+
+
+def _wait_for(child, timeout):
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        finished, status = os.waitpid(child, os.WNOHANG)
+        if finished:
+            return f"ended with status {os.waitstatus_to_exitcode(status)}"
+        time.sleep(0.02)
+    os.killpg(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+    return f"was killed after {timeout} s"
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
+    os._exit(0)  # Tearing a framework down takes seconds.
