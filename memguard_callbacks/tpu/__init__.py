@@ -1,0 +1,1 @@
+"""Connecting to a TPU, and saying why that fails. Importing this imports no framework."""
