@@ -155,9 +155,11 @@ class MemGuard(DualCallback):
         if session := self._lightning.pop(id(trainer), None):
             session.close(exception)
 
-    def _begin_step(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def _begin_step(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         if session := self._lightning.get(id(trainer)):
-            session.begin_step()
+            session.begin_step(batch_idx)
 
     def _end_epoch(self, trainer: Any, pl_module: Any) -> None:
         if session := self._lightning.get(id(trainer)):

@@ -24,7 +24,7 @@ def parse_size(size: object, name: str) -> int:
         raise TypeError(expected)
     if not math.isfinite(size) or size < 0:
         raise ValueError(expected)
-    return math.floor(size)
+    return int(float(size))
 
 
 def format_size(size: float) -> str:

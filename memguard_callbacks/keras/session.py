@@ -5,6 +5,7 @@ wherever the user placed it, and shows it their exceptions, for which Keras has 
 """
 
 import functools
+import importlib
 import sys
 import threading
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import keras
 from memguard_callbacks.events import contained, tell
 from memguard_callbacks.keras import checkpoints, rescue
 from memguard_callbacks.keras.logs import MemoryLogs
+from memguard_callbacks.keras.runner import Runner
 from memguard_callbacks.run import Run
 
 _TASKS = {"train": "fit", "test": "evaluate", "predict": "predict"}
@@ -46,6 +48,7 @@ class KerasSession:
         self._callbacks = callbacks
         self._new_run = new_run
         self._run: Run | None = None
+        self._runner: Runner | None = None
         self._outer_phase = ""
         self._wrap("on_epoch_begin", self._begin_epoch)
         self._wrap("on_epoch_end", self._end_epoch)
@@ -88,10 +91,14 @@ class KerasSession:
         with contained("guarding saves"):
             checkpoints.attach(run, self.model, self._callbacks.callbacks)
         rescue.attach(run, self.model)
+        self._runner = _new_runner(run, self.model)
+        run.cleanup.callback(setattr, self, "_runner", None)
         # A loop of the user's own may begin and end a run from different functions.
         run.start(_is_on_stack(caller) if caller.f_code.co_name == run.task else None)
 
     def _end(self, phase: str, run: Run, hook: Any, logs: Any = None) -> None:
+        if self._runner:
+            self._runner.check_finished_steps()
         hook(logs)
         if phase == self._outer_phase:
             run.close()
@@ -101,6 +108,8 @@ class KerasSession:
         hook(epoch, logs)
 
     def _end_epoch(self, run: Run, hook: Any, epoch: int, logs: Any = None) -> None:
+        if self._runner:
+            self._runner.check_finished_steps()
         hook(epoch, {**(logs or {}), **run.end_epoch().logs()})
 
     def _begin_step(self, phase: str, run: Run, hook: Any, batch: int, logs: Any = None) -> None:
@@ -108,6 +117,19 @@ class KerasSession:
             with contained("logging memory"):
                 self._logs.write_within_epoch(sample)
         hook(batch, logs)
+        if self._runner:
+            self._runner.arm(phase)
+
+
+def _new_runner(run: Run, model: Any) -> Runner | None:
+    if not run.settings.retry_oom and run.settings.host_limit is None:
+        return None
+    try:
+        module = importlib.import_module(f"memguard_callbacks.keras.{run.backend}_backend")
+        return module.RUNNER(run, model)
+    except Exception as error:
+        tell(f"steps can't be retried with this Keras and its {run.backend} backend: {error!r}")
+        return None
 
 
 def _is_on_stack(frame: FrameType) -> Callable[[], bool]:

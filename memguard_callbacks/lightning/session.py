@@ -7,6 +7,7 @@ import torch
 
 from memguard_callbacks.events import contained
 from memguard_callbacks.lightning import checkpoints, rescue
+from memguard_callbacks.lightning.runner import LightningRunner
 from memguard_callbacks.run import Run
 from memguard_callbacks.sampling import Sample
 
@@ -14,9 +15,13 @@ _TASKS = {"fit": "fit", "validate": "evaluate", "test": "evaluate", "predict": "
 
 
 class LightningSession:
-    def __init__(self, trainer: Any, run: Run) -> None:
+    def __init__(self, guard: Any, trainer: Any, run: Run) -> None:
         self._trainer = trainer
         self._run = run
+        self._runner: LightningRunner | None = None
+        self._epoch_under_way: tuple[int, bool] | None = None
+        if run.settings.retry_oom or run.settings.host_limit is not None:
+            self._runner = LightningRunner(run, trainer, lambda: guard in trainer.callbacks)
 
     @classmethod
     def open(
@@ -32,10 +37,15 @@ class LightningSession:
             checkpoints.attach(run, trainer)
         rescue.attach(run, trainer)
         run.start()
-        return cls(trainer, run)
+        return cls(guard, trainer, run)
 
-    def begin_step(self) -> None:
+    def begin_step(self, batch_index: int) -> None:
         self._run.epoch = self._trainer.current_epoch
+        if self._runner:
+            self._runner.batch_index = batch_index
+            if (now := (self._run.epoch, self._trainer.training)) != self._epoch_under_way:
+                self._epoch_under_way = now
+                self._runner.forget_model()
         if sample := self._run.begin_step(counted=not self._validating_within_fit()):
             self._publish(sample)
 

@@ -11,6 +11,7 @@ threads, and forks a child for each test.
 
 import atexit
 import functools
+import gc
 import importlib
 import inspect
 import os
@@ -40,13 +41,16 @@ def stack_environment(stack, gpu=False):
         "TF_CPP_MIN_LOG_LEVEL": "2",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
+        # Most tests compile the same few programs.
+        "JAX_COMPILATION_CACHE_DIR": str(ROOT / ".pytest_cache" / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "TPU_SKIP_MDS_QUERY": "1",
         # Without this, the CPU's fusions make a large activation vanish.
-        "XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type=",
+        "XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type= --xla_backend_optimization_level=0",
     }
     if gpu:
         environment.update(
-            XLA_FLAGS="", XLA_PYTHON_CLIENT_MEM_FRACTION="0.05", NVIDIA_TF32_OVERRIDE="0"
+            XLA_FLAGS="", XLA_PYTHON_CLIENT_MEM_FRACTION="0.08", NVIDIA_TF32_OVERRIDE="0"
         )
     else:
         environment.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
@@ -125,6 +129,7 @@ def _serve(stack):
     importlib.import_module("pytorch_lightning" if stack == "lightning" else "keras")
     if stack == "torch":
         importlib.import_module("torch._dynamo")
+    gc.freeze()  # Collecting would walk, and so copy, all that the import made.
     while True:
         try:
             call, work, result, output, timeout = pickle.load(sys.stdin.buffer)

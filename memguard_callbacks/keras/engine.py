@@ -1,0 +1,91 @@
+"""What a Keras backend must provide for a step to be retried."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from memguard_callbacks.keras.ledger import Facts
+from memguard_callbacks.keras.terms import Readings, Terms
+from memguard_callbacks.retry.halving import Retry
+from memguard_callbacks.retry.shares import sketch_stride
+
+
+@dataclass(frozen=True)
+class Mode:
+    trial: bool
+    gradients: bool
+
+
+@dataclass
+class PieceRun:
+    outputs: Any
+    gradients: list[Any] | None
+    """The weighted sum over the pieces so far."""
+    readings: Readings
+    facts: Facts
+
+
+class Engine(abc.ABC):
+    """One phase ("train", "test" or "predict") of one model."""
+
+    def __init__(self, model: Any, phase: str, retry: Retry) -> None:
+        self.model = model
+        self.phase = phase
+        self.terms = Terms()
+        self._retry = retry
+        self._limit = retry.limit
+
+    @abc.abstractmethod
+    def attempt(self, function: Any, batch: Any) -> Any:
+        """Run the batch whole, with Keras's own arithmetic. `function` is Keras's for the phase."""
+
+    @abc.abstractmethod
+    def undo_attempt(self) -> None:
+        """Bring back the state from before a failed attempt, or raise `Refusal`."""
+
+    @abc.abstractmethod
+    def save(self) -> Any:
+        """All that running pieces can change."""
+
+    @abc.abstractmethod
+    def restore(self, saved: Any) -> None: ...
+
+    @abc.abstractmethod
+    def run_piece(self, piece: Any, knobs: Any, mode: Mode, total: list[Any] | None) -> PieceRun:
+        """Run the step under a `Ledger`, and add its gradients to `total`."""
+
+    @abc.abstractmethod
+    def update(self, gradients: list[Any], facts: Facts) -> None:
+        """Apply the gradients. If memory runs out, raise `Refusal`."""
+
+    def skips_backward(self, mode: Mode) -> bool:
+        """A step of the user's own may need its gradients for more than the update."""
+        own_step = getattr(self.model.train_step, "__func__", None)
+        return not mode.gradients and own_step is keras.Model.train_step
+
+    def metric_values(self) -> list[Any]:
+        return [variable.value for variable in self.model.metrics_variables]
+
+    def to_numpy(self, tensor: Any) -> Any:
+        return keras.ops.convert_to_numpy(tensor)
+
+    def sketch(self, tensors: Any) -> Any:
+        """A few hundred elements of each tensor, as one vector."""
+        picked = [np.zeros(0)]
+        for tensor in keras.tree.flatten(tensors):
+            if tensor is not None and (flat := np.ravel(self.to_numpy(tensor))).dtype != object:
+                picked.append(flat[:: sketch_stride(flat.size)].real.astype(np.float64))
+        return np.concatenate(picked)
+
+    def arithmetic(self) -> str:
+        """The coarsest format that float32 operations may use here."""
+        return "float32"
+
+
+def signature(batch: Any) -> tuple[Any, ...]:
+    """What makes a backend compile a step again."""
+    leaves = keras.tree.flatten(batch)
+    return tuple((tuple(x.shape), x.dtype) if hasattr(x, "shape") else None for x in leaves)

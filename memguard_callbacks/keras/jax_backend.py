@@ -1,0 +1,358 @@
+"""Retrying Keras steps on JAX, whose compiled steps consume their state and fail late."""
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax.experimental import sparse
+from keras.src.trainers.data_adapters import data_adapter_utils
+
+from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
+from memguard_callbacks.keras.ledger import Facts, Ledger
+from memguard_callbacks.keras.runner import INPUT_PIPELINE, Runner
+from memguard_callbacks.keras.terms import Readings
+from memguard_callbacks.patching import replaced
+from memguard_callbacks.retry.batches import Arrays, load_of
+from memguard_callbacks.retry.halving import Retry
+from memguard_callbacks.retry.refusal import UPDATE_DOES_NOT_FIT, Refusal, unsupported
+from memguard_callbacks.retry.rollback import STATE_LOST, Risk, RollbackCopy
+from memguard_callbacks.retry.shares import Reading
+from memguard_callbacks.retry.sizing import Sizer
+from memguard_callbacks.run import Run
+
+_GROUPS = {
+    "train": ("trainable", "non_trainable", "optimizer", "metrics"),
+    "test": ("trainable", "non_trainable", "metrics"),
+    "predict": ("trainable", "non_trainable"),
+}
+# Where this exists, the batches of one execution arrive stacked, or in a list of this type.
+_BatchList = getattr(data_adapter_utils, "PartialBatchList", None)
+
+
+class JaxArrays(Arrays):
+    def take(self, array: Any, rows: Sequence[int]) -> Any:
+        if isinstance(array, sparse.BCOO) and not isinstance(rows, range):
+            return self.join([array[row : row + 1] for row in rows])
+        return super().take(array, rows)
+
+    def join(self, arrays: list[Any]) -> Any:
+        if isinstance(arrays[0], sparse.BCOO):
+            return sparse.bcoo_concatenate(arrays, dimension=0)
+        return jnp.concatenate(arrays)
+
+
+class JaxRunner(Runner):
+    def __init__(self, run: Run, model: Any) -> None:
+        super().__init__(run, model, JaxArrays())
+        self._on_cpu = jax.default_backend() == "cpu"
+        self._fused: dict[str, Sizer] = {phase: Sizer() for phase in _GROUPS}
+        self._unfinished: Any = None
+
+    def new_engine(self, phase: str) -> Engine:
+        return JaxEngine(self.model, phase, self.retry)
+
+    def unsupported_reason(self) -> str | None:
+        if getattr(keras.config, "is_nnx_enabled", bool)():
+            return unsupported("with NNX enabled")
+        return super().unsupported_reason()
+
+    def ran_out(self, error: BaseException) -> str | None:
+        resource = super().ran_out(error)
+        if not self._on_cpu:
+            return resource
+        # The CPU's kernel library gives no cause, so only believe it under a limit.
+        if isinstance(error, jax.errors.JaxRuntimeError) and "YNNPACK" in str(error):
+            return "host_memory" if self.retry.limit.headroom() < math.inf else None
+        return resource and "host_memory"
+
+    def call(self, phase: str, function: Any, *args: Any) -> Any:
+        state, iterator = args
+        engine = self.engine(phase)
+        engine.state = state
+        try:
+            self.check_finished_steps(wait=False)
+            fetched = self.retry.refusing(INPUT_PIPELINE, self._fetch, iterator)
+            if self.model.steps_per_execution == 1:
+                outputs = self.step(phase, function, fetched[0])
+            else:
+                outputs = self._execution(phase, function, fetched)
+        except StopIteration:
+            raise
+        except BaseException:
+            engine.hand_state_to_model()
+            raise
+        finally:
+            state, engine.state = engine.state, None
+        if self._unfinished is None:
+            self._unfinished = outputs
+        return outputs, state
+
+    def call_without_retry(self, reason: str, function: Callable[..., Any], *args: Any) -> Any:
+        self.check_finished_steps(wait=False)
+        outputs, state = super().call_without_retry(reason, function, *args)
+        self._unfinished = self._unfinished or outputs
+        return outputs, state
+
+    def check_finished_steps(self, wait: bool = True) -> None:
+        """Keras swallows a late error and goes on with dead weights. A dead state gives dead
+        outputs, so looking at those of some steps is enough.
+        """
+        if wait:
+            arrays = jax.tree.leaves(getattr(self.model, "_jax_state", None))[:1]
+        else:
+            arrays = jax.tree.leaves(self._unfinished)[:1]
+        arrays = [x for x in arrays if isinstance(x, jax.Array) and not x.is_deleted()]
+        if wait or all(array.is_ready() for array in arrays):
+            self._unfinished = None
+            self.retry.refusing(self._unsupported or STATE_LOST, jax.block_until_ready, arrays)
+
+    def _fetch(self, iterator: Any) -> list[Any]:
+        count = 1 if _BatchList else self.model.steps_per_execution
+        # An error would end Keras's generator, and the epoch with it.
+        with replaced(jax, "device_put", functools.partial(self._put_or_keep, jax.device_put)):
+            return [next(iterator), *itertools.islice(iterator, count - 1)]
+
+    def _put_or_keep(self, device_put: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return device_put(array, *args, **kwargs)
+        except Exception as error:
+            if not self.ran_out(error):
+                raise
+            return array
+
+    def _execution(self, phase: str, function: Any, fetched: list[Any]) -> Any:
+        """`steps_per_execution` steps: fused if they fit, else one by one."""
+        engine, sizer = self.engine(phase), self._fused[phase]
+        if not (sizer.has_failures and sizer.should_avoid(load_of(fetched, self.retry.arrays))):
+            try:
+                return engine.attempt_fused(function, fetched)
+            except Exception as error:
+                if not self.ran_out(error):
+                    raise
+                failure = error
+            self.retry.undo(failure, engine.undo_attempt)
+            sizer.note_failure(load_of(fetched, self.retry.arrays))
+        return self.steps(phase, function, _unstacked(fetched))
+
+
+def _unstacked(fetched: list[Any]) -> list[Any]:
+    if _BatchList is None:
+        return fetched
+    if isinstance(stack := fetched[0], _BatchList):
+        return list(stack)
+    count = len(jax.tree.leaves(stack)[0])
+    return [jax.tree.map(lambda x, i=i: x[i], stack) for i in range(count)]
+
+
+class JaxEngine(Engine):
+    def __init__(self, model: Any, phase: str, retry: Retry) -> None:
+        super().__init__(model, phase, retry)
+        self.state: Any = None
+        self._risk = Risk("jax", retry.limit)
+        self._copy: tuple[RollbackCopy, list[Any]] | None = None
+        self._pieces: dict[Any, _CompiledPiece] = {}
+        self._update: Any = None
+        self._function: Any = None
+
+    def attempt(self, function: Any, batch: Any) -> Any:
+        is_listed = _BatchList and self.model.steps_per_execution > 1
+        return self.attempt_fused(function, [_BatchList([batch]) if is_listed else batch])  # type: ignore[misc]
+
+    def attempt_fused(self, function: Any, fetched: list[Any]) -> Any:
+        if function is not self._function:  # A callback may compile the model again.
+            self._function, self._pieces, self._update = function, {}, None
+        return self._protected(signature(fetched), lambda: function(self.state, iter(fetched)))
+
+    def _protected(self, shapes: Any, step: Callable[[], tuple[Any, Any]]) -> Any:
+        """Run something that consumes the state, with a copy of it if the step is at risk."""
+        at_risk = self._risk.threatens(shapes)
+        if at_risk:
+            self._risk.note_failed(shapes)
+            self._copy = self._take_copy()
+        try:
+            with self._limit:
+                outputs, state = step()
+                if at_risk or self._limit.is_set:
+                    jax.block_until_ready((outputs, state))
+        except Exception:
+            self._risk.note_failed(shapes)
+            raise
+        self.state, self._copy = state, None
+        if at_risk:
+            self._risk.note_passed(shapes)
+        return outputs
+
+    def _take_copy(self) -> tuple[RollbackCopy, list[Any]] | None:
+        if self.model.run_eagerly or not self.model.jit_compile:
+            return None
+        arrays = jax.tree.leaves(self.state)
+        self._retry.refusing(STATE_LOST, jax.block_until_ready, arrays)
+        copy = RollbackCopy.take(arrays, sum(array.nbytes for array in arrays), self._limit)
+        # Placing an array that JAX was free to place would make the step compile again.
+        places = [array.sharding if array.committed else None for array in arrays]
+        return (copy, places) if copy else None
+
+    def undo_attempt(self) -> None:
+        held, self._copy = self._copy, None
+        arrays, structure = jax.tree.flatten(self.state)
+        if any(array.is_deleted() for array in arrays):
+            if held is None:
+                raise Refusal(STATE_LOST)
+            arrays = [
+                jax.device_put(value, sharding) if array.is_deleted() else array
+                for array, value, sharding in zip(arrays, *held, strict=True)
+            ]
+        try:
+            self.state = jax.block_until_ready(jax.tree.unflatten(structure, arrays))
+        except Exception:  # An earlier step failed unseen.
+            raise Refusal(STATE_LOST) from None
+
+    def hand_state_to_model(self) -> None:
+        """Keras empties the model's variables during a run, and an error can leave them so."""
+        try:
+            self.undo_attempt()
+        except Refusal:
+            self.state = [[_not_a_number(array) for array in group] for group in self.state]
+        names = (f"{group}_variables" for group in _GROUPS[self.phase])
+        self.model._jax_state = dict(zip(names, self.state, strict=True))
+        self.model._jax_state_synced = False
+        self.model.jax_state_sync()
+
+    def save(self) -> Any:
+        return self.state
+
+    def restore(self, saved: Any) -> None:
+        self.state = saved
+
+    def metric_values(self) -> list[Any]:
+        return [] if self.phase == "predict" else self.state[-1]
+
+    def run_piece(self, piece: Any, knobs: Any, mode: Mode, total: list[Any] | None) -> PieceRun:
+        if mode.gradients and total is None:
+            total = [jnp.zeros_like(array) for array in self.state[0]]
+        arguments = (total if mode.gradients else None, self.state, piece, knobs)
+        key = mode, signature(piece)
+        if key not in self._pieces:
+            self._pieces[key] = _CompiledPiece(self, mode, arguments)
+        compiled = self._pieces[key]
+        with self._limit:
+            outputs, total, changes, readings = compiled(arguments)
+        self.state = tuple(
+            [changes.get((g, i), array) for i, array in enumerate(group)]
+            for g, group in enumerate(self.state)
+        )
+        return PieceRun(outputs, total, readings, compiled.facts)
+
+    def update(self, gradients: list[Any], facts: Facts) -> None:
+        def apply(state: Any, gradients: list[Any]) -> tuple[None, Any]:
+            trainable, others, slots, metrics = state
+            trainable, slots = facts.optimizer.stateless_apply(slots, gradients, trainable)
+            return None, (trainable, others, slots, metrics)
+
+        if self._update is None:
+            self._update = jax.jit(apply, donate_argnums=0) if self.model.jit_compile else apply
+        try:
+            self._protected("update", lambda: self._update(self.state, gradients))
+        except Exception as error:
+            if not self._retry.ran_out(error):
+                raise
+            self.undo_attempt()
+            raise Refusal(UPDATE_DOES_NOT_FIT) from None
+
+    def arithmetic(self) -> str:
+        return {"cpu": "float32", "tpu": "bfloat16"}.get(jax.default_backend(), "tensorfloat32")
+
+
+class _CompiledPiece:
+    """The step for one shape of piece. It consumes only the running sum of gradients."""
+
+    divisions: list[tuple[Any, str]] = [  # noqa: RUF012
+        (jax.core.Tracer, "__truediv__"),
+        (jnp, "divide"),
+        (jnp, "true_divide"),
+    ]
+
+    def __init__(self, engine: JaxEngine, mode: Mode, arguments: tuple[Any, ...]) -> None:
+        self.facts = Facts()
+        self._engine = engine
+        self._mode = mode
+        self._readings: Readings = {}
+        self._function: Any = self._step
+        if engine.model.jit_compile:
+            # Compiled here, outside `host_limit`: the compiler aborts when memory is refused.
+            self._function = jax.jit(self._step, donate_argnums=0).lower(*arguments).compile()
+
+    def __call__(self, arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, Readings]:
+        self._readings = {}
+        outputs, total, changes = jax.block_until_ready(self._function(*arguments))
+        jax.effects_barrier()
+        return outputs, total, changes, self._readings
+
+    def reachable(self) -> bool:
+        frame = sys._getframe()
+        while frame.f_back and frame.f_code is not self._step.__code__:
+            if frame.f_code.co_name in ("trace_to_jaxpr", "trace_to_jaxpr_dynamic"):
+                return False
+            frame = frame.f_back
+        return True
+
+    def export(self, slot: int, value: Any, count: Any) -> None:
+        # Losses are computed inside `jax.grad`, which only a callback can leave.
+        def receive(value: Any, count: Any) -> None:
+            self._readings[slot] = Reading(float(np.asarray(value)), float(np.asarray(count)))
+
+        jax.debug.callback(receive, value, count)
+
+    def _step(self, total: Any, state: Any, piece: Any, knobs: Any) -> tuple[Any, Any, Any]:
+        engine, model = self._engine, self._engine.model
+        ledger = Ledger(model, engine.terms, self, knobs, self._mode.trial)
+        with ledger.watching():
+            outputs, after = getattr(model, f"{engine.phase}_step")(state, piece)
+        ledger.note_logs(outputs)
+        self.facts = ledger.facts
+        if engine.phase == "train":
+            gradients, weight = ledger.gradients()
+            if self.facts.optimizer is not model.optimizer or len(gradients) != len(state[0]):
+                raise Refusal(unsupported("that doesn't update all weights with model.optimizer"))
+            if total is not None:
+                pairs = zip(total, gradients, strict=True)
+                total = [t if g is None else t + (weight * g).astype(t.dtype) for t, g in pairs]
+        return (
+            outputs,
+            total,
+            self._changes(state, (state[0], after) if engine.phase == "predict" else after),
+        )
+
+    def _changes(self, before: Any, after: Any) -> dict[tuple[int, int], Any]:
+        """Only what the step changed: returning the rest would copy it."""
+        changes = {}
+        for g, name in enumerate(_GROUPS[self._engine.phase]):
+            if name == "optimizer":
+                continue
+            variables = getattr(self._engine.model, f"{name}_variables")
+            for i, (variable, old, new) in enumerate(
+                zip(variables, before[g], after[g], strict=True)
+            ):
+                if new is old:
+                    continue
+                if name != "metrics" and id(variable) not in self.facts.assigned:
+                    self.facts.changed_state.add(variable.path)
+                changes[g, i] = new
+        return changes
+
+
+def _not_a_number(array: Any) -> Any:
+    """Weights that are lost must not pass for good ones."""
+    return jnp.full(
+        array.shape, np.nan if jnp.issubdtype(array.dtype, jnp.inexact) else 0, array.dtype
+    )
+
+
+RUNNER = JaxRunner

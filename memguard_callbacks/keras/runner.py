@@ -1,0 +1,127 @@
+"""Stands in for Keras's step functions, one call at a time."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from memguard_callbacks.keras.engine import Engine
+from memguard_callbacks.keras.splitter import KerasSplitter
+from memguard_callbacks.retry.batches import Arrays
+from memguard_callbacks.retry.failures import memory_that_ran_out
+from memguard_callbacks.retry.halving import Retry
+from memguard_callbacks.retry.refusal import unsupported
+from memguard_callbacks.run import Run
+
+INPUT_PIPELINE = (
+    "memory ran out in the input pipeline, so the batch is lost and can't be retried. "
+    "Shrink the shuffle, cache or prefetch buffers, or the batch size."
+)
+
+
+class Runner(abc.ABC):
+    """One for each run. The stand-in removes itself when called, so none outlives an error."""
+
+    def __init__(self, run: Run, model: Any, arrays: Arrays) -> None:
+        self.model = model
+        self.retry = Retry(run, arrays, self.ran_out)
+        self._run = run
+        self._phases: dict[str, tuple[Engine, KerasSplitter]] = {}
+        self._armed: tuple[str, Any, Any] | None = None
+        self._unsupported = self.unsupported_reason()
+        run.cleanup.callback(self.disarm)
+
+    def arm(self, phase: str) -> None:
+        self.disarm()
+        attributes, name = vars(self.model), f"{phase}_function"
+        if (function := attributes.get(name)) is None:
+            return
+
+        def stand_in(*args: Any) -> Any:
+            self.disarm()
+            if not self._run.settings.retry_oom:
+                with self.retry.limit:
+                    return function(*args)
+            try:
+                if reason := self._unsupported or _replaced(function):
+                    return self.call_without_retry(reason, function, *args)
+                return self.call(phase, function, *args)
+            except StopIteration:
+                raise
+            except BaseException as error:
+                if not self.ends_epoch(error):
+                    self._run.close(error)
+                raise
+
+        self._armed = name, function, stand_in
+        attributes[name] = stand_in
+
+    def disarm(self) -> None:
+        if self._armed:
+            (name, function, stand_in), self._armed = self._armed, None
+            if vars(self.model).get(name) is stand_in:
+                vars(self.model)[name] = function
+
+    @abc.abstractmethod
+    def call(self, phase: str, function: Any, *args: Any) -> Any:
+        """Do what Keras's `function` would, surviving a lack of memory."""
+
+    @abc.abstractmethod
+    def new_engine(self, phase: str) -> Engine: ...
+
+    def call_without_retry(self, reason: str, function: Callable[..., Any], *args: Any) -> Any:
+        with self.retry.limit:
+            return self.retry.refusing(reason, function, *args)
+
+    def ran_out(self, error: BaseException) -> str | None:
+        return memory_that_ran_out(error)
+
+    def unsupported_reason(self) -> str | None:
+        if (distribution := keras.distribution.distribution()) is not None:
+            return unsupported(f"under {type(distribution).__name__}")
+        return None
+
+    def ends_epoch(self, error: BaseException) -> bool:
+        """Whether Keras takes this error as the end of the data."""
+        return False
+
+    def check_finished_steps(self) -> None:  # noqa: B027
+        """Raise the error of a step that failed in the background."""
+
+    def engine(self, phase: str) -> Any:
+        if phase not in self._phases:
+            engine = self.new_engine(phase)
+            self._phases[phase] = engine, KerasSplitter(engine, self.retry)
+        return self._phases[phase][0]
+
+    def phase_name(self, phase: str) -> str:
+        if phase == "test":
+            return "validation" if self._run.task == "fit" else "test"
+        return "training" if phase == "train" else "prediction"
+
+    def step(self, phase: str, function: Any, batch: Any) -> Any:
+        engine, name = self.engine(phase), self.phase_name(phase)
+        splitter = self._phases[phase][1]
+        if plan := self.retry.plan(name, batch):
+            return self.retry.follow(name, plan, splitter)
+        try:
+            return engine.attempt(function, batch)
+        except Exception as error:
+            if not self.ran_out(error):
+                raise
+            failure = error
+        return self.retry.recover(name, batch, splitter, failure, engine.undo_attempt)
+
+    def steps(self, phase: str, function: Any, batches: list[Any]) -> Any:
+        """Several steps, one by one, with the result that Keras gives for them together."""
+        outputs = [self.step(phase, function, batch) for batch in batches]
+        if phase != "predict" or len(outputs) == 1:
+            return outputs[-1]
+        return keras.tree.map_structure(lambda *x: self.retry.arrays.join(list(x)), *outputs)
+
+
+def _replaced(function: Any) -> str | None:
+    if getattr(function, "__module__", "").startswith("keras."):
+        return None
+    return unsupported("whose function is not Keras's own (make_train_function or its kin)")

@@ -1,0 +1,269 @@
+"""Runs a Keras step in pieces, on any backend."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from memguard_callbacks.keras.engine import Engine, Mode, PieceRun
+from memguard_callbacks.keras.terms import GRADIENT_WEIGHT
+from memguard_callbacks.retry import trials
+from memguard_callbacks.retry.batches import SUPPLY_THE_SPLIT, Batch
+from memguard_callbacks.retry.failures import release
+from memguard_callbacks.retry.findings import Findings
+from memguard_callbacks.retry.halving import Retry
+from memguard_callbacks.retry.joining import CannotJoin, join
+from memguard_callbacks.retry.refusal import Refusal
+from memguard_callbacks.retry.shares import Rule, distance, shares, users_shares, weighted_sum
+
+# Equal parts, since each shape costs a compilation.
+_TRIAL_SIZES = [(2, 2), (1, 1)]
+# A term's factor changes the terms computed from it: quotient, then loss, then metric.
+_MOST_ROUNDS = 5
+_MEAN_OR_SUM = (Rule.MEAN, Rule.SUM)
+
+Pieces = Sequence[Sequence[int]]
+
+
+@dataclass
+class _Trial:
+    """Some pieces, run in turn and then undone."""
+
+    runs: list[PieceRun]
+    gradients: Any
+    metric_changes: list[Any]
+
+
+class KerasSplitter:
+    def __init__(self, engine: Engine, retry: Retry) -> None:
+        self.findings = Findings()
+        self._engine = engine
+        self._terms = engine.terms
+        self._retry = retry
+        self._settings = retry.run.settings
+        self._training = engine.phase == "train"
+        self._trials = trials.Trials(retry.ran_out)
+        self._gradient_rule = Rule.MEAN
+        self._log_rules: dict[str, Rule] = {}
+        self._counts_vary = False
+
+    def prepare(self, batch: Batch) -> None:
+        if self._trials.due:
+            checked = self._trials.run(
+                lambda parts, gradients: self._compare(batch, parts, gradients),
+                _TRIAL_SIZES,
+                batch.rows,
+                self._training,
+            )
+            if not checked:
+                self._assume_the_worst()
+        self._trials.count_step()
+
+    def run(self, batch: Batch, pieces: list[range]) -> Any:
+        engine, saved = self._engine, self._engine.save()
+        try:
+            runs = self._run_weighted(batch, pieces, saved)
+            outputs = self._outputs(runs, [len(piece) for piece in pieces])
+        except BaseException as error:
+            if self._retry.ran_out(error):
+                runs = []
+                release(error)
+            engine.restore(saved)
+            raise
+        del saved  # It may pin buffers that the update wants to reuse.
+        self._terms.report(self.findings)
+        if gradients := runs[-1].gradients:
+            engine.update(gradients, runs[-1].facts)
+        return outputs
+
+    def _run_weighted(self, batch: Batch, pieces: Pieces, saved: Any) -> list[PieceRun]:
+        """Counts are known only after a forward pass. Most follow the rows, so try that first."""
+        mode = Mode(trial=False, gradients=self._training)
+        knobs = self._knobs(batch, pieces)
+        if self._counts_vary:
+            counting = Mode(trial=False, gradients=False)
+            runs = self._run_all(batch, pieces, self._terms.without_writes(knobs), counting)
+        else:
+            runs = self._run_all(batch, pieces, knobs, mode)
+            if np.allclose(knobs, self._knobs(batch, pieces, runs), rtol=1e-6, atol=0):
+                return runs
+            self._counts_vary = True
+        knobs = self._knobs(batch, pieces, runs)
+        del runs
+        self._engine.restore(saved)
+        return self._run_all(batch, pieces, knobs, mode)
+
+    def _run_all(self, batch: Batch, pieces: Pieces, knobs: Any, mode: Mode) -> list[PieceRun]:
+        runs, total = [], None
+        for rows, vector in zip(pieces, knobs, strict=True):
+            # A piece without weight still counts in the metrics, but its gradient may be NaN.
+            piece_mode = mode if vector[GRADIENT_WEIGHT] else Mode(mode.trial, gradients=False)
+            run = self._engine.run_piece(batch.take(rows), vector, piece_mode, total)
+            total, run.gradients = run.gradients or total, None
+            runs.append(run)
+            self.findings.batch_norms |= run.facts.batch_norms
+            self.findings.changed_state |= run.facts.changed_state
+            self.findings.draws_random_numbers |= run.facts.draws_random_numbers
+        runs[-1].gradients = total
+        return runs
+
+    def _knobs(self, batch: Batch, pieces: Pieces, runs: list[PieceRun] | None = None) -> Any:
+        loss_weight = self._settings.loss_weight if self._engine.phase != "predict" else None
+        return self._terms.knobs(
+            [len(piece) for piece in pieces],
+            self._gradient_rule,
+            [run.readings for run in runs] if runs else None,
+            users_shares(loss_weight, map(batch.take, pieces)) if loss_weight else None,
+        )
+
+    def _outputs(self, runs: list[PieceRun], rows: list[int]) -> Any:
+        outputs = [run.outputs for run in runs]
+        if self._engine.phase == "predict":
+            return self.join_predictions(outputs, rows)
+        if not isinstance(outputs[-1], dict):
+            return outputs[-1]
+        logs = dict(outputs[-1])
+        for key in _plain_logs(runs[-1]):
+            weights = shares(self._log_rules.get(key, Rule.MEAN), rows)
+            logs[key] = weighted_sum((self._number(piece[key]) for piece in outputs), weights)
+        return logs
+
+    def join_predictions(self, outputs: list[Any], rows: list[int]) -> Any:
+        if self._settings.join_outputs:
+            return self._settings.join_outputs(outputs)
+        try:
+            return join(outputs, rows, self._retry.arrays, lambda _, values: values[0])
+        except CannotJoin as error:
+            raise Refusal(f"{error}. Pass MemGuard(join_outputs=...).") from None
+
+    def _number(self, value: Any) -> Any:
+        return np.asarray(self._engine.to_numpy(value), np.float64)
+
+    # The trial: a few rows, whole and in parts.
+
+    def _compare(self, batch: Batch, sizes: tuple[int, int], gradients: bool) -> None:
+        rows = batch.spread(sum(sizes))
+        pieces, mode = [rows[: sizes[0]], rows[sizes[0] :]], Mode(True, gradients)
+        tolerance = self._tolerance()
+        whole = self._try(batch, [rows], mode)
+        parts = self._try(batch, pieces, mode)
+        knobs = self._knobs(batch, pieces)
+        for _ in range(_MOST_ROUNDS):
+            self._learn(whole, parts, sizes, tolerance)
+            used, knobs = knobs, self._knobs(batch, pieces, parts.runs)
+            if np.allclose(used, knobs, rtol=1e-6, atol=0):
+                break
+            parts = self._try(batch, pieces, mode, parts.runs)
+        mismatch = self._mismatch(whole, parts, sizes, tolerance)
+        if mismatch > tolerance and self.findings.mismatch is None:
+            self.findings.mismatch = mismatch
+
+    def _try(
+        self, batch: Batch, pieces: Pieces, mode: Mode, counted: list[PieceRun] | None = None
+    ) -> _Trial:
+        engine, saved = self._engine, self._engine.save()
+        knobs = self._knobs(batch, pieces, counted)
+        before = [np.array(self._number(value)) for value in engine.metric_values()]
+        try:
+            runs = self._run_all(batch, pieces, knobs, mode)
+            after = [np.array(self._number(value)) for value in engine.metric_values()]
+        except Exception as error:
+            if isinstance(error, Refusal) or self._retry.ran_out(error):
+                raise
+            raise Refusal(
+                f"the step fails on a few of the batch's rows ({error!r}). {SUPPLY_THE_SPLIT}"
+            ) from None
+        finally:
+            engine.restore(saved)
+        sketch = engine.sketch(runs[-1].gradients)
+        runs[-1].gradients = None
+        changes = [new - old for new, old in zip(after, before, strict=False)]
+        return _Trial(runs, sketch, changes)
+
+    def _learn(self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float) -> None:
+        changed = self._terms.learn(
+            whole.runs[0].readings, [run.readings for run in parts.runs], rows, tolerance
+        )
+        if changed or self._settings.loss_weight:
+            return
+        # A loss the ledger can't see may be a sum. With equal parts, that is twice their mean.
+        is_mean = self._gradient_rule is Rule.MEAN
+        other = parts.gradients * (2 if is_mean else 0.5)
+        if distance(whole.gradients, other) < distance(whole.gradients, parts.gradients) / 2:
+            self._gradient_rule = Rule.SUM if is_mean else Rule.MEAN
+
+    def _mismatch(
+        self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float
+    ) -> float:
+        engine, expected = self._engine, whole.runs[0].outputs
+        if engine.phase == "predict":
+            joined = self._outputs(parts.runs, list(rows))
+            if _shapes(joined) != _shapes(expected):
+                raise Refusal(
+                    "the rows of the predictions are not on axis 0. "
+                    "Pass MemGuard(join_outputs=...)."
+                )
+            return distance(engine.sketch(expected), engine.sketch(joined))
+        loss_distance = self._compare_logs(whole, parts, rows, tolerance)
+        # Loss scaling overflows now and then, and the optimizer skips that step.
+        if whole.gradients.size and np.isfinite(whole.gradients).all():
+            return distance(whole.gradients, parts.gradients)
+        return loss_distance
+
+    def _compare_logs(
+        self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float
+    ) -> float:
+        """Learn how plain logs combine, and note the rest. Returns how far off the loss is."""
+        distances = {}
+        for key in _plain_logs(whole.runs[0]):
+            values = [self._number(run.outputs[key]) for run in parts.runs]
+            expected = self._number(whole.runs[0].outputs[key])
+            gaps = {
+                r: distance(expected, weighted_sum(values, shares(r, rows))) for r in _MEAN_OR_SUM
+            }
+            is_sum = gaps[Rule.SUM] <= tolerance < gaps[Rule.MEAN]
+            self._log_rules[key] = Rule.SUM if is_sum else Rule.MEAN
+            distances[key] = gaps[self._log_rules[key]]
+            if not is_sum and "loss" not in key:  # A few rows can agree by chance.
+                self.findings.averaged_logs.add(key)
+        owners = [m for m in self._engine.model.metrics for _ in m.variables]
+        changes = zip(owners, whole.metric_changes, parts.metric_changes, strict=False)
+        totals = self._engine.metric_values()
+        for (metric, expected, found), total in zip(changes, totals, strict=False):
+            # A change read off a running total has that total's rounding.
+            if np.abs(expected - found).max(initial=0) > 1e-5 * np.abs(self._number(total)).max(
+                initial=0
+            ):
+                gap = distance(expected, found)
+                distances[metric.name] = max(distances.get(metric.name, 0.0), gap)
+        self.findings.averaged_logs.update(k for k, gap in distances.items() if gap > tolerance)
+        return max((gap for key, gap in distances.items() if "loss" in key), default=0.0)
+
+    def _assume_the_worst(self) -> None:
+        self.findings.unchecked = True
+        if self._training:
+            self.findings.batch_norms.update(
+                layer.name
+                for layer in self._engine.model._flatten_layers()
+                if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            )
+
+    def _tolerance(self) -> float:
+        formats = {layer.compute_dtype for layer in self._engine.model._flatten_layers()}
+        return max(map(trials.tolerance, {*formats, self._engine.arithmetic()}))
+
+
+def _plain_logs(run: PieceRun) -> list[str]:
+    logs = run.outputs if isinstance(run.outputs, dict) else {}
+    return [
+        key
+        for key, value in logs.items()
+        if key not in run.facts.stateful_logs
+        and (keras.ops.is_tensor(value) or isinstance(value, (int, float)))
+    ]
+
+
+def _shapes(outputs: Any) -> list[Any]:
+    return [tuple(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(outputs)]

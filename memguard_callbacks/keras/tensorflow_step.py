@@ -1,0 +1,164 @@
+"""A TensorFlow step whose failure can be undone.
+
+Keras's own graph starts updating some weights while the backward pass is still running. This one
+does the same arithmetic, but copies the small state first and holds the update back until every
+gradient exists. Counters show how far a failed step got.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from memguard_callbacks.keras.updates import intercepting_optimizers
+
+_MOST_ELEMENTS_COPIED = 1 << 20
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+
+
+class TracedStep:
+    """Attributes:
+    written: Every variable that the step may change.
+    is_undoable: Whether `undo` works. If not, only a copy of `written` protects the step.
+    uses_xla: Whether a failure frees the buffers of `written`.
+    """
+
+    def __init__(self, model: Any, phase: str) -> None:
+        self.written: list[Any] = []
+        self.written_outside_update: list[Any] = []
+        self.is_undoable = self.uses_xla = False
+        self._model = model
+        self._step = getattr(model, f"{phase}_step")
+        self._jit = bool(model.jit_compile)
+        self._plain = tf.function(
+            self._trace, reduce_retracing=True, jit_compile=self._jit, autograph=False
+        )
+        self._function = self._plain
+        self._graph: Any = None
+        self._updates: dict[Any, list[range]] = {}
+        self._shadows: dict[Any, Any] = {}
+        self._started, self._updating = (tf.Variable(0, dtype=tf.int64) for _ in range(2))
+        self._finished = 0
+
+    def prepare(self, batch: Any) -> None:
+        """Trace the step, which also builds the optimizer's and the metrics' variables."""
+        concrete = self._plain.get_concrete_function(batch)
+        graph = concrete.graph
+        if graph is self._graph:
+            return
+        self._graph, operations = graph, graph.get_operations()
+        updates = self._updates.get(graph, [])
+        position = {operation: index for index, operation in enumerate(operations)}
+        inner = {id(outer): placeholder for outer, placeholder in graph.captures}
+        self.written, early, self.written_outside_update = [], [], []
+        for variable in concrete.variables:
+            if variable is self._updating or id(variable.handle) not in inner:
+                continue
+            writes = [position[op] for op in _writers(inner[id(variable.handle)])]
+            outside = [at for at in writes if not any(at in update for update in updates)]
+            if writes:
+                self.written.append(variable)
+            if outside:
+                self.written_outside_update.append(variable)
+                if _is_large(variable) and not (updates and min(outside) > updates[0].start):
+                    early.append(variable)
+        self.uses_xla = self._jit or any(map(_is_xla_call, operations))
+        held_back = bool(updates) and not self.uses_xla
+        self.is_undoable = not early and (
+            held_back or not self._model.trainable_weights or self._step != self._model.train_step
+        )
+        self._function = self._with_snapshot() if self.is_undoable else self._plain
+
+    def __call__(self, batch: Any) -> Any:
+        try:
+            outputs = self._function(batch)
+        except BaseException:
+            self._failure = self._read_counters()
+            raise
+        self._finished += self.is_undoable
+        return outputs
+
+    def undo(self) -> bool:
+        """Restore the state from before the failed call. False if the update had begun."""
+        started, updating = self._failure
+        if started and not updating:
+            for variable, shadow in self._shadows.values():
+                variable.assign(shadow)
+        return not updating
+
+    def _read_counters(self) -> tuple[bool, bool]:
+        started, updating = (
+            int(c.numpy()) > self._finished for c in (self._started, self._updating)
+        )
+        self._finished = 0
+        self._started.assign(0)
+        self._updating.assign(0)
+        return started, updating
+
+    def _with_snapshot(self) -> Any:
+        small = [v for v in self.written_outside_update if not _is_large(v)]
+        if self._function is not self._plain and all(v.ref() in self._shadows for v in small):
+            return self._function
+        for variable in small:
+            if variable.ref() not in self._shadows:
+                with tf.device(variable.device):
+                    self._shadows[variable.ref()] = variable, tf.Variable(variable, trainable=False)
+
+        def with_snapshot(batch: Any) -> Any:
+            copies = [s.assign(v, read_value=False) for v, s in self._shadows.values()]
+            with tf.control_dependencies(copies):
+                started = self._started.assign_add(1, read_value=False)
+            with tf.control_dependencies([started]):
+                return self._plain(batch)
+
+        return tf.function(with_snapshot, reduce_retracing=True, autograph=False)
+
+    def _trace(self, batch: Any) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        updates = self._updates[graph] = []
+
+        def hold_back(
+            apply: Callable[..., Any], optimizer: Any, grads: Any, *rest: Any, **kw: Any
+        ) -> Any:
+            if self._jit or tf.compat.v1.get_default_graph() is not graph:
+                return apply(optimizer, grads, *rest, **kw)
+            start = len(graph.get_operations())
+            tensors = tf.nest.flatten(list(grads), expand_composites=True)
+            with tf.control_dependencies([t for t in tensors if tf.is_tensor(t)]):
+                begun = self._updating.assign(self._started, read_value=False)
+            with tf.control_dependencies([begun]):
+                result = apply(optimizer, grads, *rest, **kw)
+            updates.append(range(start, len(graph.get_operations())))
+            return result
+
+        with intercepting_optimizers("apply", hold_back):
+            return run_as_keras_does(self._model, self._step, batch)
+
+
+@tf.autograph.experimental.do_not_convert
+def run_as_keras_does(model: Any, step: Any, batch: Any) -> Any:
+    return model.distribute_strategy.run(step, args=(batch,))
+
+
+def _writers(handle: Any) -> list[Any]:
+    return [
+        op for op in handle.consumers() if op.type not in _READS and not _only_reads(op, handle)
+    ]
+
+
+def _only_reads(call: Any, handle: Any) -> bool:
+    """Loops, conditions and nested functions list the variables that they leave alone."""
+    read_only = call.node_def.attr.get("_read_only_resource_inputs")
+    positions = {index for index, tensor in enumerate(call.inputs) if tensor is handle}
+    return read_only is not None and positions <= set(read_only.list.i)
+
+
+def _is_xla_call(operation: Any) -> bool:
+    if not operation.type.endswith("PartitionedCall"):
+        return False
+    must_compile = operation.node_def.attr.get("_XlaMustCompile")
+    return must_compile is not None and must_compile.b
+
+
+def _is_large(variable: Any) -> bool:
+    return (variable.shape.num_elements() or 0) > _MOST_ELEMENTS_COPIED

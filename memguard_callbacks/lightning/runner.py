@@ -1,0 +1,309 @@
+"""Wraps a trainer's strategy so that steps that run out of memory are retried."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memguard_callbacks.events import contained
+from memguard_callbacks.lightning.gradients import Gradients
+from memguard_callbacks.lightning.passes import Step
+from memguard_callbacks.lightning.splitter import LightningSplitter
+from memguard_callbacks.lightning.state import Inventory, StepState
+from memguard_callbacks.patching import wrapped
+from memguard_callbacks.retry import nests
+from memguard_callbacks.retry.halving import Plan, Retry
+from memguard_callbacks.retry.refusal import TORN_WEIGHTS, UPDATE_DOES_NOT_FIT, Refusal, unsupported
+from memguard_callbacks.run import Run
+from memguard_callbacks.torch_support.arrays import TorchArrays
+from memguard_callbacks.torch_support.graphs import free_graph
+from memguard_callbacks.torch_support.snapshot import BatchBackup
+
+_HOOKS = {
+    "training": "training_step",
+    "validation": "validation_step",
+    "test": "test_step",
+    "prediction": "predict_step",
+}
+_LOADERS = {
+    "training": "train_dataloader",
+    "validation": "val_dataloaders",
+    "test": "test_dataloaders",
+    "prediction": "predict_dataloaders",
+}
+
+
+@dataclass
+class _Transfer:
+    """A batch as it was on the host, for a phase in which copying it whole has failed."""
+
+    batch: Any
+    to_device: Callable[[Any], Any]
+    plan: Plan | None = None
+    error: BaseException | None = None
+
+
+@dataclass
+class _Attempt:
+    """A step tried whole, and what it takes to undo it and run it again."""
+
+    phase: str
+    call: Callable[[Any], Any]
+    batch: Any
+    undo: Callable[[], None]
+
+
+class LightningRunner:
+    def __init__(self, run: Run, trainer: Any, is_listed: Callable[[], bool]) -> None:
+        """`is_listed` is false while Lightning's Tuner, which needs the errors, has the trainer."""
+        self.batch_index = 0
+        self._trainer = trainer
+        self._is_listed = is_listed
+        self._retries = run.settings.retry_oom
+        self._retry = Retry(run, TorchArrays(has_row_lists=True))
+        self._retry.expected_rows = self._loaders_batch_size
+        self._splitters = {phase: LightningSplitter(self._retry) for phase in _HOOKS}
+        self._reasons: dict[str, str | None] = {}
+        self._inventory: Inventory | None = None
+        self._gradients: Gradients | None = None
+        self._transfer: _Transfer | None = None
+        self._phases_cut_on_host: set[str] = set()
+        self._awaiting_backward: _Attempt | None = None
+        self._has_piece_gradients = False
+        strategy, precision = trainer.strategy, trainer.precision_plugin
+        self._plain_backward = precision.backward
+        seams: list[tuple[Any, str, Any]] = [
+            *((strategy, hook, functools.partial(self._step, p)) for p, hook in _HOOKS.items()),
+            (strategy, "batch_to_device", self._batch_to_device),
+            (strategy, "optimizer_step", self._optimizer_step),
+            (precision, "backward", self._backward),
+        ]
+        for owner, name, around in seams:
+            run.cleanup.enter_context(wrapped(owner, name, around))
+
+    def forget_model(self) -> None:
+        """Callbacks may add layers, metrics or parameters between epochs."""
+        self._inventory = self._gradients = None
+
+    # The seams
+
+    def _batch_to_device(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._transfer, phase = None, self._phase()
+        if phase is None or self._must_run_whole(phase):
+            return self._whole_only(phase, original, batch, *args, **kwargs)
+        transfer = _Transfer(batch, lambda piece: original(piece, *args, **kwargs))
+        if phase in self._phases_cut_on_host:
+            self._transfer, transfer.plan = transfer, self._retry.plan(phase, batch)
+            if transfer.plan:
+                return batch
+        backup = BatchBackup(batch)
+        transfer.batch = backup.batch
+        try:
+            with self._retry.limit:
+                return original(batch, *args, **kwargs)
+        except Exception as error:
+            if not self._retry.ran_out(error):
+                raise
+            transfer.error = error
+        self._retry.undo(transfer.error, backup.check)
+        self._phases_cut_on_host.add(phase)
+        self._transfer = transfer
+        return transfer.batch
+
+    def _step(self, phase: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        transfer, self._transfer, self._awaiting_backward = self._transfer, None, None
+        self._has_piece_gradients = False
+        if not args or self._must_run_whole(phase):
+            return self._whole_only(phase, original, *args, **kwargs)
+        batch, rest = args[0], args[1:]
+
+        def call(piece: Any) -> Any:
+            return original(transfer.to_device(piece) if transfer else piece, *rest, **kwargs)
+
+        if transfer and transfer.error:
+            attempt = _Attempt(phase, call, transfer.batch, lambda: None)
+            return self._as_step_output(self._recover(attempt, transfer.error))
+        if plan := (transfer.plan if transfer else self._retry.plan(phase, batch)):
+            return self._as_step_output(self._in_pieces(phase, call, self._retry.follow, plan))
+        attempt = self._begin_attempt(phase, call, transfer.batch if transfer else batch)
+        try:
+            with self._retry.limit:
+                output = original(*args, **kwargs)
+        except Exception as error:
+            if not self._retry.ran_out(error):
+                raise
+            failure = error
+        else:
+            self._awaiting_backward = (
+                attempt if phase == "training" and output is not None else None
+            )
+            return output
+        return self._as_step_output(self._recover(attempt, failure))
+
+    def _backward(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
+        attempt, self._awaiting_backward = self._awaiting_backward, None
+        if self._has_piece_gradients:
+            self._has_piece_gradients = False
+            return self._current_gradients().deliver()
+        if attempt is None:
+            with self._retry.limit:
+                return original(loss, *args, **kwargs)
+        gradients = self._current_gradients()
+        gradients.note_before_backward()
+        try:
+            with self._retry.limit:
+                original(loss, *args, **kwargs)
+        except Exception as error:
+            if not self._retry.ran_out(error):
+                raise
+            failure = error
+        else:
+            return gradients.note_after_backward()
+
+        def undo() -> None:
+            free_graph(loss)
+            gradients.undo_failed_backward()
+            attempt.undo()
+
+        # Lightning keeps the output of the forward pass, which had all the rows.
+        self._recover(_Attempt(attempt.phase, attempt.call, attempt.batch, undo), failure, False)
+        gradients.deliver()
+
+    def _optimizer_step(
+        self, original: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._retry.limit.is_set:
+            return self._update(original, optimizer, closure, *args, **kwargs)
+        with ExitStack() as limited:
+
+            def then_limit() -> Any:  # The step itself runs inside the closure.
+                limited.close()
+                loss = closure()
+                limited.enter_context(self._retry.limit)
+                return loss
+
+            return self._update(original, optimizer, then_limit, *args, **kwargs)
+
+    def _update(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._retries or self._must_run_whole("training"):
+            return original(*args, **kwargs)
+        reason = f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}"
+        return self._retry.refusing(reason, original, *args, **kwargs)
+
+    # Whole steps
+
+    def _must_run_whole(self, phase: str) -> bool:
+        if phase not in self._reasons:
+            self._reasons[phase] = _unsupported_reason(self._trainer, phase)
+        return not self._retries or bool(self._reasons[phase]) or not self._is_listed()
+
+    def _whole_only(self, phase: str | None, original: Any, *args: Any, **kwargs: Any) -> Any:
+        reason = self._reasons.get(phase or "") if self._retries else None
+        with self._retry.limit:
+            if reason:
+                return self._retry.refusing(reason, original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+    def _begin_attempt(self, phase: str, call: Callable[[Any], Any], batch: Any) -> _Attempt:
+        with contained("noting the state before a step"):
+            backup, state = BatchBackup(batch), StepState(self._current_inventory(), self._trainer)
+
+            def undo() -> None:
+                state.restore()
+                backup.check()
+
+            return _Attempt(phase, call, backup.batch, undo)
+        return _Attempt(phase, call, batch, _refuse_without_snapshot)
+
+    # Steps in pieces
+
+    def _recover(self, attempt: _Attempt, error: BaseException, in_forward: bool = True) -> Any:
+        recover = functools.partial(self._retry.recover, error=error, undo=attempt.undo)
+        return self._in_pieces(attempt.phase, attempt.call, recover, attempt.batch, in_forward)
+
+    def _in_pieces(
+        self, phase: str, call: Any, method: Any, subject: Any, in_forward: bool = True
+    ) -> Any:
+        module, splitter = self._trainer.lightning_module, self._splitters[phase]
+        step = Step(self._trainer, self._current_inventory(), call, self._retry.limit)
+        if phase == "training":
+            step.gradients, step.backward = self._current_gradients(), self._backward_piece
+            if in_forward:
+                self._drop_stale_gradients()
+        splitter.step, hook = step, module._current_fx_name
+        module._current_fx_name = _HOOKS[phase]  # `self.log` reads it, and we may be in backward.
+        try:
+            return method(phase, subject, splitter)
+        finally:
+            splitter.step, module._current_fx_name = None, hook
+
+    def _backward_piece(self, loss: Any) -> None:
+        trainer = self._trainer
+        loss = loss / trainer.accumulate_grad_batches
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            loss = scaler.scale(loss)
+        self._plain_backward(loss, trainer.lightning_module, trainer.optimizers[0])
+
+    def _drop_stale_gradients(self) -> None:
+        """Lightning zeroes the last update's gradients only after the forward pass."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        hooks = (module.optimizer_zero_grad, module.on_before_zero_grad)
+        is_default = all(hook.__module__.split(".")[-2:-1] == ["core"] for hook in hooks)
+        if is_default and self.batch_index % trainer.accumulate_grad_batches == 0:
+            trainer.optimizers[0].zero_grad()
+
+    def _as_step_output(self, output: Any) -> Any:
+        """Lightning will call backward on the loss. That call then delivers the gradients."""
+        if self._trainer.training and output is not None:
+            (output["loss"] if isinstance(output, Mapping) else output).requires_grad_()
+            self._has_piece_gradients = True
+        return output
+
+    # The trainer
+
+    def _phase(self) -> str | None:
+        trainer = self._trainer
+        if trainer.training:
+            return "training"
+        if trainer.validating or trainer.sanity_checking:
+            return "validation"
+        return "test" if trainer.testing else "prediction" if trainer.predicting else None
+
+    def _current_inventory(self) -> Inventory:
+        self._inventory = self._inventory or Inventory(self._trainer.lightning_module)
+        return self._inventory
+
+    def _current_gradients(self) -> Gradients:
+        trainer = self._trainer
+        self._gradients = self._gradients or Gradients(trainer.lightning_module, trainer.optimizers)
+        return self._gradients
+
+    def _loaders_batch_size(self) -> int | None:
+        loaders = getattr(self._trainer, _LOADERS[self._phase() or "training"])
+        sizes = {
+            getattr(loader.batch_sampler, "batch_size", None)
+            for _, loader in nests.leaves(loaders)
+            if isinstance(loader, torch.utils.data.DataLoader)
+        }
+        return sizes.pop() if len(sizes) == 1 else None
+
+
+def _unsupported_reason(trainer: Any, phase: str) -> str | None:
+    module, lineage = trainer.lightning_module, [c.__name__ for c in type(trainer.strategy).__mro__]
+    if "SingleDeviceStrategy" not in lineage or trainer.strategy.root_device.type == "xla":
+        return unsupported(f"under {lineage[0]}")
+    if "dataloader_iter" in inspect.signature(getattr(module, _HOOKS[phase])).parameters:
+        return unsupported("that fetches its own batches from dataloader_iter")
+    if phase == "training" and not module.automatic_optimization:
+        return unsupported(
+            "under manual optimisation, which may have several optimizers and updates"
+        )
+    return None
+
+
+def _refuse_without_snapshot() -> None:
+    raise Refusal(unsupported("whose state it could not record beforehand"))

@@ -1,0 +1,217 @@
+"""The retry itself: try the batch whole, then in halves, and tell the user."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
+
+from memguard_callbacks.events import contained
+from memguard_callbacks.reasons import add_reason, has_reason
+from memguard_callbacks.retry import sizing
+from memguard_callbacks.retry.batches import Arrays, Batch, load_of
+from memguard_callbacks.retry.failures import memory_that_ran_out, release
+from memguard_callbacks.retry.findings import Findings
+from memguard_callbacks.retry.host_limit import HostLimit
+from memguard_callbacks.retry.refusal import Refusal
+from memguard_callbacks.run import Run
+
+
+class Splitter(Protocol):
+    """Runs one phase's steps in pieces. An adapter provides it."""
+
+    findings: Findings
+
+    def prepare(self, batch: Batch) -> None:
+        """Learn how the step reduces over rows, if that is due. Leaves all state as it was."""
+
+    def run(self, batch: Batch, pieces: list[range]) -> Any:
+        """The step's result. If it raises anything but `Refusal`, all state is as it was."""
+
+
+@dataclass
+class Plan:
+    """A batch to split without trying it whole."""
+
+    batch: Batch
+    load: int
+
+
+@dataclass
+class _History:
+    sizer: sizing.Sizer = field(default_factory=sizing.Sizer)
+    last_error: BaseException | None = None
+    most_parts: int = 0
+    told_causes: set[str] = field(default_factory=set)
+
+
+class Retry:
+    """One for each run. A phase is "training", "validation", "test" or "prediction"."""
+
+    def __init__(
+        self,
+        run: Run,
+        arrays: Arrays,
+        ran_out: Callable[[BaseException], str | None] = memory_that_ran_out,
+    ) -> None:
+        self.run = run
+        self.arrays = arrays
+        self.ran_out = ran_out
+        self.limit = HostLimit(run.settings.host_limit)
+        self.expected_rows: Callable[[], int | None] = lambda: None
+        self._histories: dict[str, _History] = {}
+        run.cleanup.callback(self._histories.clear)
+
+    def plan(self, phase: str, data: Any) -> Plan | None:
+        """A plan if this batch is as large as one that failed."""
+        history = self._histories.get(phase)
+        if history is None or not history.sizer.has_failures:
+            return None
+        with contained("planning a split"):  # One that can't be cut may still fit whole.
+            load = load_of(data, self.arrays)
+            if history.sizer.should_avoid(load):
+                batch = self._batch(data)
+                if sizing.halved(batch.rows, 1, self.run.settings.min_batch_size):
+                    return Plan(batch, load)
+        return None
+
+    def follow(self, phase: str, plan: Plan, splitter: Splitter) -> Any:
+        return self._in_pieces(phase, plan, splitter, error=None)
+
+    def recover(
+        self,
+        phase: str,
+        data: Any,
+        splitter: Splitter,
+        error: BaseException,
+        undo: Callable[[], None],
+    ) -> Any:
+        """Run in pieces a step that failed whole. Call it outside the `except` block."""
+        self.undo(error, undo)
+        try:
+            plan = Plan(self._batch(data), load_of(data, self.arrays))
+        except Refusal as refusal:
+            reason = str(refusal)
+        else:
+            self._note_failure(phase, plan.load, error)
+            return self._in_pieces(phase, plan, splitter, error)
+        self.refuse(error, reason)
+
+    def undo(self, error: BaseException, undo: Callable[[], None]) -> None:
+        """Bring back the state from before a failed attempt, or raise its error."""
+        release(error)
+        try:
+            undo()
+        except Refusal as refusal:
+            reason = str(refusal)
+        except Exception as second:
+            reason = f"the state before the step can't be restored ({second!r}). "
+            reason += "Reload your last checkpoint."
+        else:
+            return
+        self.refuse(error, reason)
+
+    def refuse(self, error: BaseException, reason: str) -> NoReturn:
+        self.run.log.record("refused", reason, quiet=True)
+        add_reason(error, reason)
+        raise error
+
+    def refusing(self, reason: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call something that can't be retried; if it runs out of memory, its error says why."""
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            if self.ran_out(error) and not has_reason(error):
+                self.refuse(error, reason)
+            raise
+
+    def _batch(self, data: Any) -> Batch:
+        return Batch(data, self.arrays, self.run.settings, self.expected_rows())
+
+    def _note_failure(self, phase: str, load: float, error: BaseException) -> None:
+        history = self._histories.setdefault(phase, _History())
+        history.sizer.note_failure(load)
+        history.last_error = error
+
+    def _in_pieces(
+        self, phase: str, plan: Plan, splitter: Splitter, error: BaseException | None
+    ) -> Any:
+        history, batch = self._histories[phase], plan.batch
+        try:
+            self._check_can_cut(batch.rows, 1, splitter)
+            splitter.prepare(batch)
+            parts = history.sizer.parts(plan.load, batch.rows, self._least_rows(splitter))
+            if parts == 1:
+                parts = self._check_can_cut(batch.rows, 1, splitter)
+            while True:
+                try:
+                    result = splitter.run(batch, sizing.cut(batch.rows, parts))
+                except Exception as failure:
+                    if isinstance(failure, Refusal) or not self.ran_out(failure):
+                        raise
+                    piece_rows = sizing.largest_piece(batch.rows, parts)
+                    self._note_failure(phase, plan.load * piece_rows / batch.rows, failure)
+                    error = error or failure
+                else:
+                    with contained("reporting a split"):
+                        self._report(phase, batch.rows, parts, splitter.findings)
+                    return result
+                assert history.last_error
+                release(history.last_error)
+                parts = self._check_can_cut(batch.rows, parts, splitter)
+        except Refusal as refusal:
+            reason = str(refusal)
+        error = error or history.last_error
+        assert error
+        self.refuse(error, reason)
+
+    def _least_rows(self, splitter: Splitter) -> int:
+        return max(self.run.settings.min_batch_size, 2 if splitter.findings.batch_norms else 1)
+
+    def _check_can_cut(self, rows: int, parts: int, splitter: Splitter) -> int:
+        least = self._least_rows(splitter)
+        if more := sizing.halved(rows, parts, least):
+            return more
+        failed = sizing.largest_piece(rows, parts)
+        remedy = (
+            "Try smaller inputs, mixed precision, activation checkpointing or a smaller model, "
+            "and check what else holds memory."
+        )
+        if failed == 1:
+            raise Refusal(f"even a single row does not fit, so no batch size will. {remedy}")
+        if least > self.run.settings.min_batch_size:
+            raise Refusal(f"{failed} rows do not fit, and BatchNorm needs two a piece. {remedy}")
+        raise Refusal(
+            f"{failed} rows do not fit, and min_batch_size={least} allows no smaller pieces. "
+            f"Lower it. {remedy}"
+        )
+
+    def _report(self, phase: str, rows: int, parts: int, findings: Findings) -> None:
+        run, history = self.run, self._histories[phase]
+        run.split_steps[phase] = run.split_steps.get(phase, 0) + 1
+        if parts > history.most_parts and history.last_error:
+            resource = self.ran_out(history.last_error) or "device_memory"
+            piece_rows = sizing.largest_piece(rows, parts)
+            what = "one update" if phase == "training" else "one result"
+            summary = (
+                f"a {phase} step of {rows} rows ran out of {resource.replace('_', ' ')}; "
+                f"it fits in {parts} pieces of {piece_rows}, with {what}."
+            )
+            run.log.record(
+                "split",
+                " ".join([summary, *findings.remarks()]),
+                quiet=history.most_parts > 0,
+                phase=phase,
+                resource=resource,
+                rows=rows,
+                piece_rows=piece_rows,
+            )
+            history.most_parts = parts
+        causes = {k: v for k, v in findings.causes().items() if k not in history.told_causes}
+        if causes:
+            history.told_causes.update(causes)
+            run.log.record(
+                "approximate",
+                f"a split {phase} step differs from the whole one: {'; '.join(causes.values())}.",
+                phase=phase,
+                causes=list(causes),
+                layers=sorted(findings.batch_norms),
+            )

@@ -1,0 +1,79 @@
+"""`host_limit`: making a step's allocations fail where the kernel would kill the process."""
+
+import math
+import mmap
+import sys
+
+from memguard_callbacks.events import contained, tell
+from memguard_callbacks.sizes import MIB, format_size
+
+if sys.platform == "linux":
+    import resource
+
+# With less room than this, libraries that can't report a failed allocation abort.
+_LEAST_ROOM = 96 * MIB
+
+
+class HostLimit:
+    """A context for one step. Between steps there is no limit, so it can't outlive the run,
+    fail a checkpoint, or be inherited by data loader workers.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._before: tuple[int, int] | None = None
+        self._depth = 0
+        self._told_exceeded = False
+        if limit is not None and sys.platform != "linux":
+            tell("host_limit is ignored: only Linux enforces a limit on a process's data.")
+            self._limit = None
+
+    @property
+    def is_set(self) -> bool:
+        return self._limit is not None
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._limit is None or self._depth > 1:
+            return
+        with contained("setting host_limit"):
+            # The kernel limits mapped data; the user means resident memory.
+            _, resident, data = _own_memory()
+            if resident > self._limit and not self._told_exceeded:
+                self._told_exceeded = True
+                tell(
+                    f"this process holds {format_size(resident)} between steps, "
+                    f"more than host_limit ({format_size(self._limit)})."
+                )
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            lowered = data + max(self._limit - resident, _LEAST_ROOM)
+            if soft == resource.RLIM_INFINITY or lowered < soft:
+                self._before = soft, hard
+                resource.setrlimit(resource.RLIMIT_DATA, (lowered, hard))
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if self._before and not self._depth:
+            before, self._before = self._before, None
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+
+    def headroom(self) -> float:
+        """Bytes that a step can take before an allocation fails: infinite without any limit."""
+        if sys.platform != "linux":
+            return math.inf
+        data_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+        space_limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if data_limit == space_limit == resource.RLIM_INFINITY and self._limit is None:
+            return math.inf
+        space, resident, data = _own_memory()
+        pairs = ((data_limit, data), (space_limit, space), (self._limit, resident))
+        no_limit = (None, resource.RLIM_INFINITY)
+        return min(limit - used for limit, used in pairs if limit not in no_limit)
+
+
+def _own_memory() -> tuple[int, int, int]:
+    """Address space, resident memory and mapped data. psutil takes three times as long."""
+    with open("/proc/self/statm", "rb", buffering=0) as statm:
+        pages = statm.read(256).split()
+    space, resident, data = (int(pages[index]) * mmap.PAGESIZE for index in (0, 1, 5))
+    return space, resident, data

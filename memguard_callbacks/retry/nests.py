@@ -1,0 +1,67 @@
+"""Walking the containers that batches and outputs are made of.
+
+The frameworks' tree utilities each miss some that people use (dataclasses, `UserDict`), and none
+can stop at a list that holds one item for each row.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+
+def is_array(node: Any) -> bool:
+    return hasattr(node, "dtype") and hasattr(type(node), "shape")
+
+
+def is_plain_sequence(node: Any) -> bool:
+    """A list or tuple, which may be either a structure or one item for each row."""
+    return isinstance(node, (list, tuple)) and not hasattr(node, "_fields")
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A container's items by key, or None for anything else."""
+    if isinstance(node, (list, tuple)):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, SimpleNamespace):
+        return dict(vars(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type) and not is_array(node):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuilt(node: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same type as `node`, holding `items`."""
+    if isinstance(node, (list, tuple)):
+        values = items.values()
+        return type(node)(values) if is_plain_sequence(node) else type(node)(*values)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return type(node)(items)  # type: ignore[call-arg]
+    twin = copy.copy(node)
+    for key, value in items.items():
+        if isinstance(twin, MutableMapping):
+            twin[key] = value
+        else:
+            object.__setattr__(twin, key, value)  # It may be frozen.
+    return twin
+
+
+def mapped(function: Callable[[Any], Any], node: Any) -> Any:
+    """New containers, with `function` applied to each leaf."""
+    items = children(node)
+    if items is None:
+        return function(node)
+    return rebuilt(node, {key: mapped(function, item) for key, item in items.items()})
+
+
+def leaves(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each leaf, with the keys that lead to it."""
+    items = children(node)
+    if items is None:
+        yield path, node
+    else:
+        for key, item in items.items():
+            yield from leaves(item, (*path, key))

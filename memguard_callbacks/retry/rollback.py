@@ -1,0 +1,109 @@
+"""Protection for compiled steps, which destroy the model's state when they fail."""
+
+import shutil
+import tempfile
+from collections.abc import Hashable, Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import psutil
+
+from memguard_callbacks.accelerators.memory import device_memory
+from memguard_callbacks.events import contained
+from memguard_callbacks.probes.host import HostProbe
+from memguard_callbacks.retry.host_limit import HostLimit
+from memguard_callbacks.sizes import GIB, MIB
+
+_HOST_SLACK = MIB
+_DEVICE_SLACK = 16 * MIB
+
+STATE_LOST = (
+    "the failed step destroyed the model's state, as compiled steps do, and no copy was at hand: "
+    "the guard keeps one only for new batch shapes or shrinking headroom, and only where it "
+    "fits. Reload your last checkpoint, and lower the batch size or free memory."
+)
+
+
+class Risk:
+    """A step is at risk until one of its shape has passed with as little memory to spare."""
+
+    def __init__(self, backend: str, limit: HostLimit) -> None:
+        self._backend = backend
+        self._limit = limit
+        self._has_devices = True
+        self._passed: dict[Hashable, tuple[float, int]] = {}
+        self._now = (0.0, 0)
+
+    def threatens(self, signature: Hashable) -> bool:
+        with contained("judging a step's risk"):
+            devices = device_memory(self._backend) if self._has_devices else []
+            self._has_devices = bool(devices)
+            headroom, used = self._now = self._limit.headroom(), sum(d.used for d in devices)
+            if signature in self._passed:
+                least_headroom, most_used = self._passed[signature]
+                growth = used - most_used
+                if headroom < least_headroom - _HOST_SLACK:
+                    return True
+                return growth > _DEVICE_SLACK and any(
+                    d.limit is None or d.peak + 2 * growth > 0.8 * d.limit for d in devices
+                )
+        return signature not in self._passed
+
+    def note_passed(self, signature: Hashable) -> None:
+        """Call after a step that `threatens` flagged has finished."""
+        headroom, used = self._passed.get(signature, self._now)
+        self._passed[signature] = min(headroom, self._now[0]), max(used, self._now[1])
+
+    def note_failed(self, signature: Hashable) -> None:
+        self._passed.pop(signature, None)
+
+
+class RollbackCopy:
+    """Arrays held off the device for one step: in memory where that can't matter, else on disk."""
+
+    def __init__(self, arrays: Iterable[Any], spool: IO[bytes] | None) -> None:
+        self._spool = spool
+        self._entries: list[Any] = []
+        for array in map(np.asarray, arrays):
+            if spool is None or array.dtype == object:
+                self._entries.append(array.copy())
+            else:
+                spool.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                self._entries.append((array.shape, array.dtype))
+        if spool:
+            spool.flush()
+
+    @classmethod
+    def take(cls, arrays: Iterable[Any], size: int, limit: HostLimit) -> "RollbackCopy | None":
+        """A copy of `size` bytes, or None where there is no room for one."""
+        with contained("taking a rollback copy"):
+            # Under a limit, a copy in memory could be what makes a healthy step fail.
+            if size <= min(HostProbe().read().available / 4, limit.headroom() / 100):
+                return cls(arrays, None)
+            if _disk_has_room(tempfile.gettempdir(), size):
+                return cls(arrays, tempfile.TemporaryFile())
+        return None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._spool:
+            self._spool.seek(0)
+        for entry in self._entries:
+            if self._spool and isinstance(entry, tuple):
+                array = np.empty(*entry)
+                self._spool.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+                yield array
+            else:
+                yield entry
+
+    def __del__(self) -> None:
+        if self._spool:
+            with contained("freeing a rollback copy"):
+                self._spool.close()
+
+
+def _disk_has_room(folder: str, size: int) -> bool:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.startswith(m.mountpoint)]
+    mount = max(mounts, key=lambda m: len(m.mountpoint), default=None)
+    if mount and mount.fstype == "tmpfs" and size > HostProbe().read().available / 4:
+        return False  # That would be memory again.
+    return shutil.disk_usage(folder).free > size + min(size, GIB)

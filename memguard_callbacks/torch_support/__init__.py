@@ -1,0 +1,1 @@
+"""What Lightning and Keras on torch share. Uses of torch's private names live here."""

@@ -1,0 +1,30 @@
+"""Freeing an autograd graph that others still point to."""
+
+import contextlib
+from typing import Any
+
+
+def free_graph(loss: Any) -> None:
+    """Drop the activations saved for a backward pass that will never finish."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                with contextlib.suppress(RuntimeError):  # Backward has freed it already.
+                    _drop(getattr(node, name))
+
+
+def _drop(saved: Any) -> None:
+    for tensor in saved if isinstance(saved, tuple) else (saved,):
+        # It may be None, or have hooks of its own.
+        with contextlib.suppress(RuntimeError, AttributeError):
+            tensor.register_hooks(lambda _: None, _unavailable)
+
+
+def _unavailable(_: None) -> Any:
+    raise RuntimeError("MemGuard freed this graph after its backward pass ran out of memory.")

@@ -1,0 +1,98 @@
+"""Noticing and undoing in-place changes to tensors, with no device synchronisation."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from memguard_callbacks.events import contained
+from memguard_callbacks.retry import nests
+from memguard_callbacks.retry.refusal import Refusal, unsupported
+
+# Copying larger ones on every step would be a second copy of the model.
+_MOST_ELEMENTS_COPIED = 1 << 16
+# Longer containers hold rows, too many to look into on every step.
+_MOST_ITEMS_OPENED = 32
+
+
+def version(tensor: Any) -> int:
+    """A count of in-place changes. Tensors made in inference mode keep none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+class Watch:
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        self._versions = [(tensor, version(tensor)) for tensor in tensors]
+
+    def changed(self) -> list[Any]:
+        return [tensor for tensor, before in self._versions if version(tensor) != before]
+
+
+class BatchBackup:
+    """A batch's containers as they were before a step, which may `pop` from them."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+        tensors: list[Any] = []
+        with contained("copying a batch's containers"):
+            self.batch = _containers_copied(batch, tensors, depth=3)
+        self._tensors = Watch(tensors)
+
+    def check(self) -> None:
+        if self._tensors.changed():
+            raise Refusal(unsupported("that changes its batch in place; change a copy instead"))
+
+
+def _containers_copied(node: Any, tensors: list[Any], depth: int) -> Any:
+    if isinstance(node, torch.Tensor):
+        tensors.append(node)
+        return node
+    if depth == 0 or (items := nests.children(node)) is None:
+        return node
+    if len(items) <= _MOST_ITEMS_OPENED:
+        items = {key: _containers_copied(x, tensors, depth - 1) for key, x in items.items()}
+    return nests.rebuilt(node, items)
+
+
+class TensorSnapshot:
+    """Copies small tensors, with one kernel for each dtype, and only watches the others."""
+
+    def __init__(self, tensors: Iterable[Any], copy_all: bool = False) -> None:
+        groups: dict[tuple[Any, Any], list[Any]] = {}
+        large = []
+        for tensor in tensors:
+            if torch.nn.parameter.is_lazy(tensor):
+                continue
+            is_small = copy_all or tensor.numel() <= _MOST_ELEMENTS_COPIED
+            if is_small and tensor.layout == torch.strided:
+                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+            else:
+                large.append(tensor)
+        self._large = Watch(large)
+        with torch.no_grad():
+            self._copies = [
+                (group, torch.cat([tensor.reshape(-1) for tensor in group]))
+                for group in groups.values()
+            ]
+
+    def lost(self) -> list[Any]:
+        """The tensors that have changed and were too large to copy."""
+        return self._large.changed()
+
+    def differences(self) -> list[tuple[Any, Any]]:
+        """Each copied tensor that has changed, with its old value."""
+        pairs = (
+            (tensor, old.view(tensor.shape))
+            for group, flat in self._copies
+            for tensor, old in zip(group, flat.split([t.numel() for t in group]), strict=True)
+        )
+        return [(tensor, old) for tensor, old in pairs if not _same(tensor, old)]
+
+    def restore(self) -> None:
+        with torch.no_grad():
+            for tensor, old in self.differences():
+                tensor.copy_(old)
+
+
+def _same(tensor: Any, old: Any) -> bool:
+    return torch.equal(tensor, old) or torch.allclose(tensor, old, 0, 0, equal_nan=True)

@@ -1,0 +1,87 @@
+"""Holding randomness still, so that the same rows give the same result in any batch."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class StillRandomness(TorchDispatchMode):
+    """Turns dropout off, and every other draw into a constant."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.drew = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        name = func.overloadpacket.__name__
+        names = [argument.name for argument in func._schema.arguments]
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        rates = {"dropout_p", "dropout", *(["p"] if "dropout" in name else [])} & set(names)
+        for rate in rates:
+            if given.get(rate) and given.get("train") is not False:
+                self.drew = True
+                if rate in kwargs:
+                    kwargs[rate] = 0.0
+                else:
+                    args[names.index(rate)] = 0.0
+        result = func(*args, **kwargs)
+        if rates or torch.Tag.nondeterministic_seeded not in func.tags:
+            return result
+        if not torch.is_tensor(result) or name.startswith("rrelu"):
+            return result
+        self.drew = True
+        return result.copy_(_constant_draw(name, given, result))
+
+
+def _constant_draw(name: str, given: dict[str, Any], result: Any) -> Any:
+    if name == "randperm":  # No row stays in place, so mixing rows shows.
+        return torch.arange(len(result)).roll(1)
+    if name == "multinomial":
+        return given["self"].topk(1).indices
+    if name.startswith("bernoulli"):
+        return torch.tensor(1)
+    low = given.get("low") or given.get("from") or 0
+    if name.startswith(("randint", "random")) or not result.is_floating_point():
+        return torch.tensor(low)
+    return torch.tensor(low + 0.75 * ((given.get("to") or 1) - low))
+
+
+class RandomState:
+    """The global generators of torch, NumPy and Python."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._module = None if device.type == "cpu" else torch.get_device_module(device)
+        self._on_device = self._module.get_rng_state(device) if self._module else None
+        self._states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        np.random.set_state(self._states[1])
+        random.setstate(self._states[2])
+        if self._module:
+            self._module.set_rng_state(self._on_device, self._device)
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run `torch.compile`d code as written: the guard must see inside a piece's step."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        yield
+
+
+def arithmetic(device: Any) -> str:
+    """The coarsest format that float32 operations may use on this device."""
+    return "float32" if device.type == "cpu" else "tensorfloat32"

@@ -1,0 +1,110 @@
+"""A guard changes nothing in a healthy run, and leaves nothing behind."""
+
+import copy
+import pickle
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from memguard_callbacks import MemGuard
+from memguard_callbacks.probes.host import HostProbe
+from tests.support.children import on_stacks
+from tests.support.jobs import contract_job
+from tests.support.limits import limited, prepare_device
+from tests.support.outcomes import KEPT_ALIVE, kinds, new_guard
+
+
+def assert_identical(expected, found):
+    for wanted, array in zip(
+        expected.weights + expected.predictions, found.weights + found.predictions, strict=True
+    ):
+        assert wanted.tobytes() == array.tobytes()
+    assert {k: v for k, v in found.logs.items() if "memguard/" not in k} == expected.logs
+
+
+def wait_for_no_watcher():
+    deadline = time.monotonic() + 30
+    while any(thread.name == "memguard" for thread in threading.enumerate()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@on_stacks(gpu_too=True)
+def test_one_guard_leaves_two_runs_identical_bit_for_bit(stack, device):
+    prepare_device(stack, device)
+    job = contract_job(stack, fails_in=None, noisy=True, rows=75, evaluates=True)
+    expected, guard = job([]), MemGuard(sample_seconds=0.01)
+    for _ in range(2):
+        found = job([guard])
+        assert_identical(expected, found)
+    assert kinds(guard) == []
+    assert vars(found.subject).keys() == vars(expected.subject).keys()
+    wait_for_no_watcher()
+
+
+@on_stacks("tensorflow", gpu_too=True)
+def test_xla_runs_are_identical_bit_for_bit(stack, device):
+    prepare_device(stack, device)
+    job = contract_job(stack, fails_in=None, noisy=True, jit=True, evaluates=True)
+    assert_identical(job([]), job([new_guard()]))
+
+
+@on_stacks()
+def test_broken_probes_cost_only_their_keys(stack):
+    def broken(self):
+        raise OSError("no /proc here")
+
+    HostProbe.read = broken
+    job = contract_job(stack, fails_in=None)
+    found = job([MemGuard(sample_seconds=0.01)])
+    assert_identical(job([]), found)
+    assert "memguard/host_used_gib" not in found.logs
+    assert len(found.logs["memguard/disk_free_gib"]) >= 2
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
+@on_stacks()
+def test_other_exceptions_pass_untouched_and_leave_no_trace(stack, kind):
+    error, steps = kind("my loader is out of memory cards"), iter(range(99))
+
+    def hook():
+        if next(steps) == 1:
+            raise error
+
+    guard, job = new_guard(host_limit="64GiB"), contract_job(stack, fails_in=None)
+    # Lightning turns an interrupt into an exit.
+    with pytest.raises((kind, SystemExit)) as caught:
+        contract_job(stack, fails_in=None, hook=hook)([guard])
+    assert error in (caught.value, caught.value.__context__)
+    assert str(error) == "my loader is out of memory cards"
+    assert not hasattr(error, "__notes__")
+    assert guard.events == []
+    wait_for_no_watcher()
+    if stack != "lightning":
+        model = KEPT_ALIVE[-1]
+        assert model.train_function.__module__.startswith("keras")
+        twin = pickle.loads(pickle.dumps(model))
+        np.testing.assert_array_equal(twin.get_weights()[0], model.get_weights()[0])
+    assert_identical(job([]), job([guard]))
+
+
+@on_stacks("torch", "lightning")
+def test_a_guard_that_has_split_copies_and_starts_whole_again(stack):
+    guard, job = new_guard(), contract_job(stack)
+    with limited(stack):
+        job([guard])
+    expected = job([])
+    for twin in (guard, copy.deepcopy(guard), pickle.loads(pickle.dumps(guard))):
+        assert isinstance(twin, MemGuard)
+        assert_identical(expected, job([twin]))
+        assert kinds(twin) == ["split"]
+
+
+@on_stacks("torch", "lightning")
+def test_a_second_guard_in_the_list_does_nothing(stack):
+    first, second = new_guard(), new_guard()
+    with limited(stack):
+        contract_job(stack)([first, second])
+    assert (kinds(first), kinds(second)) == (["split"], [])

@@ -1,0 +1,168 @@
+"""A step that really runs out of memory is survived, on all four stacks."""
+
+import contextlib
+import logging
+import resource
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.jobs import contract_job
+from tests.support.limits import HEADROOM, MIB, limited, prepare_device
+from tests.support.outcomes import (
+    assert_dies_unguarded,
+    assert_recovers_exactly,
+    assert_refuses,
+    assert_same,
+    full_text,
+    kinds,
+    message,
+    new_guard,
+    run_both,
+)
+
+
+@on_stacks(gpu_too=True)
+def test_training_validation_test_and_prediction_recover_from_the_first_step(stack, device):
+    guard = assert_recovers_exactly(contract_job(stack, evaluates=True), stack, device)
+    splits = [event for event in guard.events if event.kind == "split"]
+    phases = [event.details["phase"] for event in splits]
+    assert phases == ["training", "validation", "test", "prediction"]
+    resource_name = "host memory" if device == "cpu" else "device memory"
+    assert f"32 rows ran out of {resource_name}" in splits[0].message
+    assert f"pieces of {splits[0].details['piece_rows']}" in splits[0].message
+
+
+@on_stacks(gpu_too=True)
+def test_a_failure_in_backward_with_odd_batches_is_told_once(stack, device):
+    lines = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("memguard_callbacks").addHandler(handler)
+    job = contract_job(stack, fails_in="backward", rows=61, batch_size=37)
+    assert_recovers_exactly(job, stack, device)
+    assert len(lines) == 1
+    assert "\n" not in lines[0]
+
+
+@on_stacks(gpu_too=True)
+def test_evaluation_splits_while_training_stays_whole(stack, device):
+    job = contract_job(stack, fails_in="evaluation", evaluates=True)
+    expected, found, guard = run_both(job, stack, device)
+    assert "training" not in message(guard, "split")
+    assert_same(expected, found)
+    for wanted, weight in zip(expected.weights, found.weights, strict=True):
+        np.testing.assert_array_equal(wanted, weight)
+
+
+@on_stacks("tensorflow", "torch", "lightning", gpu_too=True)
+def test_compiled_steps_recover(stack, device):
+    if stack == "torch":
+        _compile_without_a_cpp_compiler()
+    assert_recovers_exactly(contract_job(stack, jit=True, evaluates=True), stack, device)
+
+
+def _compile_without_a_cpp_compiler():
+    import functools
+
+    import torch
+
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@on_stacks("tensorflow", gpu_too=True)
+def test_tensorflow_recovers_when_memory_shrinks_in_mid_run(stack, device, jit):
+    _check_memory_shrinking_in_mid_run(stack, device, jit)
+
+
+@on_stacks("jax", "torch", "lightning", gpu_too=True)
+def test_memory_that_shrinks_in_mid_run_is_survived(stack, device):
+    _check_memory_shrinking_in_mid_run(stack, device, None)
+
+
+def _check_memory_shrinking_in_mid_run(stack, device, jit):
+    def shrinking_job(callbacks):
+        steps = iter(range(1000))
+        with contextlib.ExitStack() as limits:
+
+            def hook():
+                if next(steps) == 3:
+                    limits.enter_context(limited(stack, device))
+
+            return contract_job(stack, fails_in="backward", rows=96, jit=jit, hook=hook)(callbacks)
+
+    prepare_device(stack, device)
+    expected, guard = contract_job(stack, fails_in="backward", rows=96, jit=jit)([]), new_guard()
+    assert_same(expected, shrinking_job([guard]))
+    assert kinds(guard) == ["split"]
+    assert_dies_unguarded(shrinking_job, stack, device, headroom=5000 * MIB)
+
+
+@on_stacks(gpu_too=True)
+def test_batch_norm_is_named_and_never_gets_one_row(stack, device):
+    job = contract_job(stack, noisy=True, fails_in="backward", rows=21, batch_size=21, epochs=1)
+    _, found, guard = run_both(job, stack, device)
+    assert kinds(guard) == ["split", "approximate"]
+    assert "BatchNorm" in message(guard, "approximate")
+    assert "norm)" in message(guard, "approximate")
+    assert "coupled" not in message(guard, "approximate")
+    assert "Dropout" in message(guard, "split")
+    assert all(np.isfinite(weight).all() for weight in found.weights)
+    one_row_fits = contract_job(stack, noisy=True, per_row=500 * MIB, rows=8, batch_size=8)
+    assert_refuses(one_row_fits, stack, "BatchNorm needs two", device)
+
+
+@on_stacks()
+def test_halving_goes_down_to_one_row(stack):
+    job = contract_job(stack, fails_in="backward", per_row=450 * MIB, rows=6, batch_size=6)
+    guard = assert_recovers_exactly(job, stack)
+    assert guard.events[0].details["piece_rows"] == 1
+
+
+@on_stacks(gpu_too=True)
+def test_the_original_error_is_raised_when_the_smallest_piece_fails(stack, device):
+    assert_refuses(contract_job(stack), stack, "min_batch_size=16", device, min_batch_size=16)
+    hopeless = contract_job(stack, per_row=1000 * MIB, rows=4, batch_size=4)
+    assert_refuses(hopeless, stack, "even a single row does not fit", device)
+
+
+@on_stacks()
+def test_retry_can_be_turned_off(stack):
+    guard = new_guard(retry_oom=False)
+    assert_dies_unguarded(lambda _: contract_job(stack)([guard]), stack)
+    assert kinds(guard) == []
+
+
+@on_stacks()
+def test_host_limit_gives_the_retry_and_does_not_outlive_the_run(stack):
+    job, before = contract_job(stack), resource.getrlimit(resource.RLIMIT_DATA)
+    expected = job([])
+    limit = psutil.Process().memory_info().rss + HEADROOM
+    guard = new_guard(host_limit=limit)
+    assert_same(expected, job([guard]))
+    assert kinds(guard) == ["split"]
+    assert resource.getrlimit(resource.RLIMIT_DATA) == before
+    with pytest.raises(Exception) as caught:  # noqa: PT011
+        job([new_guard(host_limit=limit, min_batch_size=32)])
+    assert "min_batch_size=32" in full_text(caught.value)
+    assert resource.getrlimit(resource.RLIMIT_DATA) == before
+
+
+@on_stacks(*KERAS_STACKS)
+def test_a_refused_fit_leaves_a_model_that_saves_and_trains(stack):
+    import keras
+
+    from tests.support.keras_jobs import table
+    from tests.support.outcomes import KEPT_ALIVE
+
+    job = contract_job(stack, jit=stack != "torch")
+    assert_refuses(job, stack, "min_batch_size", min_batch_size=16)
+    model = KEPT_ALIVE[-1]
+    model.save("model.keras")
+    assert keras.models.load_model("model.keras").count_params() == model.count_params()
+    model.fit(*table(), batch_size=32, epochs=2, shuffle=False, verbose=0)
+    for wanted, weight in zip(job([]).weights, model.get_weights(), strict=True):
+        np.testing.assert_array_equal(wanted, weight)

@@ -1,0 +1,72 @@
+"""A split Keras step is the same step, or the user is told how it differs."""
+
+import pytest
+
+from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.outcomes import (
+    assert_recovers_exactly,
+    kinds,
+    largest_difference,
+    message,
+    run_both,
+)
+
+EXACT = [
+    "sum_loss",
+    "mean_with_sample_weight",
+    "class_weight_with_clipping_ema_and_schedule",
+    "masks_and_sparse_embedding_gradients",
+    "masked_mean_by_hand",
+    "several_losses_regularisers_frozen_and_shared_layers",
+    "gradient_accumulation_steps",
+    "rematerialised_layer",
+    "custom_step_with_a_mean",
+    "custom_step_with_a_sum",
+]
+TENSORFLOW_ONLY = ["run_eagerly", "train_step_under_tf_function", "ragged_and_sparse_inputs"]
+COUPLED = ["batch_level_dice", "contrastive_loss", "mixup_in_the_step"]
+
+
+def case(name):
+    from tests.keras import cases
+
+    return getattr(cases, name)()
+
+
+@pytest.mark.parametrize("name", EXACT)
+@on_stacks(*KERAS_STACKS, gpu_too=True)
+def test_exact(stack, device, name):
+    assert_recovers_exactly(case(name), stack, device)
+
+
+@pytest.mark.parametrize("name", TENSORFLOW_ONLY)
+@on_stacks("tensorflow", gpu_too=True)
+def test_exact_on_tensorflow(stack, device, name):
+    assert_recovers_exactly(case(name), stack, device)
+
+
+@on_stacks("jax", "torch", gpu_too=True)
+def test_steps_per_execution_recovers(stack, device):
+    assert_recovers_exactly(case("steps_per_execution"), stack, device)
+
+
+@on_stacks(*KERAS_STACKS, gpu_too=True)
+def test_mixed_precision_is_exact_to_its_rounding(stack, device):
+    assert_recovers_exactly(case("mixed_float16_with_loss_scaling"), stack, device, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", COUPLED)
+@on_stacks(*KERAS_STACKS)
+def test_coupled_rows_are_called_approximate_once(stack, name):
+    expected, found, guard = run_both(case(name), stack)
+    assert kinds(guard) == ["split", "approximate"]
+    assert "rows are coupled" in message(guard, "approximate")
+    assert largest_difference(expected.weights, found.weights) > 1e-5
+    assert found.steps == expected.steps
+
+
+@on_stacks(*KERAS_STACKS, gpu_too=True)
+def test_dropout_is_mentioned_and_is_not_approximate(stack, device):
+    _, _, guard = run_both(case("dropout_and_noise"), stack, device)
+    assert kinds(guard) == ["split"]
+    assert "Dropout" in message(guard, "split")

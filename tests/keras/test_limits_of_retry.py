@@ -1,0 +1,185 @@
+"""What can't be recovered in Keras is refused with the reason, and the awkward rest recovers."""
+
+import contextlib
+import os
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.keras.test_exactness import case
+from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.limits import MIB, limited
+from tests.support.outcomes import (
+    KEPT_ALIVE,
+    assert_recovers_exactly,
+    assert_refuses,
+    assert_same,
+    full_text,
+    kinds,
+    message,
+    new_guard,
+    run_both,
+)
+
+
+@on_stacks("tensorflow")
+def test_fused_tensorflow_steps_are_refused(stack):
+    assert_refuses(case("steps_per_execution"), stack, "steps_per_execution=1")
+
+
+@on_stacks("tensorflow")
+def test_a_distribution_strategy_is_refused(stack):
+    import tensorflow as tf
+
+    from tests.support.keras_jobs import job
+
+    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
+        assert_refuses(job(), stack, "under OneDeviceStrategy")
+
+
+@on_stacks("tensorflow", "torch")
+def test_two_updates_are_refused_while_evaluation_is_guarded(stack):
+    import keras
+
+    from tests.support.keras_jobs import job, mlp, table
+
+    class Twice(keras.Model):
+        def train_step(self, data):
+            super().train_step(data)
+            return super().train_step(data)
+
+    assert_refuses(job(lambda: mlp(cls=Twice)), stack, "several optimizers or updates")
+    model, guard = KEPT_ALIVE[-1], new_guard()
+    keras.utils.set_random_seed(0)
+    np.testing.assert_array_equal(model.get_weights()[-2], mlp().get_weights()[-2])
+    expected = model.evaluate(*table(), verbose=0)
+    with limited(stack):
+        assert model.evaluate(*table(), verbose=0, callbacks=[guard]) == pytest.approx(expected)
+    assert kinds(guard) == ["split"]
+
+
+@on_stacks("tensorflow", "torch")
+def test_a_failure_inside_the_optimizer_is_refused(stack):
+    import keras
+
+    from tests.support.keras_jobs import Ballast, job, mlp
+
+    costly = Ballast(per_row=1024 * MIB)
+
+    class Hungry(keras.optimizers.Optimizer):
+        def update_step(self, gradient, variable, learning_rate):
+            self.assign_sub(variable, learning_rate * gradient)
+            if variable.shape == (3,):
+                self.assign(variable, costly.call(keras.ops.convert_to_tensor(variable)))
+
+    run = job(lambda: mlp(fails_in=None), optimizer=lambda: Hungry(0.1))
+    error = assert_refuses(run, stack, "optimizer's update")
+    assert "partly updated" in full_text(error)
+
+
+@on_stacks("jax", "tensorflow")
+def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
+    """Memory that vanishes within a step, unseen by the check before it."""
+    from memguard_callbacks.retry.host_limit import HostLimit
+    from tests.support.jobs import contract_job
+
+    HostLimit.headroom = lambda self: 1 << 40
+    steps = iter(range(99))
+    with contextlib.ExitStack() as limits, pytest.raises(Exception, match="destroyed the model"):
+
+        def hook():
+            if next(steps) == 1:
+                limits.enter_context(limited(stack))
+
+        contract_job(stack, jit=True, hook=hook)([new_guard()])
+    assert np.isnan(KEPT_ALIVE[-1].get_weights()[0]).all()
+
+
+@on_stacks("jax")
+def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
+    import jax
+
+    from tests.support.keras_jobs import job, mlp
+
+    plain_put = jax.device_put
+
+    def costly_put(array, *args, **kwargs):  # On the CPU, the real one copies nothing.
+        if isinstance(array, np.ndarray) and array.shape == (32, 6):
+            np.empty(2048 * MIB, "uint8")
+        return plain_put(array, *args, **kwargs)
+
+    jax.device_put = costly_put
+    assert_recovers_exactly(job(lambda: mlp(per_row=32 * MIB)), stack)
+
+
+@on_stacks(*KERAS_STACKS)
+def test_host_limit_catches_real_activations_with_default_flags(stack):
+    os.environ["XLA_FLAGS"] = ""
+    import keras
+
+    from tests.support.keras_jobs import job, table
+
+    def build():
+        wide = [keras.layers.RepeatVector(1 << 14), keras.layers.Dense(64, "tanh")]
+        pooled = [keras.layers.Dense(16, "tanh"), keras.layers.GlobalMaxPooling1D()]
+        return keras.Sequential([keras.Input((6,)), *wide, *pooled, keras.layers.Dense(3)])
+
+    run = job(build, lambda: table(128), fit={"batch_size": 128, "epochs": 1})
+    job(build, lambda: table(2))([])
+    guard = new_guard(host_limit=psutil.Process().memory_info().rss + 500 * MIB)
+    found = run([guard])
+    assert kinds(guard) == ["split"]
+    assert_same(run([]), found, tolerance=1e-4)
+
+
+@on_stacks("torch")
+def test_loss_weight_overrides_what_the_guard_cannot_see(stack):
+    from keras import ops
+
+    from tests.keras.cases import padded_tokens, per_row_loss, tagger
+    from tests.support.keras_jobs import job
+
+    def hidden_mean(labels, logits):
+        mask = ops.cast(labels > 0, "float32")
+        return ops.sum(per_row_loss(labels, logits) * mask) * ops.maximum(ops.sum(mask), 1) ** -1
+
+    run = job(tagger(False), padded_tokens, loss=hidden_mean)
+    assert "loss_weight" in message(run_both(run, stack)[2], "approximate")
+    assert_recovers_exactly(run, stack, loss_weight=lambda piece: (piece[1] > 0).sum())
+    assert_refuses(run, stack, "Received: -1", loss_weight=lambda piece: -1)
+
+
+@on_stacks("tensorflow", "torch")
+def test_a_teacher_that_the_step_updates_is_named(stack):
+    import keras
+
+    from tests.support.keras_jobs import job, mlp
+
+    class WithTeacher(keras.Model):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.teacher = self.add_weight((3,), "zeros", trainable=False, name="teacher")
+
+        def train_step(self, data):
+            logs = super().train_step(data)
+            self.teacher.assign(0.5 * self.teacher + 0.5 * self.layers[-1].bias)
+            return logs
+
+    _, _, guard = run_both(job(lambda: mlp(cls=WithTeacher)), stack)
+    assert "teacher" in message(guard, "approximate")
+
+
+@on_stacks("torch")
+def test_a_run_that_fails_in_its_data_ends_by_itself(stack):
+    from tests.contract.test_harmless import wait_for_no_watcher
+    from tests.support.keras_jobs import job, mlp, table
+
+    def batches():
+        yield from [table(4)] * 6
+        raise OSError("the network drive is gone")
+
+    with pytest.raises(OSError, match="network drive"):
+        job(lambda: mlp(fails_in=None), batches)([new_guard()])
+    wait_for_no_watcher()
+    assert KEPT_ALIVE[-1].train_function.__module__.startswith("keras")

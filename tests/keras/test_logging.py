@@ -1,0 +1,51 @@
+import contextlib
+import csv
+import io
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.jobs import contract_job
+from tests.support.outcomes import new_guard
+
+HOST_USED = "memguard/host_used_gib"
+
+
+def board_tags(folder):
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    files = Path(folder).rglob("events.*")
+    events = [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
+    return [value.tag for event in events for value in event.summary.value]
+
+
+@pytest.mark.parametrize("position", [0, 2])
+@on_stacks("tensorflow")
+def test_history_csv_and_tensorboard_get_memory_wherever_the_guard_stands(stack, position):
+    import keras
+
+    callbacks = [keras.callbacks.CSVLogger("log.csv"), keras.callbacks.TensorBoard("board")]
+    callbacks.insert(position, new_guard(sample_seconds=0.02))
+    logs = contract_job(stack, fails_in=None, rows=96, hook=lambda: time.sleep(0.2))(callbacks).logs
+    assert 0 < logs[HOST_USED][1] <= logs["memguard/host_peak_gib"][1]
+    assert logs[HOST_USED][1] < logs["memguard/host_limit_gib"][1]
+    with open("log.csv") as file:
+        assert [float(row[HOST_USED]) for row in csv.DictReader(file)] == logs[HOST_USED]
+    tags = board_tags("board")
+    assert tags.count(f"epoch_{HOST_USED}") == 2
+    assert tags.count(HOST_USED) > 2  # Within the epochs
+
+
+@on_stacks(*KERAS_STACKS, gpu_too=True)
+def test_figures_are_logged_and_stay_out_of_the_progress_bar(stack, device):
+    from tests.support.keras_jobs import job, mlp
+
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        logs = job(lambda: mlp(fails_in=None), fit={"verbose": 2})([new_guard()]).logs
+    assert "loss" in shown.getvalue()
+    assert "memguard" not in shown.getvalue()
+    assert len(logs[HOST_USED]) == len(logs["memguard/disk_free_gib"]) == 2
+    for key in ("gpu0_used", "gpu0_total", "device0_used", "device0_peak"):
+        assert (logs.get(f"memguard/{key}_gib", [0])[0] > 0) == (device == "gpu")

@@ -1,0 +1,69 @@
+"""A split Lightning step is the same step, or the user is told how it differs."""
+
+import pytest
+
+from tests.support.children import on_stacks
+from tests.support.outcomes import (
+    assert_recovers_exactly,
+    kinds,
+    largest_difference,
+    message,
+    run_both,
+)
+
+EXACT = [
+    "sum_loss",
+    "sum_divided_by_length",
+    "ignore_index",
+    "ignored_targets_only_in_a_later_batch",
+    "class_weights_and_label_smoothing",
+    "masked_mean_by_hand",
+    "clamped_count_and_selected_rows",
+    "piece_without_targets_takes_another_path",
+    "several_losses_and_a_regulariser",
+    "root_of_a_mean",
+    "loop_over_rows",
+    "sparse_embedding_frozen_and_shared_weights",
+    "accumulation_failing_in_forward",
+    "accumulation_failing_in_backward",
+    "clipping_scheduler_and_ema",
+    "activation_checkpointing",
+    "reentrant_activation_checkpointing",
+    "closure_called_several_times",
+    "torchmetrics_of_every_kind",
+    "nested_batch",
+    "failure_in_the_copy_to_the_device",
+]
+ROUNDED = {"bfloat16": 5e-3, "float16_with_loss_scaling": 1e-3}
+COUPLED = ["batch_level_dice", "dice_for_each_class", "contrastive_loss", "mixup_in_the_step"]
+
+
+def case(name):
+    from tests.lightning import cases
+
+    return getattr(cases, name)()
+
+
+@pytest.mark.parametrize("name", EXACT + list(ROUNDED))
+@on_stacks("lightning", gpu_too=True)
+def test_exact(stack, device, name):
+    guard = assert_recovers_exactly(case(name), stack, device, ROUNDED.get(name, 1e-5))
+    assert "Averaged" not in message(guard, "split")
+
+
+@pytest.mark.parametrize("name", COUPLED)
+@on_stacks("lightning", gpu_too=True)
+def test_coupled_rows_are_called_approximate_once(stack, device, name):
+    expected, found, guard = run_both(case(name), stack, device)
+    assert kinds(guard) == ["split", "approximate"]
+    assert "rows are coupled" in message(guard, "approximate")
+    assert largest_difference(expected.weights, found.weights) > 1e-5
+    assert found.steps == expected.steps
+
+
+@on_stacks("lightning", gpu_too=True)
+def test_dropout_and_a_logged_maximum_are_mentioned_and_are_not_approximate(stack, device):
+    _, _, guard = run_both(case("dropout_and_noise"), stack, device)
+    assert kinds(guard) == ["split"]
+    assert "Dropout" in message(guard, "split")
+    assert "Averaged over the pieces: largest." in message(guard, "split")

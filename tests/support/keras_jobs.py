@@ -1,0 +1,160 @@
+"""Small Keras runs that need a lot of memory for each row."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from tests.support.limits import BALLAST_PER_ROW
+from tests.support.outcomes import KEPT_ALIVE, Outcome
+
+BACKEND = keras.backend.backend()
+
+
+@keras.saving.register_keras_serializable("tests")
+class Ballast(layers.Layer):
+    """The identity, at a price in memory. `fails_in` is forward, backward or evaluation."""
+
+    def __init__(self, fails_in="forward", per_row=BALLAST_PER_ROW, **kwargs):
+        super().__init__(**kwargs)
+        self.fails_in, self.per_row = fails_in, per_row
+        self.supports_masking = True
+
+    def get_config(self):
+        return {**super().get_config(), "fails_in": self.fails_in, "per_row": self.per_row}
+
+    def compute_output_shape(self, input_shape):
+        return input_shape
+
+    def call(self, x, training=False):
+        fails_in = self.fails_in
+        if fails_in == "evaluation":
+            fails_in = None if training else "forward"
+        if fails_in is None or (fails_in == "backward" and not training):
+            return x
+        if BACKEND == "torch":
+            import torch
+
+            from tests.support.torch_ballast import ballast
+
+            return torch.compiler.disable(ballast)(x, fails_in, self.per_row)
+        allocate = _allocate_in_jax if BACKEND == "jax" else _allocate_in_tensorflow
+        if fails_in == "forward":
+            return allocate(x, self.per_row)
+
+        @ops.custom_gradient
+        def costly_gradient(x):
+            def gradient(*args, upstream=None):
+                return allocate(args[0] if upstream is None else upstream, self.per_row)
+
+            return ops.copy(x), gradient
+
+        return costly_gradient(x)
+
+
+def _allocate_in_jax(x, per_row):
+    """XLA reserves memory for a branch that is never taken."""
+    import jax
+
+    def costly(seed):
+        return jax.numpy.sort(seed * jax.numpy.arange(len(x) * (per_row // 4), dtype="float32"))[7]
+
+    seed = jax.lax.stop_gradient(x).sum().astype("float32")
+    return x + jax.lax.cond(seed == 1234.5, costly, lambda _: 0.0, seed).astype(x.dtype)
+
+
+def _allocate_in_tensorflow(x, per_row):
+    import tensorflow as tf
+
+    if not tf.__internal__.get_enclosing_xla_context():
+        with tf.control_dependencies(
+            [tf.raw_ops.Empty(shape=[tf.shape(x)[0], per_row // 4], dtype=tf.float32)]
+        ):
+            return tf.identity(x)
+    seed = tf.cast(tf.reduce_sum(tf.stop_gradient(x)), tf.float32)
+
+    def costly():
+        return tf.sort(
+            tf.sin(seed * tf.cast(tf.range(tf.shape(x)[0] * (per_row // 4)), tf.float32))
+        )[7]
+
+    return x + tf.cast(tf.cond(tf.equal(seed, 1234.5), costly, lambda: 0.0), x.dtype)
+
+
+def table(rows=64, classes=3):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(rows, 6)).astype("float32")
+    return x, generator.integers(classes, size=rows).astype("int32")
+
+
+def mlp(*middle, fails_in="forward", per_row=BALLAST_PER_ROW, cls=keras.Model, outputs=3):
+    """The ballast comes early, so that in backward later layers have their gradients first."""
+    x = inputs = keras.Input((6,))
+    for layer in (layers.Dense(8, "tanh"), Ballast(fails_in, per_row), *middle):
+        x = layer(x)
+    return cls(inputs, layers.Dense(outputs, dtype="float32")(layers.Dense(8, "tanh")(x)))
+
+
+def crossentropy(**options):
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+
+
+def job(build=mlp, data=table, fit=None, evaluates=False, **compile_options):
+    """A function of callbacks that builds, compiles and trains a model from a fixed seed."""
+
+    def run(callbacks):
+        keras.utils.set_random_seed(0)
+        model, arrays = build(), data()
+        KEPT_ALIVE.append(model)
+        options = {"loss": crossentropy(), "optimizer": lambda: keras.optimizers.SGD(0.1, 0.9)}
+        options.update(compile_options)
+        options["optimizer"] = options["optimizer"]()
+        model.compile(**options)
+        common = {"verbose": 0, "callbacks": callbacks}
+        if isinstance(arrays, tuple):
+            common.update(zip(("x", "y", "sample_weight"), arrays, strict=False), batch_size=32)
+        else:
+            common["x"] = arrays
+        extra = {"validation_data": arrays} if evaluates else {}
+        logs = model.fit(
+            **{**common, "epochs": 2, "shuffle": False, **extra, **(fit or {})}
+        ).history
+        weights = [ops.convert_to_numpy(v) for v in model.weights]
+        outcome = Outcome(weights, logs, int(ops.convert_to_numpy(model.optimizer.iterations)))
+        outcome.subject = model
+        if evaluates:
+            scores = model.evaluate(**common, return_dict=True)
+            logs.update({f"test_{key}": value for key, value in scores.items()})
+            inputs = {k: v for k, v in common.items() if k not in ("y", "sample_weight")}
+            outcome.predictions = keras.tree.flatten(model.predict(**inputs))
+        return outcome
+
+    return run
+
+
+def contract_job(
+    fails_in="forward", rows=64, batch_size=32, per_row=BALLAST_PER_ROW, noisy=False, jit=None,
+    evaluates=False, hook=None, epochs=2,
+):  # fmt: skip
+    """See `tests.support.jobs`."""
+
+    def build():
+        middle = [layers.BatchNormalization(name="norm"), layers.Dropout(0.3)] if noisy else []
+        return mlp(*middle, fails_in=fails_in, per_row=per_row)
+
+    inner = job(
+        build,
+        lambda: table(rows),
+        {"batch_size": batch_size, "epochs": epochs},
+        evaluates,
+        optimizer=lambda: keras.optimizers.AdamW(0.01, weight_decay=0.1),
+        metrics=["accuracy"],
+        jit_compile=BACKEND == "jax" if jit is None else jit,
+    )
+
+    def run(callbacks):
+        if hook is None:
+            return inner(callbacks)
+        before_step = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: hook())
+        return inner([*callbacks, before_step])
+
+    return run

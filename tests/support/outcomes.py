@@ -1,0 +1,92 @@
+"""Comparing a guarded run under a limit with the same run without either."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from memguard_callbacks import MemGuard, explain
+from tests.support.limits import HEADROOM, limited, prepare_device
+
+# A model whose XLA step failed unguarded holds freed buffers, and must not be collected.
+KEPT_ALIVE = []
+
+
+@dataclass
+class Outcome:
+    weights: list = field(default_factory=list)
+    logs: dict = field(default_factory=dict)
+    steps: int = 0
+    predictions: list = field(default_factory=list)
+    subject: object = None
+
+
+def new_guard(**settings):
+    return MemGuard(log_dir=None, **settings)
+
+
+def kinds(guard):
+    return [event.kind for event in guard.events if event.kind in ("split", "approximate")]
+
+
+def message(guard, kind):
+    return " ".join(event.message for event in guard.events if event.kind == kind)
+
+
+def full_text(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def largest_difference(expected, found):
+    assert [np.shape(x) for x in expected] == [np.shape(x) for x in found]
+    gaps = [
+        np.abs(np.float64(a) - np.float64(b)).max() for a, b in zip(expected, found, strict=True)
+    ]
+    return float(np.max(gaps, initial=0.0))
+
+
+def assert_dies_unguarded(job, stack, device="cpu", headroom=HEADROOM):
+    with limited(stack, device, headroom), pytest.raises(Exception) as caught:  # noqa: PT011
+        job([])
+    KEPT_ALIVE.append(caught)
+    assert explain(caught.value).resource in ("host_memory", "device_memory"), caught.value
+
+
+def run_both(job, stack, device="cpu", headroom=HEADROOM, **settings):
+    """`job(callbacks) -> Outcome`, unlimited and then guarded under a limit that kills it."""
+    prepare_device(stack, device)
+    expected, guard = job([]), new_guard(**settings)
+    with limited(stack, device, headroom):
+        found = job([guard])
+    assert "split" in kinds(guard)
+    assert_dies_unguarded(job, stack, device, headroom)
+    return expected, found, guard
+
+
+def assert_same(expected, found, tolerance=1e-5):
+    assert found.steps == expected.steps
+    assert largest_difference(expected.weights, found.weights) <= tolerance
+    assert largest_difference(expected.predictions, found.predictions) <= tolerance
+    logs = {key: value for key, value in found.logs.items() if "memguard/" not in key}
+    assert logs.keys() == expected.logs.keys()
+    for key, value in expected.logs.items():
+        np.testing.assert_allclose(logs[key], value, rtol=tolerance, atol=tolerance, err_msg=key)
+
+
+def assert_recovers_exactly(job, stack, device="cpu", tolerance=1e-5, **settings):
+    expected, found, guard = run_both(job, stack, device, **settings)
+    assert "approximate" not in kinds(guard), message(guard, "approximate")
+    assert_same(expected, found, tolerance)
+    return guard
+
+
+def assert_refuses(job, stack, reason, device="cpu", headroom=HEADROOM, **settings):
+    """The framework's own error comes out, with the reason."""
+    prepare_device(stack, device)
+    with limited(stack, device, headroom), pytest.raises(Exception) as caught:  # noqa: PT011
+        job([new_guard(**settings)])
+    error = caught.value
+    assert not type(error).__module__.startswith("memguard_callbacks")
+    assert explain(error).resource in ("host_memory", "device_memory"), error
+    assert reason in full_text(error), full_text(error)
+    return error
