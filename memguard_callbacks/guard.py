@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from memguard_callbacks.lightning.session import LightningSession
 
 T = TypeVar("T")
+# Lightning gives each callback these methods of the module, which would keep it alive.
+_LIGHTNING_ADDS = ("log", "log_dict")
 
 
 class MemGuard(DualCallback):
@@ -118,7 +120,7 @@ class MemGuard(DualCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy keeps the settings and events. Runs and folds under way stay with the original.
-        left_behind = ("_log", "_recorder", "_folds", "_lightning")
+        left_behind = ("_log", "_recorder", "_folds", "_lightning", *_LIGHTNING_ADDS)
         kept = {name: value for name, value in vars(self).items() if name not in left_behind}
         return {**kept, "events": list(self.events)}
 
@@ -143,17 +145,22 @@ class MemGuard(DualCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         from memguard_callbacks.lightning.session import LightningSession
 
-        self.teardown(trainer, pl_module, stage)
+        if unfinished := self._lightning.pop(id(trainer), None):
+            unfinished.close()
         if session := LightningSession.open(self, trainer, stage, self._new_run):
             self._lightning[id(trainer)] = session
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if session := self._lightning.pop(id(trainer), None):
-            session.close()
+        self._leave(trainer, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._leave(trainer, exception)
+
+    def _leave(self, trainer: Any, error: BaseException | None) -> None:
         if session := self._lightning.pop(id(trainer), None):
-            session.close(exception)
+            session.close(error)
+        for name in _LIGHTNING_ADDS:
+            vars(self).pop(name, None)
 
     def _begin_step(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0

@@ -7,7 +7,6 @@ wherever the user placed it, and shows it their exceptions, for which Keras has 
 import functools
 import importlib
 import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -94,7 +93,8 @@ class KerasSession:
         self._runner = _new_runner(run, self.model)
         run.cleanup.callback(setattr, self, "_runner", None)
         # A loop of the user's own may begin and end a run from different functions.
-        run.start(_is_on_stack(caller) if caller.f_code.co_name == run.task else None)
+        is_keras_loop = caller.f_code.co_name == run.task
+        run.start(functools.partial(_is_executing, caller) if is_keras_loop else None)
 
     def _end(self, phase: str, run: Run, hook: Any, logs: Any = None) -> None:
         if self._runner:
@@ -132,13 +132,11 @@ def _new_runner(run: Run, model: Any) -> Runner | None:
         return None
 
 
-def _is_on_stack(frame: FrameType) -> Callable[[], bool]:
-    thread = threading.get_ident()
-
-    def is_on_stack() -> bool:
-        current = sys._current_frames().get(thread)
-        while current is not None and current is not frame:
-            current = current.f_back
-        return current is not None
-
-    return is_on_stack
+def _is_executing(frame: FrameType) -> bool:
+    # Walking another thread's stack can crash CPython. Clearing is refused while a frame runs,
+    # and afterwards frees only what Keras's `fit` had left behind.
+    try:
+        frame.clear()
+    except RuntimeError:
+        return True
+    return False

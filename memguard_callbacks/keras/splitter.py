@@ -1,5 +1,6 @@
 """Runs a Keras step in pieces, on any backend."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +11,26 @@ import numpy as np
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun
 from memguard_callbacks.keras.terms import GRADIENT_WEIGHT
 from memguard_callbacks.retry import trials
-from memguard_callbacks.retry.batches import SUPPLY_THE_SPLIT, Batch
+from memguard_callbacks.retry.batches import Batch
 from memguard_callbacks.retry.failures import release
 from memguard_callbacks.retry.findings import Findings
 from memguard_callbacks.retry.halving import Retry
 from memguard_callbacks.retry.joining import CannotJoin, join
 from memguard_callbacks.retry.refusal import Refusal
-from memguard_callbacks.retry.shares import Rule, distance, shares, users_shares, weighted_sum
+from memguard_callbacks.retry.shares import (
+    Rule,
+    distance,
+    gap,
+    rules_for,
+    shares,
+    users_shares,
+    weighted_sum,
+)
 
 # Equal parts, since each shape costs a compilation.
 _TRIAL_SIZES = [(2, 2), (1, 1)]
 # A term's factor changes the terms computed from it: quotient, then loss, then metric.
 _MOST_ROUNDS = 5
-_MEAN_OR_SUM = (Rule.MEAN, Rule.SUM)
 
 Pieces = Sequence[Sequence[int]]
 
@@ -34,6 +42,7 @@ class _Trial:
     runs: list[PieceRun]
     gradients: Any
     metric_changes: list[Any]
+    knobs: Any
 
 
 class KerasSplitter:
@@ -44,7 +53,7 @@ class KerasSplitter:
         self._retry = retry
         self._settings = retry.run.settings
         self._training = engine.phase == "train"
-        self._trials = trials.Trials(retry.ran_out)
+        self._trials = trials.Trials(retry.ran_out, self._settings.min_batch_size)
         self._gradient_rule = Rule.MEAN
         self._log_rules: dict[str, Rule] = {}
         self._counts_vary = False
@@ -157,8 +166,7 @@ class KerasSplitter:
                 break
             parts = self._try(batch, pieces, mode, parts.runs)
         mismatch = self._mismatch(whole, parts, sizes, tolerance)
-        if mismatch > tolerance and self.findings.mismatch is None:
-            self.findings.mismatch = mismatch
+        self.findings.mismatch = self.findings.mismatch or mismatch
 
     def _try(
         self, batch: Batch, pieces: Pieces, mode: Mode, counted: list[PieceRun] | None = None
@@ -172,15 +180,13 @@ class KerasSplitter:
         except Exception as error:
             if isinstance(error, Refusal) or self._retry.ran_out(error):
                 raise
-            raise Refusal(
-                f"the step fails on a few of the batch's rows ({error!r}). {SUPPLY_THE_SPLIT}"
-            ) from None
+            raise trials.StepFailed(error) from None
         finally:
             engine.restore(saved)
         sketch = engine.sketch(runs[-1].gradients)
         runs[-1].gradients = None
         changes = [new - old for new, old in zip(after, before, strict=False)]
-        return _Trial(runs, sketch, changes)
+        return _Trial(runs, sketch, changes, knobs)
 
     def _learn(self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float) -> None:
         changed = self._terms.learn(
@@ -196,7 +202,7 @@ class KerasSplitter:
 
     def _mismatch(
         self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float
-    ) -> float:
+    ) -> float | None:
         engine, expected = self._engine, whole.runs[0].outputs
         if engine.phase == "predict":
             joined = self._outputs(parts.runs, list(rows))
@@ -205,41 +211,50 @@ class KerasSplitter:
                     "the rows of the predictions are not on axis 0. "
                     "Pass MemGuard(join_outputs=...)."
                 )
-            return distance(engine.sketch(expected), engine.sketch(joined))
-        loss_distance = self._compare_logs(whole, parts, rows, tolerance)
+            return trials.mismatch(None, gap(*map(engine.sketch, (expected, joined))), tolerance)
+        loss_gaps = self._learn_logs(whole, parts, rows, tolerance)
+        loss_gaps += self._terms.loss_gaps(
+            whole.runs[0].readings, [run.readings for run in parts.runs], parts.knobs
+        )
+        self._compare_metrics(whole, parts, tolerance)
         # Loss scaling overflows now and then, and the optimizer skips that step.
         if whole.gradients.size and np.isfinite(whole.gradients).all():
-            return distance(whole.gradients, parts.gradients)
-        return loss_distance
+            gradient_gap = gap(whole.gradients, parts.gradients)
+            return trials.mismatch(gradient_gap, max(loss_gaps, default=math.inf), tolerance)
+        return trials.mismatch(None, max(loss_gaps, default=0.0), tolerance)
 
-    def _compare_logs(
+    def _learn_logs(
         self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float
-    ) -> float:
-        """Learn how plain logs combine, and note the rest. Returns how far off the loss is."""
-        distances = {}
+    ) -> list[float]:
+        """Find how the logs that are no metric's combine. Returns how far off the losses are."""
+        loss_gaps = []
         for key in _plain_logs(whole.runs[0]):
             values = [self._number(run.outputs[key]) for run in parts.runs]
             expected = self._number(whole.runs[0].outputs[key])
             gaps = {
-                r: distance(expected, weighted_sum(values, shares(r, rows))) for r in _MEAN_OR_SUM
+                rule: gap(expected, weighted_sum(values, shares(rule, rows)))
+                for rule in rules_for(key, float(np.max(expected, initial=0)))
             }
-            is_sum = gaps[Rule.SUM] <= tolerance < gaps[Rule.MEAN]
-            self._log_rules[key] = Rule.SUM if is_sum else Rule.MEAN
-            distances[key] = gaps[self._log_rules[key]]
-            if not is_sum and "loss" not in key:  # A few rows can agree by chance.
+            rule = next((rule for rule in gaps if gaps[rule] <= tolerance), None)
+            self._log_rules[key] = rule or Rule.MEAN
+            if "loss" in key and not self._settings.loss_weight:
+                loss_gaps.append(gaps[rule or Rule.MEAN])
+            # A score can agree on a few rows by chance.
+            if rule is None or (rule is Rule.MEAN and "loss" not in key):
                 self.findings.averaged_logs.add(key)
-        owners = [m for m in self._engine.model.metrics for _ in m.variables]
-        changes = zip(owners, whole.metric_changes, parts.metric_changes, strict=False)
+        return loss_gaps
+
+    def _compare_metrics(self, whole: _Trial, parts: _Trial, tolerance: float) -> None:
+        """Note the metrics that count calls or average batches, and so see pieces as batches."""
+        owners = [metric for metric in self._engine.model.metrics for _ in metric.variables]
         totals = self._engine.metric_values()
-        for (metric, expected, found), total in zip(changes, totals, strict=False):
+        changes = zip(owners, totals, whole.metric_changes, parts.metric_changes, strict=False)
+        for metric, total, expected, found in changes:
             # A change read off a running total has that total's rounding.
-            if np.abs(expected - found).max(initial=0) > 1e-5 * np.abs(self._number(total)).max(
-                initial=0
-            ):
-                gap = distance(expected, found)
-                distances[metric.name] = max(distances.get(metric.name, 0.0), gap)
-        self.findings.averaged_logs.update(k for k, gap in distances.items() if gap > tolerance)
-        return max((gap for key, gap in distances.items() if "loss" in key), default=0.0)
+            rounding = 1e-5 * np.abs(self._number(total)).max(initial=0)
+            differs = np.abs(expected - found).max(initial=0) > rounding
+            if differs and gap(expected, found) > tolerance:
+                self.findings.averaged_logs.add(metric.name)
 
     def _assume_the_worst(self) -> None:
         self.findings.unchecked = True

@@ -13,7 +13,7 @@ from memguard_callbacks.accelerators.memory import device_memory
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
 from memguard_callbacks.keras.ledger import Facts, Ledger
 from memguard_callbacks.keras.runner import INPUT_PIPELINE, Runner
-from memguard_callbacks.keras.tensorflow_step import TracedStep, run_as_keras_does
+from memguard_callbacks.keras.tensorflow_step import TracedStep, run_as_keras_does, writes_of
 from memguard_callbacks.keras.updates import intercepting_optimizers
 from memguard_callbacks.patching import intercepted
 from memguard_callbacks.retry.batches import Arrays
@@ -248,7 +248,7 @@ class TensorFlowEngine(Engine):
                 self._update = tf.function(
                     apply, reduce_retracing=True, jit_compile=jit, autograph=False
                 )
-            variables = list(self._update.get_concrete_function(gradients).variables)
+            variables = [v for v, _ in writes_of(self._update.get_concrete_function(gradients))]
             self._protected("update", variables, jit, lambda: self._update(gradients))
         except Exception as error:
             if not self._retry.ran_out(error):
@@ -278,6 +278,7 @@ class _PieceFunction:
         self._mode = mode
         self._exported: dict[int, tuple[Any, Any]] = {}
         self._graph: Any = None
+        self._written: dict[Any, list[Any]] = {}
         self._function = None
         if not is_eager:
             jit = bool(engine.model.jit_compile)
@@ -287,7 +288,20 @@ class _PieceFunction:
 
     def prepared(self, piece: Any, knobs: Any) -> Callable[..., Any]:
         """Traces outside `host_limit`."""
-        return self._function.get_concrete_function(piece, knobs) if self._function else self._step
+        if self._function is None:
+            return self._step
+        concrete = self._function.get_concrete_function(piece, knobs)
+        if not self._engine.model.jit_compile:
+            return concrete
+        if concrete not in self._written:
+            self._written[concrete] = [variable for variable, _ in writes_of(concrete)]
+
+        def pinned(*args: Any) -> Any:
+            # XLA isn't lent a buffer that someone holds, so a failure can't free it.
+            pins = [_pin(variable) for variable in self._written[concrete]]  # noqa: F841
+            return concrete(*args)
+
+        return pinned
 
     def reachable(self) -> bool:
         return tf.compat.v1.get_default_graph() is self._graph
@@ -389,10 +403,14 @@ def _abandon_freed_buffers(variables: list[Any], device_used_before: int | None)
     if size > 64 * MIB and device_used_before and used and device_used_before - used < size / 2:
         return
     for variable in variables:
-        # A variable that has been gathered from is otherwise copied when it is read.
-        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-        tensor = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensor))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pin(variable)))
+
+
+def _pin(variable: Any) -> Any:
+    """A tensor that shares the variable's buffer."""
+    # A variable that has been gathered from is otherwise copied when it is read.
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
 RUNNER = TensorFlowRunner

@@ -28,6 +28,7 @@ class TracedStep:
         self.written_outside_update: list[Any] = []
         self.is_undoable = self.uses_xla = False
         self._model = model
+        self._training = phase == "train"
         self._step = getattr(model, f"{phase}_step")
         self._jit = bool(model.jit_compile)
         self._plain = tf.function(
@@ -39,6 +40,7 @@ class TracedStep:
         self._shadows: dict[Any, Any] = {}
         self._started, self._updating = (tf.Variable(0, dtype=tf.int64) for _ in range(2))
         self._finished = 0
+        self._failure = False, False
 
     def prepare(self, batch: Any) -> None:
         """Trace the step, which also builds the optimizer's and the metrics' variables."""
@@ -46,27 +48,19 @@ class TracedStep:
         graph = concrete.graph
         if graph is self._graph:
             return
-        self._graph, operations = graph, graph.get_operations()
-        updates = self._updates.get(graph, [])
-        position = {operation: index for index, operation in enumerate(operations)}
-        inner = {id(outer): placeholder for outer, placeholder in graph.captures}
-        self.written, early, self.written_outside_update = [], [], []
-        for variable in concrete.variables:
-            if variable is self._updating or id(variable.handle) not in inner:
+        self._graph, updates = graph, self._updates.get(graph, [])
+        self.written, self.written_outside_update, can_copy_all = [], [], True
+        for variable, positions in writes_of(concrete):
+            if variable is self._updating:
                 continue
-            writes = [position[op] for op in _writers(inner[id(variable.handle)])]
-            outside = [at for at in writes if not any(at in update for update in updates)]
-            if writes:
-                self.written.append(variable)
-            if outside:
+            self.written.append(variable)
+            if outside := [at for at in positions if not any(at in span for span in updates)]:
                 self.written_outside_update.append(variable)
-                if _is_large(variable) and not (updates and min(outside) > updates[0].start):
-                    early.append(variable)
-        self.uses_xla = self._jit or any(map(_is_xla_call, operations))
-        held_back = bool(updates) and not self.uses_xla
-        self.is_undoable = not early and (
-            held_back or not self._model.trainable_weights or self._step != self._model.train_step
-        )
+                follows_update = updates and min(outside) > updates[0].start
+                can_copy_all &= bool(follows_update) or not _is_large(variable)
+        self.uses_xla = self._jit or any(map(_is_xla_call, graph.get_operations()))
+        holds_update_back = bool(updates) and not self.uses_xla
+        self.is_undoable = can_copy_all and (holds_update_back or not self._training)
         self._function = self._with_snapshot() if self.is_undoable else self._plain
 
     def __call__(self, batch: Any) -> Any:
@@ -138,6 +132,17 @@ class TracedStep:
 @tf.autograph.experimental.do_not_convert
 def run_as_keras_does(model: Any, step: Any, batch: Any) -> Any:
     return model.distribute_strategy.run(step, args=(batch,))
+
+
+def writes_of(concrete: Any) -> list[tuple[Any, list[int]]]:
+    """The variables that a traced function may change, with the positions of the operations."""
+    position = {op: index for index, op in enumerate(concrete.graph.get_operations())}
+    handles = {id(outer): inner for outer, inner in concrete.graph.captures}
+    return [
+        (variable, [position[op] for op in writers])
+        for variable in concrete.variables
+        if id(variable.handle) in handles and (writers := _writers(handles[id(variable.handle)]))
+    ]
 
 
 def _writers(handle: Any) -> list[Any]:

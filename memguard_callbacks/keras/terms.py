@@ -19,8 +19,10 @@ from memguard_callbacks.retry.shares import (
     counts_add_up,
     distance,
     find_rule,
+    gap,
     rules_for,
     shares,
+    weighted_sum,
 )
 
 # A compiled piece takes its factors as one vector, before the number of terms is known.
@@ -123,6 +125,20 @@ class Terms:
                 steady = all(distance(total.value, piece.value) == 0 for piece in pieces)
                 term.explained = steady and term.is_counter
         return before != [term.rule for term in self._terms.values()]
+
+    def loss_gaps(self, whole: Readings, parts: list[Readings], knobs: Any) -> list[float]:
+        """How far each tracked loss is, in parts weighted by `knobs`, from the whole."""
+        return [
+            gap(
+                whole[term.slot].value,
+                weighted_sum(
+                    (part.get(term.slot, _ABSENT).value for part in parts),
+                    map(float, knobs[:, term.slot] * knobs[:, ROW_SHARE]),
+                ),
+            )
+            for term in self._terms.values()
+            if term.kind is Kind.TRACKED and "loss" in term.name and term.slot in whole
+        ]
 
     def report(self, findings: Findings) -> None:
         """Note the writes and metrics that no rule explains."""

@@ -13,6 +13,7 @@ from memguard_callbacks.retry.shares import (
     combine,
     distance,
     find_rule,
+    gap,
     rules_for,
     shares,
 )
@@ -159,7 +160,7 @@ class Combiner:
         if None in leaf_rules:
             return opaque
         traced = cls(whole.structure, [r for r in leaf_rules if r], opaque.rule, is_exact=True)
-        return traced if distance(whole.value, traced.value(parts, rows)) <= tolerance else opaque
+        return traced if gap(whole.value, traced.value(parts, rows)) <= tolerance else opaque
 
     @classmethod
     def guess(cls, parts: list[Formula], rows: Sequence[int]) -> "Combiner":

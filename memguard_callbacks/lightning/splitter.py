@@ -43,7 +43,7 @@ class LightningSplitter:
         self.step: Any = None
         self._retry = retry
         self._settings = retry.run.settings
-        self._trials = Trials(retry.ran_out)
+        self._trials = Trials(retry.ran_out, self._settings.min_batch_size)
         self._knowledge: Knowledge | None = None
         self._counts_vary = False
         self._users_shares: list[float] | None = None
@@ -66,7 +66,7 @@ class LightningSplitter:
 
         sizes = [(2, 3), (2, 2)] if batch_norms else _TRIAL_SIZES
         if not self._trials.run(trial, sizes, batch.rows, step.training):
-            self.findings.unchecked |= self._knowledge is None
+            self.findings.unchecked = True
 
     def run(self, batch: Batch, pieces: list[range]) -> Any:
         step: Step = self.step
@@ -181,7 +181,7 @@ class LightningSplitter:
         if not records:
             return None
         outputs = [record.output for record in records]
-        if self._settings.join_outputs and step.trainer.predicting:
+        if self._settings.join_outputs and not step.training:
             return self._settings.join_outputs(outputs)
 
         def join_scalars(path: tuple[Any, ...], values: list[Any]) -> Any:
@@ -195,7 +195,11 @@ class LightningSplitter:
         try:
             return join(outputs, [r.rows for r in records], self._retry.arrays, join_scalars)
         except CannotJoin as error:
-            raise Refusal(f"{error}. Pass MemGuard(join_outputs=...).") from None
+            if step.trainer.predicting:
+                raise Refusal(f"{error}. Pass MemGuard(join_outputs=...).") from None
+            self.findings.other_causes.add(f"{error}, so callbacks get the last piece's")
+        last = outputs[-1]
+        return {**last, "loss": join_scalars(("loss",), [])} if step.training else last
 
 
 def _with_scalar_loss(output: Any) -> Any:

@@ -1,24 +1,15 @@
 """Everything besides gradients that a Lightning step changes, so that it can be undone."""
 
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torchmetrics
 
+from memguard_callbacks.lightning.attributes import MOST_ITEMS, Attributes, own_attributes
 from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.refusal import Refusal, unsupported
 from memguard_callbacks.torch_support.snapshot import TensorSnapshot
-
-_MODULE_INTERNALS = {
-    *vars(torch.nn.Module()),
-    "_hparams",
-    "_hparams_initial",
-    "_param_requires_grad_state",
-}
-_MOST_ITEMS = 256
-_ABSENT = object()
 
 
 class Inventory:
@@ -27,8 +18,8 @@ class Inventory:
     def __init__(self, module: Any) -> None:
         self.module = module
         named = dict(module.named_modules())
-        for name, value in _own_attributes(module):  # Metrics in a plain list or dict.
-            if isinstance(value, (list, tuple, dict)) and len(value) <= _MOST_ITEMS:
+        for name, value in own_attributes(module):  # Metrics in a plain list or dict.
+            if isinstance(value, (list, tuple, dict)) and len(value) <= MOST_ITEMS:
                 for path, leaf in nests.leaves(value):
                     if isinstance(leaf, torch.nn.Module):
                         named.update(leaf.named_modules(prefix=".".join(map(str, (name, *path)))))
@@ -46,6 +37,7 @@ class MetricState:
     def restore(self) -> None:
         # The same objects come back, as metrics of a compute group share them.
         for metric, saved in self._attributes:
+            vars(metric).clear()
             vars(metric).update(saved)
         for state, items in self._lists:
             state[:] = items
@@ -62,44 +54,22 @@ class StepState:
 
     def __init__(self, inventory: Inventory, trainer: Any) -> None:
         module = self._module = inventory.module
-        self._attributes = dict(vars(module))
-        self._lengths: list[tuple[str, Any, int]] = []
-        self._copies: list[tuple[str, Any, Any]] = []
-        self._named_tensors: list[tuple[str, Any]] = []
-        for name, value in _own_attributes(module):
-            self._remember(name, value)
+        self._attributes = Attributes(vars(module))
         self._buffers = [
             (prefix, owner, dict(owner._buffers))
             for prefix, owner in inventory.buffer_owners.items()
             if owner.training or owner is module
         ]
         buffers = [b for *_, saved in self._buffers for b in saved.values() if b is not None]
-        self._tensors = TensorSnapshot([*buffers, *(t for _, t in self._named_tensors)])
+        self._tensors = TensorSnapshot([*buffers, *self._attributes.tensors.values()])
         self._metrics = MetricState(inventory.metrics.values()) if inventory.metrics else None
         # Lightning replaces a logged value and never changes it in place.
         self._results, self._connector = trainer._results, trainer._logger_connector
         self._logged = {key: dict(vars(entry)) for key, entry in (self._results or {}).items()}
         self._logging_hook = self._connector._current_fx
 
-    def _remember(self, name: str, value: Any) -> None:
-        if isinstance(value, list):  # Steps append to these, and they grow long.
-            self._lengths.append((name, value, len(value)))
-        elif isinstance(value, torch.Tensor):
-            self._named_tensors.append((name, value))
-        elif isinstance(value, (dict, set, deque)) and len(value) <= _MOST_ITEMS:
-            self._copies.append((name, value, value.copy()))
-            for item in value.values() if isinstance(value, dict) else ():
-                if item is not value:
-                    self._remember(name, item)
-
     def restore(self) -> None:
-        vars(self._module).clear()
-        vars(self._module).update(self._attributes)
-        for _, items, length in self._lengths:
-            del items[length:]
-        for _, container, copy in self._copies:
-            container.clear()
-            (container.extend if isinstance(container, deque) else container.update)(copy)
+        self._attributes.restore(vars(self._module))
         for _, owner, saved in self._buffers:
             owner._buffers.update(
                 {n: b for n, b in saved.items() if not torch.nn.parameter.is_lazy(b)}
@@ -128,15 +98,7 @@ class StepState:
 
     def changed_attributes(self) -> set[str]:
         """The lists that the step appended to, and the counters that it advanced."""
-        names = {name for name, items, length in self._lengths if len(items) != length}
-        for name, value in _own_attributes(self._module):
-            before = self._attributes.get(name, _ABSENT)
-            if type(value) in (int, float) and before is not _ABSENT and value is not before:
-                names.add(name)
+        names = self._attributes.advanced(vars(self._module))
         changed = {id(tensor) for tensor, _ in self._tensors.differences()}
-        names.update(name for name, tensor in self._named_tensors if id(tensor) in changed)
+        names.update(key for key, t in self._attributes.tensors.items() if id(t) in changed)
         return {f"self.{name}" for name in names}
-
-
-def _own_attributes(module: Any) -> list[tuple[str, Any]]:
-    return [item for item in vars(module).items() if item[0] not in _MODULE_INTERNALS]

@@ -24,7 +24,7 @@ from memguard_callbacks.retry.batches import SUPPLY_THE_SPLIT, Batch
 from memguard_callbacks.retry.findings import Findings
 from memguard_callbacks.retry.halving import Retry
 from memguard_callbacks.retry.refusal import Refusal
-from memguard_callbacks.retry.shares import Rule, distance, shares, users_shares, weighted_sum
+from memguard_callbacks.retry.shares import Rule, distance, gap, shares, users_shares, weighted_sum
 from memguard_callbacks.torch_support.arrays import sketch
 from memguard_callbacks.torch_support.modules import batch_norms_in_training, evaluating
 from memguard_callbacks.torch_support.snapshot import Watch
@@ -76,11 +76,12 @@ class Trial:
         if self._step.training:
             mismatch = self._choose_weights(knowledge, whole, parts, gradients)
         else:
-            mismatch = self._loss_mismatch(knowledge, whole, parts)
+            loss_gap = self._logged_loss_gap(knowledge, whole, parts)
+            mismatch = trials.mismatch(None, loss_gap, self._tolerance)
         expected = whole.recorder.records[0].output
-        mismatch = max(mismatch, self._compare_outputs(expected, join(parts.recorder, knowledge)))
-        if mismatch > self._tolerance and self._findings.mismatch is None:
-            self._findings.mismatch = mismatch
+        output_gap = self._compare_outputs(expected, join(parts.recorder, knowledge))
+        mismatch = mismatch or trials.mismatch(None, output_gap, self._tolerance)
+        self._findings.mismatch = self._findings.mismatch or mismatch
         for name in whole.buffers.keys() | parts.buffers.keys():
             values = [sketch(o.buffers[name]) for o in (whole, parts) if name in o.buffers]
             if len(values) == 1 or distance(*values) > self._tolerance:
@@ -113,9 +114,7 @@ class Trial:
         except Exception as error:
             if isinstance(error, Refusal) or self._retry.ran_out(error):
                 raise
-            raise Refusal(
-                f"the step fails on a few of the batch's rows ({error!r}). {SUPPLY_THE_SPLIT}"
-            ) from None
+            raise trials.StepFailed(error) from None
         finally:
             random.restore()
             state.restore()
@@ -132,42 +131,50 @@ class Trial:
 
     def _choose_weights(
         self, knowledge: Knowledge, whole: _Outcome, parts: _Outcome, gradients: bool
-    ) -> float:
+    ) -> float | None:
         """Settle how pieces' losses are weighted. Returns how far from the whole that leaves."""
         loss, losses = whole.recorder.records[0].scalars.get(LOSS), losses_of(parts.recorder)
         if loss is None:
-            return 0.0
+            return None
         # Loss scaling overflows now and then, and the optimizer skips that step.
         gradients = gradients and bool(np.isfinite(whole.sketches[0]).all())
-        expected = whole.sketches[0] if gradients else loss.value
-        found = parts.sketches if gradients else [part.value if part else 0.0 for part in losses]
+        values = [part.value if part else 0.0 for part in losses]
+        expected, found = (whole.sketches[0], parts.sketches) if gradients else (loss.value, values)
+
+        def mismatch(total: Any, value: float) -> float | None:
+            gradient_gap = gap(expected, total) if gradients else None
+            return trials.mismatch(gradient_gap, gap(loss.value, value), self._tolerance)
+
         if self._settings.loss_weight:
             weights = users_shares(self._settings.loss_weight, map(self._batch.take, self._pieces))
-            return distance(expected, weighted_sum(found, weights))
-        gaps = {
-            rule: distance(expected, weighted_sum(found, shares(rule, self._sizes)))
+            return mismatch(weighted_sum(found, weights), weighted_sum(values, weights))
+        as_mean, as_sum = (
+            distance(expected, weighted_sum(found, shares(rule, self._sizes)))
             for rule in (Rule.MEAN, Rule.SUM)
-        }
-        knowledge.loss_rule = Rule.SUM if gaps[Rule.SUM] < gaps[Rule.MEAN] / 2 else Rule.MEAN
-        gap, combiner = gaps[knowledge.loss_rule], knowledge.combiners.get(LOSS)
+        )
+        knowledge.loss_rule = Rule.SUM if as_sum < as_mean / 2 else Rule.MEAN
+        weights = shares(knowledge.loss_rule, self._sizes)
+        total = weighted_sum(found, weights)
+        plain, combiner = (
+            mismatch(total, weighted_sum(values, weights)),
+            knowledge.combiners.get(LOSS),
+        )
         if combiner is None or combiner.structure is None:
-            return gap
-        if not gradients:
-            knowledge.follows_formula = True
-            return 0.0
-        if combiner.couples_sums(loss, [part for part in losses if part]):
-            return max(gap, 2 * self._tolerance)
-        right, formula_gap = combiner.coefficients(losses, self._sizes), gap
-        if not already_weighted(losses, shares(knowledge.loss_rule, self._sizes), right):
-            again = self._run(self._pieces, [weights or 0.0 for weights in right])
-            formula_gap = distance(expected, sum(again.sketches))
-        knowledge.follows_formula = formula_gap <= max(gap, self._tolerance)
-        return formula_gap if knowledge.follows_formula else gap
+            return plain
+        if gradients and combiner.couples_sums(loss, [part for part in losses if part]):
+            return distance(expected, total) or plain
+        if gradients:
+            right = combiner.coefficients(losses, self._sizes)
+            if not already_weighted(losses, weights, right):
+                total = sum(self._run(self._pieces, [w or 0.0 for w in right]).sketches)
+        by_formula = mismatch(total, combiner.value(losses, self._sizes))
+        knowledge.follows_formula = by_formula is None or by_formula <= (plain or 0)
+        return by_formula if knowledge.follows_formula else plain
 
-    def _loss_mismatch(self, knowledge: Knowledge, whole: _Outcome, parts: _Outcome) -> float:
+    def _logged_loss_gap(self, knowledge: Knowledge, whole: _Outcome, parts: _Outcome) -> float:
         """In evaluation there is no gradient to compare, only what is logged as a loss."""
         gaps = [
-            distance(
+            gap(
                 whole.recorder.records[0].scalars[key].value,
                 combiner.value([r.scalars[key] for r in parts.recorder.records], self._sizes),
             )
@@ -197,7 +204,7 @@ class Trial:
             for (_, x), (_, y) in zip(*pairs, strict=True)
             if torch.is_tensor(x) and x.ndim and x.is_floating_point()
         ]
-        return max((distance(*pair) for pair in floats), default=0.0)
+        return max((gap(*pair) for pair in floats), default=0.0)
 
 
 def _shape(leaf: Any) -> Any:

@@ -1,6 +1,7 @@
 """How a number computed on a whole batch follows from the same number on its pieces."""
 
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 from memguard_callbacks.retry.refusal import Refusal
 
 _SKETCH_SIZE = 512
+# A model that fits its rows has a loss and gradients that are mostly rounding.
+_NEGLIGIBLE = 1e-6
 
 
 class Rule(enum.Enum):
@@ -56,10 +59,13 @@ def find_rule(
     tolerance: float,
 ) -> Rule | None:
     """The first candidate that gives the whole from the parts."""
-    for rule in candidates:
-        if rule is Rule.COUNTED and not counts_add_up(whole, parts, tolerance):
-            continue
-        if distance(whole.value, combine(rule, parts, rows)) <= tolerance:
+    possible = [
+        rule
+        for rule in candidates
+        if rule is not Rule.COUNTED or counts_add_up(whole, parts, tolerance)
+    ]
+    for measure, rule in itertools.product((distance, gap), possible):
+        if measure(whole.value, combine(rule, parts, rows)) <= tolerance:
             return rule
     return None
 
@@ -86,6 +92,14 @@ def distance(expected: Any, found: Any) -> float:
     finite = np.isfinite(expected)
     scale = max(np.linalg.norm(expected[finite]), np.linalg.norm(found[finite]))
     return float(np.linalg.norm(expected[differs] - found[differs]) / scale)
+
+
+def gap(expected: Any, found: Any) -> float:
+    """Like `distance`, but none where the absolute difference is negligible."""
+    relative = distance(expected, found)
+    if 0 < relative < math.inf and np.nanmax(np.abs(np.subtract(expected, found))) <= _NEGLIGIBLE:
+        return 0.0
+    return relative
 
 
 def sketch_stride(elements: int) -> int:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from memguard_callbacks.retry.batches import SUPPLY_THE_SPLIT
 from memguard_callbacks.retry.failures import release
+from memguard_callbacks.retry.refusal import Refusal
 
 # The gradient's distance that rounding explains.
 _TOLERANCES = {"float32": 1e-4, "tensorfloat32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
@@ -13,10 +15,32 @@ def tolerance(precision: str) -> float:
     return _TOLERANCES.get(precision, _TOLERANCES["float32"])
 
 
+def mismatch(gradient_gap: float | None, loss_gap: float, tolerance: float) -> float | None:
+    """How far the parts were from the whole, or None if rounding explains it.
+
+    Rounding can flip a ReLU, which moves the gradient but not the loss. So a small difference in
+    the gradient counts only if the loss differs too.
+    """
+    if gradient_gap is None:
+        return loss_gap if loss_gap > tolerance else None
+    is_large = gradient_gap > min(30 * tolerance, 0.3)
+    is_confirmed = gradient_gap > tolerance and loss_gap > tolerance / 50
+    return gradient_gap if is_large or is_confirmed else None
+
+
+class StepFailed(Refusal):
+    """The user's step raised an error of its own on a few of the batch's rows."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"the step fails on a few of its rows ({error!r}). {SUPPLY_THE_SPLIT}")
+
+
 class Trials:
     """Checks on the 1st, 4th, 16th... split step, since what a step does can change in training."""
 
-    def __init__(self, ran_out: Callable[[BaseException], object]) -> None:
+    def __init__(self, ran_out: Callable[[BaseException], object], min_batch_size: int) -> None:
+        self._min_batch_size = min_batch_size
+        self._has_passed = False
         self._ran_out = ran_out
         self._steps = 0
         self._due_at = 0
@@ -39,23 +63,34 @@ class Trials:
         rows: int,
         training: bool,
     ) -> bool:
-        """Call `trial(rows of the two parts, with gradients)` until one fits; False if none."""
+        """Call `trial(rows of the two parts, with gradients)` until one fits.
+
+        Returns whether any has, now or earlier.
+        """
         self._due_at = (self._steps + 1) * _RECHECK_FACTOR - 1
+        if self._min_batch_size > 2:  # The step may need that many rows.
+            sizes = [*sizes, (self._min_batch_size, self._min_batch_size)]
         for parts, gradients in _candidates(sizes, rows, training):
             if (parts, gradients) in self._too_large:
                 continue
             try:
                 trial(parts, gradients)
-            except Exception as error:
-                if self._ran_out(error):
-                    self._too_large.add((parts, gradients))
-                elif gradients or not training:
+            except StepFailed as failure:
+                if self._has_passed:  # Not the cut, then. The pieces will raise it as it is.
+                    return True
+                needs_gradients = training and not gradients
+                if not needs_gradients and min(parts) >= self._min_batch_size:
                     raise
-                # Otherwise the step may simply need its gradients.
+                release(failure)
+            except Exception as error:
+                if not self._ran_out(error):
+                    raise
+                self._too_large.add((parts, gradients))
                 release(error)
             else:
+                self._has_passed = True
                 return True
-        return False
+        return self._has_passed
 
 
 def _candidates(

@@ -20,6 +20,11 @@ def version(tensor: Any) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def is_small(tensor: Any) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.numel() <= _MOST_ELEMENTS_COPIED
+
+
 class Watch:
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._versions = [(tensor, version(tensor)) for tensor in tensors]
@@ -63,8 +68,7 @@ class TensorSnapshot:
         for tensor in tensors:
             if torch.nn.parameter.is_lazy(tensor):
                 continue
-            is_small = copy_all or tensor.numel() <= _MOST_ELEMENTS_COPIED
-            if is_small and tensor.layout == torch.strided:
+            if is_small(tensor) or (copy_all and tensor.layout == torch.strided):
                 groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
             else:
                 large.append(tensor)

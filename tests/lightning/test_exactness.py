@@ -51,6 +51,13 @@ def test_exact(stack, device, name):
     assert "Averaged" not in message(guard, "split")
 
 
+@on_stacks("lightning")
+def test_splitting_leaves_no_trace_on_the_module_or_its_metrics(stack):
+    expected, found, _ = run_both(case("torchmetrics_of_every_kind"), stack)
+    for wanted, module in zip(expected.subject.modules(), found.subject.modules(), strict=True):
+        assert vars(module).keys() == vars(wanted).keys()
+
+
 @pytest.mark.parametrize("name", COUPLED)
 @on_stacks("lightning", gpu_too=True)
 def test_coupled_rows_are_called_approximate_once(stack, device, name):

@@ -10,6 +10,7 @@ threads, and forks a child for each test.
 """
 
 import atexit
+import faulthandler
 import functools
 import gc
 import importlib
@@ -150,6 +151,7 @@ def _be_child(call, work, result, output):
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        faulthandler.enable()
         try:
             module, name, kwargs = pickle.loads(call)
             function = inspect.unwrap(getattr(importlib.import_module(module), name))

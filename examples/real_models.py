@@ -1,0 +1,146 @@
+"""Fine-tunes real models under `host_limit`, and prints how far they end from unlimited runs.
+
+    python examples/real_models.py distilgpt2 | resnet18 | mobilenet
+
+The first two need `transformers` or `timm`, and download their weights from huggingface.co.
+The third runs on the backend that KERAS_BACKEND names.
+"""
+
+import codecs
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import psutil
+from sklearn.datasets import load_digits
+
+from memguard_callbacks import MemGuard
+
+Train = Callable[[list], list[np.ndarray]]
+STEPS = 2
+
+
+def digit_images(rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    digits = load_digits()
+    images = np.kron(digits.images[:rows] / 8 - 1, np.ones((size // 8, size // 8)))
+    return np.repeat(images[..., None], 3, -1).astype("float32"), digits.target[:rows]
+
+
+def in_lightning(build: Callable, loss: Callable, batches: list) -> Train:
+    import pytorch_lightning as pl
+    import torch
+
+    class Module(pl.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = build()
+
+        def training_step(self, batch: object) -> torch.Tensor:
+            return loss(self.net, batch)
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.parameters(), 1e-3)
+
+    def train(callbacks: list) -> list[np.ndarray]:
+        torch.manual_seed(0)
+        module = Module()
+        quiet = {f"enable_{x}": False for x in ("checkpointing", "progress_bar", "model_summary")}
+        trainer = pl.Trainer(
+            accelerator="cpu", max_epochs=1, callbacks=callbacks, logger=False, **quiet
+        )
+        trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None))
+        return [parameter.detach().numpy() for parameter in module.parameters()]
+
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    return train
+
+
+def distilgpt2() -> dict[str, tuple[Train, int]]:
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    with contextlib.redirect_stdout(io.StringIO()):
+        import this
+    lines = codecs.decode(this.s, "rot13").splitlines()[2:]
+    texts = [" ".join(lines[row % 19 : row % 19 + row % 7 + 1]) for row in range(32 * STEPS)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    batches = [tokenizer(texts[i::STEPS], padding=True, return_tensors="pt") for i in range(STEPS)]
+
+    def build() -> object:
+        no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+        return transformers.AutoModelForCausalLM.from_pretrained(name, **no_dropout).train()
+
+    def loss(net: Callable, batch: dict) -> object:
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        return net(**batch, labels=labels).loss
+
+    return {"padded text": (in_lightning(build, loss, batches), 2200)}
+
+
+def resnet18() -> dict[str, tuple[Train, int]]:
+    import timm
+    import torch
+
+    x, y = digit_images(64 * STEPS, 224)
+    images = torch.tensor(x).permute(0, 3, 1, 2).contiguous()
+    batches = list(zip(images.split(64), torch.tensor(y).split(64), strict=True))
+
+    def variant(trains_statistics: bool) -> Train:
+        return in_lightning(
+            lambda: timm.create_model(
+                "hf_hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=10
+            ).train(trains_statistics),
+            lambda net, batch: torch.nn.functional.cross_entropy(net(batch[0]), batch[1]),
+            batches,
+        )
+
+    return {"BatchNorm frozen": (variant(False), 800), "BatchNorm training": (variant(True), 800)}
+
+
+def mobilenet() -> dict[str, tuple[Train, int]]:
+    import keras
+
+    x, y = digit_images(64 * STEPS, 160)
+
+    def variant(trains_statistics: bool) -> Train:
+        def train(callbacks: list) -> list[np.ndarray]:
+            keras.utils.set_random_seed(0)
+            model = keras.applications.MobileNet(
+                x.shape[1:], dropout=0.0, weights=None, classes=10, classifier_activation=None
+            )
+            norms = [a for a in model.layers if isinstance(a, keras.layers.BatchNormalization)]
+            for norm in norms:
+                norm.momentum = 0.0
+            model(x[:8], training=True)  # There are no pretrained statistics to freeze.
+            for norm in norms:
+                norm.momentum, norm.trainable = 0.99, trains_statistics
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            model.compile(keras.optimizers.SGD(1e-4), loss)
+            model.fit(x, y, 64, verbose=0, shuffle=False, callbacks=callbacks)
+            return [variable.numpy() for variable in model.trainable_weights]
+
+        return train
+
+    return {"BatchNorm frozen": (variant(False), 900), "BatchNorm training": (variant(True), 900)}
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    models = {model.__name__: model for model in (distilgpt2, resnet18, mobilenet)}
+    if len(sys.argv) != 2 or sys.argv[1] not in models:
+        sys.exit(__doc__)
+    results = {}
+    variants = models[sys.argv[1]]()
+    # Guarded runs go first: memory freed by an unlimited run would stay with the process.
+    for label, (train, room_mib) in variants.items():
+        limit = psutil.Process().memory_info().rss + (room_mib << 20)
+        guard = MemGuard(host_limit=limit, log_dir=None)
+        results[label] = train([guard]), [event.kind for event in guard.events]
+    for label, (train, _) in variants.items():
+        weights, kinds = results[label]
+        gap = max(np.abs(a - b).max() for a, b in zip(train([]), weights, strict=True))
+        print(f"{sys.argv[1]}, {label}: events {kinds}, largest weight difference {gap:.1e}")

@@ -1,0 +1,136 @@
+"""Seeded property tests of cutting and joining."""
+
+import collections
+import dataclasses
+import random
+import types
+
+import numpy as np
+import pytest
+
+from memguard_callbacks import MemGuard
+from memguard_callbacks.retry import nests, sizing
+from memguard_callbacks.retry.batches import Arrays, Batch
+from memguard_callbacks.retry.joining import join
+from memguard_callbacks.retry.refusal import Refusal
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    left: object
+    right: object
+
+
+class WithRowLists(Arrays):
+    has_row_lists = True
+
+
+def batch_of(data, expected_rows=None):
+    return Batch(data, WithRowLists(), MemGuard().settings, expected_rows)
+
+
+def random_nest(draw, rows, depth):
+    if depth == 0:
+        return draw.choice(
+            [
+                lambda: np.arange(rows * 3).reshape(rows, 3) + draw.random(),
+                lambda: np.arange(rows),
+                lambda: [f"name {row}" for row in range(rows)],
+                lambda: [{"boxes": np.full((row % 2 + 20, 4), row)} for row in range(rows)],
+                lambda: [[row] * (row + 20) for row in range(rows)],
+                lambda: draw.choice([None, 0.5, "constant", np.float32(2)]),
+            ]
+        )()
+    left, right = (random_nest(draw, rows, draw.randrange(depth)) for _ in range(2))
+    return draw.choice(
+        [
+            lambda: (left, right),
+            lambda: [left, right],
+            lambda: {"left": left, "right": right},
+            lambda: collections.UserDict(left=left, right=right),
+            lambda: types.SimpleNamespace(left=left, right=right),
+            lambda: Pair(left, right),
+            lambda: Frozen(left, right),
+        ]
+    )()
+
+
+def described(node):
+    if (items := nests.children(node)) is None:
+        return np.asarray(node).tolist()
+    return type(node), {key: described(item) for key, item in items.items()}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cut_then_join_is_the_identity(seed):
+    draw = random.Random(seed)
+    for _ in range(100):
+        rows = draw.randrange(9, 19)
+        data = {"x": np.zeros((rows, 2)), "rest": random_nest(draw, rows, depth=3)}
+        batch, pieces = batch_of(data), sizing.cut(rows, draw.randrange(2, 4))
+        assert batch.rows == rows
+        parts, sizes = [batch.take(piece) for piece in pieces], [len(piece) for piece in pieces]
+        assert [batch_of(part).rows for part in parts] == sizes
+        joined = join(parts, sizes, WithRowLists(), lambda path, values: values[0])
+        assert described(joined) == described(data)
+
+
+IMAGES = [np.zeros((3, 5, 5)) for _ in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("data", "rows"),
+    [
+        ([np.zeros((2, 3)), np.zeros((2, 3))], 2),
+        (([np.zeros((6, 1))] * 2, [np.zeros((6, 1))] * 2), 6),
+        ((IMAGES, [0, 1, 2, 1]), 4),
+        ((tuple(IMAGES), tuple({"boxes": np.zeros((n, 4))} for n in (1, 0, 2, 5))), 4),
+        (["a", "b", "c"], 3),
+        ([np.zeros(n) for n in (4, 1, 7)], 3),
+        ({"x": np.zeros((5, 2)), "image_size": (224, 224)}, 5),
+    ],
+)
+def test_rows_are_found(data, rows):
+    assert batch_of(data).rows == rows
+
+
+class Graph:
+    def __init__(self):
+        self.nodes = np.zeros((8, 2))
+
+
+@pytest.mark.parametrize(
+    ("data", "expected_rows"),
+    [
+        ((np.zeros((9, 4)), np.zeros((2, 30), int), np.zeros(3)), 3),
+        ((np.zeros((7, 4)), np.zeros((9, 4))), None),
+        ((np.zeros((7, 4)), np.zeros((7, 4))), 4),
+        ((Graph(), np.zeros(8)), None),
+        (3.5, None),
+    ],
+)
+def test_ambiguous_batches_are_refused(data, expected_rows):
+    with pytest.raises(Refusal, match="take_rows"):
+        batch_of(data, expected_rows)
+
+
+def test_halving_uses_every_row_once_in_at_most_two_sizes_none_too_small():
+    for rows in range(1, 70):
+        for least in (1, 2, 5):
+            parts = 1
+            while parts := sizing.halved(rows, parts, least):
+                pieces = sizing.cut(rows, parts)
+                assert [row for piece in pieces for row in piece] == list(range(rows))
+                assert min(map(len, pieces)) >= max(least, len(pieces[0]) - 1)
+
+
+def test_larger_pieces_are_tried_at_growing_intervals():
+    sizer, tried_at = sizing.Sizer(), []
+    for step in range(300):
+        if not sizer.should_avoid(100):
+            tried_at.append(step)
+            sizer.note_failure(100)
+        assert not sizer.should_avoid(99)
+    assert np.diff(tried_at).tolist() == [9, 17, 33, 65, 129]

@@ -1,0 +1,42 @@
+import logging
+
+import numpy as np
+import pytest
+
+from memguard_callbacks.events import EventLog
+from memguard_callbacks.reasons import add_reason, has_reason
+
+
+def test_users_text_cannot_forge_a_log_line(caplog):
+    EventLog(verbose=True).record("split", "layer %s\nERROR \x1b[31m")
+    assert caplog.messages == ["MemGuard: layer %s\\nERROR \\x1b[31m"]
+
+
+def test_a_quiet_guard_keeps_events_and_warns_of_none(caplog):
+    log = EventLog(verbose=False)
+    log.record("split", "in halves")
+    assert [event.message for event in log.events] == ["in halves"]
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_broken_listener_does_not_lose_the_event():
+    log = EventLog(verbose=False)
+    log.listeners.append(lambda event: 1 / 0)
+    assert log.record("fold", "second") is log.events[0]
+
+
+@pytest.mark.parametrize("error", [RuntimeError("no memory"), MemoryError()])
+def test_a_reason_joins_the_message(error):
+    before = str(error)
+    assert not has_reason(error)
+    add_reason(error, "one row is too large")
+    assert str(error).startswith(before)
+    assert str(error).endswith("MemGuard: one row is too large")
+
+
+def test_an_error_that_writes_its_own_message_gets_a_note():
+    with pytest.raises(MemoryError) as caught:
+        np.empty(1 << 60, "uint8")
+    add_reason(caught.value, "one row is too large")
+    assert caught.value.__notes__ == ["MemGuard: one row is too large"]
+    assert has_reason(caught.value)

@@ -1,0 +1,85 @@
+"""Each private name of Keras or a backend that the retry and the logs rely on."""
+
+import inspect
+
+from tests.support.children import KERAS_STACKS, on_stacks
+
+
+@on_stacks(*KERAS_STACKS)
+def test_private_names_mean_what_the_adapter_expects(stack):
+    import keras
+    from keras.src import backend
+    from keras.src.losses import loss
+
+    from memguard_callbacks.keras.stillness import _CONSTANT_DRAWS
+    from memguard_callbacks.patching import intercepted
+    from tests.support.keras_jobs import mlp
+
+    def parameters(function):
+        return list(inspect.signature(function).parameters)
+
+    reduces = ["values", "sample_weight", "mask", "reduction", "dtype"]
+    assert parameters(loss.reduce_weighted_values) == reduces
+    assert parameters(loss.apply_mask) == ["sample_weight", "mask", "dtype", "reduction"]
+    with intercepted(loss, "reduce_weighted_values", lambda *_, **__: "reached"):
+        assert keras.losses.Huber()([[1.0]], [[2.0]]) == "reached"
+    with intercepted(backend.random, "dropout", lambda *_, **__: "reached"):
+        assert keras.layers.Dropout(0.5).call(keras.ops.ones(2), training=True) == "reached"
+    for name, constant in _CONSTANT_DRAWS.items():
+        assert constant(dict.fromkeys(parameters(getattr(backend.random, name)), 1)) >= 0
+    assert keras.random.SeedGenerator(1).state.name == "seed_generator_state"
+    model = mlp(fails_in=None)
+    assert set(model._flatten_layers()) == {model, *model.layers}
+    model.compile("sgd", "mse")
+    globals()[f"_check_{stack}"](model)
+
+
+def _check_tensorflow(model):
+    import keras
+    import tensorflow as tf
+
+    from memguard_callbacks.keras.tensorflow_step import _is_xla_call, writes_of
+
+    assert model._distribute_strategy is None
+    error = tf.errors.ResourceExhaustedError(None, None, "first")
+    error._message += " second"
+    assert str(error) == "first second"
+    read, written = tf.Variable(1.0), tf.Variable(1.0)
+    nested = tf.function(lambda: written.assign(read), jit_compile=True)
+    concrete = tf.function(lambda: nested()).get_concrete_function()
+    assert [variable.ref() for variable, _ in writes_of(concrete)] == [written.ref()]
+    assert any(map(_is_xla_call, concrete.graph.get_operations()))
+    board = keras.callbacks.TensorBoard("board")
+    board.set_model(model)
+    assert isinstance(board._train_writer, tf.summary.SummaryWriter)
+
+
+def _check_jax(model):
+    import sys
+
+    import jax
+
+    model._jax_state = {"trainable_variables": [v.value * 0 + 7 for v in model.trainable_variables]}
+    model._jax_state_synced = False
+    model.jax_state_sync()
+    assert (model.get_weights()[0] == 7).all()
+    callers = set()
+
+    def note_callers(x):
+        frame = sys._getframe()
+        while frame := frame.f_back:
+            callers.add(frame.f_code.co_name)
+        return x
+
+    nested_traces = {"trace_to_jaxpr", "trace_to_jaxpr_dynamic"}
+    jax.grad(note_callers)(1.0)
+    assert not callers & nested_traces
+    jax.jit(note_callers)(1.0)
+    assert callers & nested_traces
+
+
+def _check_torch(model):
+    variable = model.trainable_variables[0]
+    before = variable._value._version
+    variable.assign(variable.value + 1)
+    assert variable._value._version > before

@@ -1,0 +1,54 @@
+"""Each private name of Lightning, torch or torchmetrics that the retry relies on."""
+
+import weakref
+
+from tests.support.children import on_stacks
+
+
+@on_stacks("lightning")
+def test_lightning_keeps_logged_values_where_the_adapter_expects(stack):
+    from tests.support.lightning_jobs import Classifier, job
+
+    class Module(Classifier):
+        def training_step(self, batch, batch_idx):
+            assert self._current_fx_name == "training_step"
+            self.log("seen", 1.0, on_epoch=True)
+            entry = self.trainer._results["training_step.seen"]
+            held, before = vars(entry)["value"], entry.value.item()
+            self.log("seen", 1.0, on_epoch=True)
+            assert held.item() == before < entry.value.item()
+            assert self.trainer._logger_connector._current_fx == "training_step"
+            return self.loss(batch)
+
+    assert job(lambda: Module(fails_in=None), max_epochs=1)([]).steps == 2
+
+
+@on_stacks("lightning")
+def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
+    import torch
+    import torchmetrics
+
+    from memguard_callbacks.torch_support.graphs import free_graph
+    from memguard_callbacks.torch_support.modules import batch_norms_in_training
+    from memguard_callbacks.torch_support.snapshot import Watch
+    from memguard_callbacks.torch_support.stillness import StillRandomness
+
+    metric = torchmetrics.SumMetric()
+    assert metric(2.0) is metric._forward_cache
+    assert [vars(metric)[name] for name in metric._defaults] == [2.0]
+    norm = torch.nn.BatchNorm2d(1)
+    assert norm._buffers["running_mean"] is norm.running_mean
+    assert list(batch_norms_in_training(torch.nn.Sequential(torch.nn.ReLU(), norm))) == ["1"]
+    changed, unchanged = torch.ones(2), torch.ones(2)
+    watch = Watch([changed, unchanged])
+    changed += 1
+    assert list(map(id, watch.changed())) == [id(changed)]
+    with StillRandomness():
+        assert torch.randn(50).unique().numel() == 1
+        assert torch.nn.functional.dropout(torch.ones(50)).unique().numel() == 1
+    activation = torch.ones(3, requires_grad=True) + 1
+    loss, saved = activation.sin().sum(), weakref.ref(activation.untyped_storage())
+    del activation
+    assert saved() is not None
+    free_graph(loss)
+    assert saved() is None
