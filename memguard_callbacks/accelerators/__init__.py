@@ -1,1 +1,26 @@
 """The frameworks' own view of their devices. Nothing here imports a framework."""
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    index: int
+    used: int
+    peak: int
+    limit: int | None = None
+
+
+class Buffer(NamedTuple):
+    """The memory behind a tensor. Tensors that share it give equal buffers."""
+
+    identity: Hashable
+    size: int
+
+
+def loaded(module: str) -> Any:
+    """The module if the user's program has imported it, else None."""
+    return sys.modules.get(module)

@@ -1,0 +1,59 @@
+"""torch's CUDA devices, tensors and caches."""
+
+from typing import Any
+
+from memguard_callbacks.accelerators import Buffer, DeviceMemory, loaded
+
+
+def is_started() -> bool:
+    torch = loaded("torch")
+    return torch is not None and torch.cuda.is_initialized()
+
+
+def memory() -> list[DeviceMemory]:
+    if not is_started():
+        return []
+    cuda = loaded("torch").cuda
+    return [
+        DeviceMemory(i, f["allocated_bytes.all.current"], f["allocated_bytes.all.peak"])
+        for i in range(cuda.device_count())
+        if (f := cuda.memory_stats(i))
+    ]
+
+
+def is_tensor(kind: type) -> bool:
+    torch = loaded("torch")
+    return torch is not None and issubclass(kind, torch.Tensor)
+
+
+def buffer(tensor: Any) -> Buffer:
+    if tensor.device.type in ("cpu", "cuda"):
+        storage = tensor.untyped_storage()
+        return Buffer(storage.data_ptr(), storage.nbytes())
+    return Buffer(id(tensor), 0 if tensor.is_meta else tensor.numel() * tensor.element_size())
+
+
+def is_module(kind: type) -> bool:
+    torch = loaded("torch")
+    return torch is not None and issubclass(kind, torch.nn.Module)
+
+
+def tensors_of(module: Any) -> list[Any]:
+    parameters = list(module.parameters())
+    gradients = [p.grad for p in parameters if p.is_leaf and p.grad is not None]
+    return [*parameters, *gradients, *module.buffers()]
+
+
+def compiler_is_loaded() -> bool:
+    """Resetting the compiler imports it, which takes seconds and about 100 MiB."""
+    return loaded("torch._dynamo") is not None
+
+
+def clear_compiled_code() -> None:
+    if compiler_is_loaded():
+        loaded("torch").compiler.reset()
+
+
+def empty_cuda_cache() -> None:
+    if is_started():
+        loaded("torch").cuda.empty_cache()
