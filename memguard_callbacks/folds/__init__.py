@@ -1,12 +1,33 @@
 """A clean start for each fold of a cross-validation."""
 
-from collections.abc import Iterable
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from memguard_callbacks.events import EventLog
+from memguard_callbacks.accelerators.memory import device_memory_in_use
+from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.folds import advice
+from memguard_callbacks.folds.census import take_census
+from memguard_callbacks.folds.heap import trim_heap
+from memguard_callbacks.folds.holders import Holder, Survivors, describe, held_bytes
+from memguard_callbacks.folds.loop import fold_loop
+from memguard_callbacks.folds.reset import release_objects, return_memory
+from memguard_callbacks.lightning import folds as lightning
+from memguard_callbacks.probes.host import HostProbe
 from memguard_callbacks.run import Run
+from memguard_callbacks.sizes import format_size
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Series:
+    """The folds of one loop, or those begun by hand."""
+
+    fold: int | None = None
+    survivors: Survivors = field(default_factory=Survivors)
 
 
 class Folds:
@@ -14,12 +35,125 @@ class Folds:
 
     def __init__(self, log: EventLog) -> None:
         self._log = log
+        self._by_hand = _Series()
+        self._loops: list[_Series] = []
+        self._has_fitted = False
+        self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._tpu_resolver: Any = None
+        self._warned_of: set[str | None] = set()
 
     def attach(self, run: Run, subject: Any) -> None:
         """`subject` is the run's Keras model or Lightning trainer."""
+        run.fold = self._series.fold
+        if run.framework == "lightning":
+            run.cleanup.callback(lightning.release_model, subject)
+        if run.task != "fit":
+            return
+        self._has_fitted = True
+        if run.fold is not None:  # A fold goes on to predict, without training's scratch memory.
+            run.cleanup.callback(trim_heap)
+        if run.framework == "keras":
+            from memguard_callbacks.keras import folds as keras
+
+            model, platform = subject, keras.platform(subject)
+            self._tpu_resolver = keras.tpu_resolver(model)
+        else:
+            model, platform = subject.lightning_module, lightning.platform(subject)
+        self._trained[id(model)] = model
+
+        def advise() -> None:
+            # At the first step, when the journal is listening.
+            run.on_step.remove(advise)
+            advice.advisor.warn_if_on_cpu(self._log, platform)
+            advice.advisor.suggest_folds(self._log, platform, model)
+
+        run.on_step.append(advise)
 
     def over(self, iterable: Iterable[T]) -> Iterable[T]:
-        raise NotImplementedError
+        return fold_loop(iterable, self._walk)
 
     def reset(self) -> None:
-        raise NotImplementedError
+        if not self._loops:  # Within a loop, only the loop counts.
+            self._by_hand.fold = (self._by_hand.fold or int(self._has_fitted)) + 1
+        self._begin_fold(self._series)
+
+    @property
+    def _series(self) -> _Series:
+        return self._loops[-1] if self._loops else self._by_hand
+
+    def _walk(self, iterable: Iterable[T]) -> Iterator[T]:
+        advice.advisor.knows_folds = True
+        series = _Series()
+        with contained("noting what exists before the folds"):
+            series.survivors.note_start_of_loop()
+        try:
+            for item in iterable:
+                # An inner loop that was left by `break` may still be held by a variable.
+                outer = itertools.takewhile(lambda loop: loop is not series, self._loops)
+                self._loops = [*outer, series]
+                series.fold = (series.fold or 0) + 1
+                if series.fold > 1:
+                    self._begin_fold(series)
+                yield item
+        finally:
+            self._loops = [loop for loop in self._loops if loop is not series]
+
+    def _begin_fold(self, series: _Series) -> None:
+        advice.advisor.knows_folds = True
+        before = _memory_in_use()
+        failures = release_objects()
+        tpu_restarted, about_tpu = self._restart_tpu()
+        holders: list[Holder] = []
+        lasting: list[Holder] = []
+        with contained("finding what is still alive"):
+            holders, lasting = series.survivors.find(take_census(), list(self._trained.values()))
+        failures += return_memory()
+        after = _memory_in_use()
+
+        details: dict[str, Any] = {}
+        sentences = [f"Fold {series.fold} begins."]
+        for memory in (name for name in before if name in after):
+            details |= {f"{memory}_before": before[memory], f"{memory}_after": after[memory]}
+            change = f"{format_size(before[memory])} -> {format_size(after[memory])}"
+            sentences.append(f"{memory.capitalize()} memory: {change}.")
+        sentences += [about_tpu, describe(holders) if holders else ""]
+        sentences += [f"The reset failed at {failure}." for failure in failures]
+        self._log.record(
+            "fold",
+            " ".join(filter(None, sentences)),
+            fold=series.fold,
+            **details,
+            tpu_restarted=tpu_restarted,
+            held_bytes=held_bytes(holders),
+            holders=[
+                {"variable": h.variable, "models": h.models, "bytes": h.size} for h in holders
+            ],
+            failures=failures,
+        )
+        self._warn_of(lasting)
+
+    def _restart_tpu(self) -> tuple[bool, str]:
+        from memguard_callbacks.tpu.restart import find_resolver, restart
+
+        resolver = self._tpu_resolver
+        if resolver is None:
+            with contained("looking for a TPU strategy"):
+                resolver = find_resolver()
+        return (False, "") if resolver is None else restart(resolver)
+
+    def _warn_of(self, holders: list[Holder]) -> None:
+        for holder in holders:
+            if holder.variable not in self._warned_of:
+                self._warned_of.add(holder.variable)
+                message = f"Memory is kept from fold to fold by {holder}. {holder.remedy()}"
+                self._log.record("leak", message, variable=holder.variable, bytes=holder.size)
+
+
+def _memory_in_use() -> dict[str, int]:
+    used = {}
+    with contained("reading host memory"):
+        used["host"] = HostProbe().read().used
+    with contained("reading device memory"):
+        if (device := device_memory_in_use()) is not None:
+            used["device"] = device
+    return used

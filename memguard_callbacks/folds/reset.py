@@ -1,0 +1,66 @@
+"""The reset between folds, for whichever frameworks are loaded."""
+
+import gc
+from collections.abc import Callable
+
+from memguard_callbacks.accelerators import jax, torch, torch_xla
+from memguard_callbacks.folds.census import live_instances, loaded_keras, take_census
+from memguard_callbacks.folds.heap import trim_heap
+from memguard_callbacks.folds.tracebacks import forget_last_error
+from memguard_callbacks.lightning import folds as lightning
+from memguard_callbacks.run import close_abandoned_runs
+
+
+def release_objects() -> list[str]:
+    """Free what only caches, tracebacks and garbage hold. Returns the steps that failed."""
+    return _attempt(
+        ("ending abandoned runs", close_abandoned_runs),
+        ("forgetting the last error", forget_last_error),
+        ("stopping Lightning's workers", _stop_leftover_workers),
+        ("finishing torch_xla's pending work", torch_xla.finish_pending_work),
+        ("clearing JAX's caches", jax.clear_caches),
+        ("clearing torch's compiled code", torch.clear_compiled_code),
+        ("collecting garbage", _collect_garbage),
+        # After the garbage, so that only layers still in use keep their names.
+        ("clearing Keras's session", _clear_keras_session),
+    )
+
+
+def return_memory() -> list[str]:
+    """Give what the allocators have cached to the system. Returns the steps that failed."""
+    return _attempt(
+        ("emptying torch's CUDA cache", torch.empty_cuda_cache),
+        ("trimming the C heap", trim_heap),
+    )
+
+
+def _attempt(*steps: tuple[str, Callable[[], None]]) -> list[str]:
+    failures = []
+    for activity, step in steps:
+        try:
+            step()
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            failures.append(f"{activity} ({type(error).__name__}: {first_line})")
+    return failures
+
+
+def _collect_garbage() -> None:
+    # Finalisers that one pass runs can leave more for the next.
+    for _ in range(3):
+        if not gc.collect():
+            break
+
+
+def _stop_leftover_workers() -> None:
+    if trainers := live_instances(*lightning.trainer_classes()):
+        held_by_user = take_census().reached_ids
+        for trainer in trainers:
+            lightning.stop_leftover_workers(trainer, held_by_user)
+
+
+def _clear_keras_session() -> None:
+    if keras := loaded_keras():
+        from memguard_callbacks.keras.folds import clear_session
+
+        clear_session(live_instances(keras.Operation))
