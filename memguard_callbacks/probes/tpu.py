@@ -43,12 +43,15 @@ def chip_holders() -> list[Holder]:
         # Other passed-through devices have files under /dev/vfio too.
         return match is not None and (match["group"] in (None, *groups) or "" in groups)
 
-    others = (p for p in _entries(ROOT / "proc") if p.name.isdecimal())
+    def chips_open_in(process: Path) -> set[str]:
+        return set(filter(is_chip, map(_link, _entries(process / "fd"))))
+
+    # Forked workers inherit this process's own.
+    ours = chips_open_in(ROOT / f"proc/{os.getpid()}")
     return [
         Holder(int(process.name), _command(process))
-        for process in others
-        if int(process.name) != os.getpid()
-        and any(is_chip(_link(descriptor)) for descriptor in _entries(process / "fd"))
+        for process in _entries(ROOT / "proc")
+        if process.name.isdecimal() and chips_open_in(process) - ours
     ]
 
 

@@ -152,7 +152,7 @@ def _package_problems(packages: dict[str, str], environment: dict[str, str]) -> 
         if libtpu is None:
             cause = f"libtpu, through which {package} reaches a TPU, is not installed."
             yield Problem("libtpu", cause, fix, (stack,))
-        elif wanted and not fnmatch.fnmatch(libtpu, wanted.replace(".*", "*")):
+        elif wanted and not fnmatch.fnmatch(libtpu, wanted) and libtpu != wanted.removesuffix(".*"):
             cause = f"{package} {packages[package]} asks for libtpu {wanted}; this is {libtpu}."
             yield Problem("libtpu", cause, fix, (stack,))
 
