@@ -45,7 +45,7 @@ def tensors_of(module: Any) -> list[Any]:
 
 
 def compiler_is_loaded() -> bool:
-    """Resetting the compiler imports it, which takes seconds and about 100 MiB."""
+    """Resetting the compiler imports it, which takes seconds."""
     return loaded("torch._dynamo") is not None
 
 

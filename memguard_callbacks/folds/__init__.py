@@ -67,7 +67,8 @@ class Folds:
             advice.advisor.warn_if_on_cpu(self._log, platform)
             advice.advisor.suggest_folds(self._log, platform, model)
 
-        run.on_step.append(advise)
+        if run.framework == "keras" or subject.is_global_zero:
+            run.on_step.append(advise)
 
     def over(self, iterable: Iterable[T]) -> Iterable[T]:
         return fold_loop(iterable, self._walk)

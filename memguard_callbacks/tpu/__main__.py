@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 1
     failed = False
     for claim, holds in checks(options.stack, connection):
-        print(f"{'ok' if holds else 'FAILED'}: {claim}")
+        print(f"{'ok' if holds else 'FAILED'}: {claim}", flush=True)
         failed |= not holds
     return int(failed)
 
@@ -38,14 +38,15 @@ def main(arguments: list[str] | None = None) -> int:
 def checks(stack: str, connection: Any) -> Iterator[tuple[str, bool]]:
     import numpy as np
 
-    guard = MemGuard(log_dir=None)
+    guard = MemGuard(log_dir=None, verbose=False)
     train = _train_with_torch if stack == "torch_xla" else _train_with_keras
     kept = []
     for _ in guard.folds(range(3)):
         read_weights = train(connection, guard)
         kept.append((read_weights, read_weights()))
     resets = [event.details for event in guard.events if event.kind == "fold"]
-    yield "three folds train, with clean resets", [r["failures"] for r in resets] == [[], []]
+    failures = sorted({failure for reset in resets for failure in reset["failures"]})
+    yield "; ".join(["three folds train, with clean resets", *failures]), not failures
     if stack == "tensorflow":
         yield "the TPU is restarted between folds", all(r["tpu_restarted"] for r in resets)
     yield "earlier folds' weights are intact", all(np.array_equal(r(), w) for r, w in kept)

@@ -68,6 +68,8 @@ def _connect(
         if stack == "tensorflow":
             return stacks.connect_tensorflow(name or "local", timeout)
         return stacks.connect_jax(timeout) if stack == "jax" else stacks.connect_torch_xla(timeout)
+    except TpuError:
+        raise
     except Exception as error:
         said = f"{type(error).__name__}: {str(error).strip()}"
         raise _error(_explain(error, stack, diagnosis), f"{stack} said: {said}") from error
@@ -117,7 +119,8 @@ def _explain(error: Exception, stack: str, diagnosis: TpuDiagnosis) -> str:
     if re.search(r"Expected \d+ worker addresses", text):
         return "The TPU's worker addresses are wrong. Unset TPU_PROCESS_ADDRESSES, and restart."
     if re.search(r"PJRT.*(version|size)|libtpu.*(version|too old)|undefined symbol", text):
-        fix = f'Run `pip install "{stack}[tpu]"` for the one that does, and restart Python.'
+        package = "tensorflow-tpu" if stack == "tensorflow" else f"{stack}[tpu]"
+        fix = f'Run `pip install "{package}"` for the one that does, and restart Python.'
         return known("libtpu", f"libtpu's version doesn't match {stack}'s. {fix}")
     return _list_suspects([problem for problem in suspects if problem.code != "no_tpu"])
 

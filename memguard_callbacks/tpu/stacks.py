@@ -1,9 +1,14 @@
 """The calls that connect each stack to a TPU, or to what is there instead."""
 
+import functools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
+
+from memguard_callbacks.accelerators import loaded
+from memguard_callbacks.tpu.errors import TpuError
 
 T = TypeVar("T")
 
@@ -15,11 +20,11 @@ _strategies: dict[str, Any] = {}
 
 
 class LookupFailed(Exception):
-    pass
+    """TensorFlow could not turn a TPU's name into addresses."""
 
 
 class StillStarting(TimeoutError):
-    pass
+    """The call goes on in its thread."""
 
 
 def connect_tensorflow(name: str, timeout: float | None) -> Any:
@@ -37,7 +42,8 @@ def connect_tensorflow(name: str, timeout: float | None) -> Any:
             raise LookupFailed(f"looking up {name!r}: {error}") from error
         # On this thread, whose default device it sets.
         tf.config.experimental_connect_to_cluster(resolver)
-        tf.tpu.experimental.initialize_tpu_system(resolver)
+        initialize = functools.partial(tf.tpu.experimental.initialize_tpu_system, resolver)
+        _within(timeout or _START_SECONDS, initialize)
         _strategies[name] = tf.distribute.TPUStrategy(resolver)
     return _strategies[name]
 
@@ -94,8 +100,15 @@ FALL_BACK: dict[str, Callable[[], tuple[Any, str]]] = {
 
 
 def _distribute_keras(devices: list[Any]) -> Any:
+    if not loaded("keras"):
+        os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
+    if (backend := keras.backend.backend()) != "jax":
+        raise TpuError(
+            f"Keras is already running on {backend}. Restart Python, and set "
+            'os.environ["KERAS_BACKEND"] = "jax" before importing it.'
+        )
     distribution = keras.distribution.DataParallel(devices=devices)
     keras.distribution.set_distribution(distribution)
     return distribution

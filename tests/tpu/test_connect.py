@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import logging
 import os
 import resource
@@ -152,6 +153,14 @@ def test_jax_failures_get_their_cause(stack):
         connect_tpu(timeout=0.1, fallback=True)
 
 
+@on_stacks("torch")
+def test_jax_is_refused_once_keras_runs_on_another_backend(stack):
+    Machine(".").attach_chips(1)
+    stand_in_for_jax(list)
+    with pytest.raises(TpuError, match=r"already running on torch.*KERAS_BACKEND"):
+        connect_tpu("jax")
+
+
 @on_stacks("jax", "torch", gpu_too=True)
 def test_the_fallback_says_why_and_trains(stack, device):
     import keras
@@ -218,9 +227,14 @@ def test_the_check_command_passes_only_what_holds(stack):
     from tests.tpu.stand_in import StandInTpu
 
     strategy = StandInTpu().trainable_strategy()
-    # The last check asks for 256 GiB.
-    limit = psutil.Process().memory_info().data + 2 * GIB
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    results = dict(check.checks(stack, strategy))
-    assert list(results.values())[:3] == [True] * 3
+    results = dict(itertools.islice(check.checks(stack, strategy), 4))
+    assert list(results.values()) == [True, True, True, False]
     assert not results["the TPU's memory can be read"]
+
+
+@on_stacks("jax")
+def test_the_check_command_provokes_a_real_allocation_failure(stack):
+    sys.modules["jax"].numpy.ones(1).block_until_ready()
+    limit = psutil.Process().memory_info().data + GIB
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    assert check._overflow(stack, None) in ("device_memory", "host_memory")
