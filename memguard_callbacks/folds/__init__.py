@@ -45,8 +45,6 @@ class Folds:
     def attach(self, run: Run, subject: Any) -> None:
         """`subject` is the run's Keras model or Lightning trainer."""
         run.fold = self._series.fold
-        if run.framework == "lightning":
-            run.cleanup.callback(lightning.release_model, subject)
         if run.task != "fit":
             return
         self._has_fitted = True

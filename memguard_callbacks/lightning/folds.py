@@ -20,14 +20,6 @@ def optimizer_state_of(module: Any) -> list[Any]:
     return list(filter(loaded("torch").is_tensor, values))
 
 
-def release_model(trainer: Any) -> None:
-    """Lightning gives each callback the module's own `log`, through which a guard would keep it."""
-    for callback in trainer.callbacks:
-        if callback.state_key == "MemGuard":
-            vars(callback).pop("log", None)
-            vars(callback).pop("log_dict", None)
-
-
 def platform(trainer: Any) -> str:
     """Where the trainer trains: "cpu", "tpu" or another name."""
     device = trainer.strategy.root_device.type

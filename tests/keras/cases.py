@@ -269,6 +269,9 @@ def mixup_in_the_step():
             super().__init__()
             self.seed = keras.random.SeedGenerator(1)
 
+        def compute_output_shape(self, shape):
+            return shape
+
         def call(self, x):
             return 0.7 * x + 0.3 * ops.stop_gradient(keras.random.shuffle(x, seed=self.seed))
 

@@ -121,13 +121,15 @@ def test_host_limit_catches_real_activations_with_default_flags(stack):
     from tests.support.keras_jobs import job, table
 
     def build():
-        wide = [keras.layers.RepeatVector(1 << 14), keras.layers.Dense(64, "tanh")]
-        pooled = [keras.layers.Dense(16, "tanh"), keras.layers.GlobalMaxPooling1D()]
+        wide = [keras.layers.RepeatVector(1 << 13), keras.layers.Dense(64, "tanh")]
+        # TensorFlow's product of a huge matrix aborts if its scratch space is refused.
+        pooled = [keras.layers.Dense(16, "tanh")] if stack == "jax" else []
+        pooled.append(keras.layers.GlobalAveragePooling1D())
         return keras.Sequential([keras.Input((6,)), *wide, *pooled, keras.layers.Dense(3)])
 
     run = job(build, lambda: table(128), fit={"batch_size": 128, "epochs": 1})
     job(build, lambda: table(2))([])
-    guard = new_guard(host_limit=psutil.Process().memory_info().rss + 500 * MIB)
+    guard = new_guard(host_limit=psutil.Process().memory_info().rss + 300 * MIB)
     found = run([guard])
     assert kinds(guard) == ["split"]
     assert_same(run([]), found, tolerance=1e-4)

@@ -34,8 +34,8 @@ def test_real_activations_of_a_failed_backward_are_freed(stack, device):
             )
 
     failed_in_backward = []
-    _, _, guard = run_both(job(Module, max_epochs=1), stack, device, headroom=420 * MIB)
-    assert failed_in_backward[2]
+    _, _, guard = run_both(job(Module, max_steps=1), stack, device, headroom=420 * MIB)
+    assert failed_in_backward[1]
     assert guard.events[0].details["piece_rows"] >= 8
 
 

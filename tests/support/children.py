@@ -127,7 +127,9 @@ def _serve(stack):
     os.dup2(2, 1)
     if stack == "lightning":
         sys.modules["tensorflow"] = None  # TensorBoard would import it, which is slow.
-    importlib.import_module("pytorch_lightning" if stack == "lightning" else "keras")
+    # Keras asks torch for its GPUs as it is imported, and CUDA doesn't survive a fork.
+    if stack != "torch" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        importlib.import_module("pytorch_lightning" if stack == "lightning" else "keras")
     if stack == "torch":
         importlib.import_module("torch._dynamo")
     gc.freeze()  # Collecting would walk, and so copy, all that the import made.
