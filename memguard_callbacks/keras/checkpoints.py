@@ -1,9 +1,272 @@
 """Guards the saves of a Keras run."""
 
+import glob
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
+import keras
+
+from memguard_callbacks.events import contained
+from memguard_callbacks.keras import checkpoint_plans
+from memguard_callbacks.keras.checkpoint_sizes import checkpoint_size
+from memguard_callbacks.patching import replaced
 from memguard_callbacks.run import Run
+from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
+from memguard_callbacks.storage.run_saves import RunSaves, is_writing
+from memguard_callbacks.storage.save import Save, is_remote
+from memguard_callbacks.storage.seams import seam
+from memguard_callbacks.storage.space import DiskFull, disk_full, is_disk_full, room_at
+
+SAVE_METHOD = "_save_model"
+BACKUP_PATHS = ("_weights_path", "_training_metadata_path")
+PREVIOUS_BACKUP_PATHS = ("_prev_weights_path", "_prev_training_metadata_path")
 
 
 def attach(run: Run, model: Any, callbacks: list[Any]) -> None:
-    pass
+    if run.settings.check_disk:
+        KerasSaves(run, model, callbacks).attach()
+
+
+class _Saving(threading.local):
+    callback: Any = None
+
+
+# The checkpoint callback whose save is under way. It is told of a skip by an exception.
+_saving = _Saving()
+
+
+class KerasSaves:
+    def __init__(self, run: Run, model: Any, callbacks: list[Any]) -> None:
+        self._run = run
+        self._model = model
+        self._saves = RunSaves(run)
+        self._thread = threading.get_ident()
+        self._checkpoints = [c for c in callbacks if isinstance(c, keras.callbacks.ModelCheckpoint)]
+        self._backups = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
+        self._best_skipped: dict[int, Any] = {}
+
+    def attach(self) -> None:
+        run, enter = self._run, self._run.cleanup.enter_context
+        if run.task == "fit":
+            with contained("recovering after a kill"):
+                folders = checkpoint_plans.folders(self._checkpoints, self._backups)
+                self._saves.writer.recovery.recover(*folders)
+        if not self._has_seams():
+            return
+        run.cleanup.callback(self._finish)
+        for owner, name in (
+            (keras.Model, "save"),
+            (keras.saving, "save_model"),
+            (keras.models, "save_model"),
+        ):
+            enter(seam(owner, name, self._save_model))
+        for owner in (keras.Model, keras.saving):
+            enter(seam(owner, "save_weights", self._save_weights))
+        for kind in {type(callback) for callback in self._checkpoints}:
+            enter(seam(kind, SAVE_METHOD, self._run_checkpoint))
+        if self._backups:
+            enter(seam(keras.callbacks.BackupAndRestore, SAVE_METHOD, self._run_backup))
+        if run.task == "fit" and (self._checkpoints or self._backups):
+            planner = checkpoint_plans.Planner(run, self._model, self._checkpoints, self._backups)
+            self._saves.outlook.follow(planner.schedule)
+
+    def _has_seams(self) -> bool:
+        needs = [(callback, (SAVE_METHOD, "best")) for callback in self._checkpoints]
+        needs += [(c, (SAVE_METHOD, *BACKUP_PATHS, *PREVIOUS_BACKUP_PATHS)) for c in self._backups]
+        for callback, names in needs:
+            if not all(hasattr(callback, name) for name in names):
+                self._run.log.record(
+                    "unguarded",
+                    f"saves are not guarded: the {type(callback).__name__} of Keras"
+                    f" {keras.__version__} works in a way that the guard doesn't know.",
+                )
+                return False
+        return True
+
+    # A model's saves
+
+    def _save_model(
+        self, original: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def write(path: Any) -> Any:
+            return original(model, path, *args, **kwargs)
+
+        options = dict(zip(("overwrite", "zipped"), args, strict=False), **kwargs)
+        path = self._guarded_path(model, filepath, options)
+        if path is None:
+            return write(filepath)
+        is_legacy = path.endswith((".h5", ".hdf5"))
+        if options.get("zipped") not in (None, True):
+            if is_remote(path) or path.endswith(".keras"):
+                return write(filepath)
+            return self._write(
+                model,
+                os.path.join(path, "model.weights.h5"),
+                lambda file: write(os.path.dirname(file)),
+                ".keras",
+                companions=("config.json", "metadata.json"),
+            )
+        if not is_legacy and not (path.endswith(".keras") and _has_folder(path)):
+            return write(filepath)  # For Keras's own error.
+        form = ".h5" if is_legacy else ".keras"
+        return self._write(model, path, write, form, options.get("include_optimizer", True))
+
+    def _save_weights(
+        self, original: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def write(path: Any) -> Any:
+            return original(model, path, *args, **kwargs)
+
+        options = dict(zip(("overwrite", "max_shard_size"), args, strict=False), **kwargs)
+        path = self._guarded_path(model, filepath, options)
+        is_sharded = options.get("max_shard_size") is not None
+        endings = ("weights.h5", "weights.json") if is_sharded else (".weights.h5",)
+        if path is None or not path.endswith(endings) or not _has_folder(path):
+            return write(filepath)
+        stem = glob.escape(os.path.splitext(os.path.basename(path))[0])
+        shards = (f"{stem}.json", stem.replace(".weights", "") + "_" + "[0-9]" * 5 + ".weights.h5")
+        return self._write(
+            model,
+            path,
+            write,
+            ".weights.h5",
+            companions=shards if is_sharded else (),
+            stages_in_tmpdir=is_remote(path),
+        )
+
+    def _guarded_path(self, model: Any, filepath: Any, options: dict[str, Any]) -> str | None:
+        """The path as text, or None for a save that is left to Keras."""
+        if is_writing() or not isinstance(filepath, (str, os.PathLike)):
+            return None
+        if model is not self._model and threading.get_ident() != self._thread:
+            return None
+        self._run.close_if_abandoned()
+        path = str(filepath)
+        would_ask = not options.get("overwrite", True) and os.path.exists(path)
+        return None if would_ask or self._run.status != "running" else path
+
+    def _write(
+        self,
+        model: Any,
+        path: str,
+        write: Callable[[str], Any],
+        form: str,
+        with_optimizer: bool = True,
+        **options: Any,
+    ) -> None:
+        save = _request(model, path, write, form, with_optimizer, **options)
+        callback = _saving.callback
+        series = id(callback) if callback is not None else ("model", id(model), form)
+        try:
+            self._saves.write(save, series)
+        except DiskFull as full:
+            if callback is not None:
+                raise
+            self._saves.note_full(full, series)
+
+    # The callbacks' saves
+
+    def _run_checkpoint(self, original: Any, callback: Any, *args: Any, **kwargs: Any) -> Any:
+        if _saving.callback is not None or not any(callback is c for c in self._checkpoints):
+            return original(callback, *args, **kwargs)
+        best, _saving.callback = callback.best, callback
+        try:
+            return original(callback, *args, **kwargs)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            score, callback.best = callback.best, best
+            if score is not best and _is_better(
+                callback, score, self._best_skipped.get(id(callback))
+            ):
+                self._best_skipped[id(callback)] = score
+            full = _as_disk_full(error, callback.filepath)
+        finally:
+            _saving.callback = None
+        self._saves.note_full(full, id(callback))
+
+    def _run_backup(self, original: Any, callback: Any) -> None:
+        """Write the weights and their epoch as one save, so that they can never disagree."""
+        if is_writing() or not any(callback is c for c in self._backups):
+            return original(callback)
+        current = [str(getattr(callback, name)) for name in BACKUP_PATHS]
+        previous = [str(getattr(callback, name)) for name in PREVIOUS_BACKUP_PATHS]
+
+        def write(path: str) -> None:
+            if path == current[0] or os.path.abspath(path) == os.path.realpath(current[0]):
+                return original(callback)
+            folder = os.path.dirname(path)
+            with ExitStack() as stack:
+                for name, file, earlier in zip(BACKUP_PATHS, current, previous, strict=True):
+                    if callback.double_checkpoint and os.path.exists(file):
+                        _duplicate(file, os.path.join(folder, os.path.basename(earlier)))
+                    staged = os.path.join(folder, os.path.basename(file))
+                    stack.enter_context(replaced(callback, name, staged))
+                stack.enter_context(replaced(callback, "double_checkpoint", False))
+                original(callback)
+
+        companions = (current[1], *(previous if callback.double_checkpoint else ()))
+        save = _request(
+            self._model,
+            current[0],
+            write,
+            ".weights.h5",
+            companions=tuple(glob.escape(os.path.basename(path)) for path in companions),
+            stages_in_tmpdir=is_remote(current[0]),
+        )
+        try:
+            self._saves.write(save, id(callback))
+        except DiskFull as full:
+            self._saves.note_full(full, id(callback))
+
+    def _finish(self) -> None:
+        for callback in self._checkpoints:
+            with contained("reporting unsaved weights"):
+                skipped = self._best_skipped.get(id(callback))
+                if skipped is not None and _is_better(callback, skipped, callback.best):
+                    saved = None if callback.best is None else float(callback.best)
+                    self._saves.report_best_unsaved(
+                        id(callback), callback.monitor, float(skipped), saved
+                    )
+        for callback in self._backups:
+            if callback.delete_checkpoint and self._run.status == "finished":
+                self._saves.forget(id(callback))
+        self._saves.finish()
+
+
+def _request(
+    model: Any,
+    path: str,
+    write: Callable[[str], Any],
+    form: str,
+    with_optimizer: bool = True,
+    **options: Any,
+) -> Save:
+    size = None
+    with contained("estimating a checkpoint's size"):
+        size = checkpoint_size(model, form, with_optimizer)
+    return Save(path, surviving_a_full_disk(write), size, (id(model), form), **options)
+
+
+def _has_folder(path: str) -> bool:
+    return is_remote(path) or os.path.isdir(os.path.dirname(path) or ".")
+
+
+def _as_disk_full(error: OSError, path: str) -> DiskFull:
+    """The callback's own work, such as making a folder, may be what met the full disk."""
+    return error if isinstance(error, DiskFull) else disk_full(path, None, room_at(path))
+
+
+def _is_better(callback: Any, score: Any, than: Any) -> bool:
+    return than is None or bool(callback.monitor_op(score, than))
+
+
+def _duplicate(file: str, copy: str) -> None:
+    try:
+        os.link(os.path.realpath(file), copy)
+    except OSError:
+        shutil.copyfile(file, copy)

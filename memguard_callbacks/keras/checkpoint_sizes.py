@@ -1,0 +1,80 @@
+"""How large a Keras checkpoint will be, even before the optimizer has made its state."""
+
+import math
+from typing import Any
+
+import keras
+
+# Copies of each trainable variable that an optimizer keeps, before its options.
+_SLOTS = {
+    "SGD": 0,
+    "Adagrad": 1,
+    "Lion": 1,
+    "RMSprop": 1,
+    "Adadelta": 2,
+    "Adam": 2,
+    "AdamW": 2,
+    "Adamax": 2,
+    "Ftrl": 2,
+    "Lamb": 2,
+    "Nadam": 2,
+}
+_OPTIONS_WITH_A_SLOT = ("momentum", "centered", "amsgrad", "use_ema", "gradient_accumulation_steps")
+
+# What the formats add, in bytes: for the file, for each layer, and for each variable.
+_OVERHEADS = {
+    ".weights.h5": (8000, 2400, 340),
+    ".keras": (10_000, 3300, 340),
+    ".h5": (14_000, 3500, 700),
+}
+
+
+def checkpoint_size(model: Any, form: str, with_optimizer: bool = True) -> int:
+    """Bytes in a save of the model as it stands. `form` is the file's ending."""
+    states = [o.variables for o in _optimizers(model, form) if with_optimizer]
+    return _file_size(model, form, [v for state in states for v in state])
+
+
+def trained_checkpoint_size(model: Any, form: str) -> int | None:
+    """Bytes in a save once training has begun, or None if only the first step can tell."""
+    if not model.built:
+        return None
+    state = []
+    for optimizer in _optimizers(model, form):
+        if optimizer.built:
+            state += optimizer.variables
+        elif optimizer is model.optimizer and (slots := slots_of(optimizer)) is not None:
+            state += optimizer.variables + slots * list(model.trainable_weights)
+        else:
+            return None
+    return _file_size(model, form, state)
+
+
+def slots_of(optimizer: Any) -> int | None:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return slots_of(optimizer.inner_optimizer)
+    name = type(optimizer).__name__
+    if name not in _SLOTS or type(optimizer) is not getattr(keras.optimizers, name):
+        return None
+    return _SLOTS[name] + sum(bool(getattr(optimizer, o, None)) for o in _OPTIONS_WITH_A_SLOT)
+
+
+def _optimizers(model: Any, form: str) -> list[Any]:
+    held = [getattr(model, "optimizer", None), *(() if form == ".h5" else vars(model).values())]
+    return list({id(o): o for o in held if isinstance(o, keras.optimizers.Optimizer)}.values())
+
+
+def _file_size(model: Any, form: str, optimizer_state: list[Any]) -> int:
+    variables = [*model.weights, *optimizer_state]
+    per_file, per_layer, per_variable = _OVERHEADS[form]
+    data = sum(math.prod(v.shape) * _bytes_each(v.dtype) for v in variables)
+    return data + per_file + per_layer * _count_layers(model) + per_variable * len(variables)
+
+
+def _bytes_each(dtype: str) -> int:
+    bits = "".join(filter(str.isdigit, dtype.split("_")[0]))
+    return max(int(bits or 8) // 8, 1)
+
+
+def _count_layers(layer: Any) -> int:
+    return sum(1 + _count_layers(inner) for inner in getattr(layer, "layers", ()))

@@ -1,0 +1,1 @@
+"""Checkpoint saves that survive a full disk or a kill."""

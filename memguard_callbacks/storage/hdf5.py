@@ -1,0 +1,119 @@
+"""Keeping a failed write from HDF5, which answers one by crashing the process later on."""
+
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from memguard_callbacks.storage.seams import seam
+
+# HDF5 reads its own records back, and never writes them in larger pieces than this.
+_RECORD_BYTES = 1 << 20
+
+
+def surviving_a_full_disk(write: Callable[[str], object]) -> Callable[[str], None]:
+    """`write`, with the errors of the h5py files it makes held back until they are closed."""
+
+    def guarded(path: str) -> None:
+        h5py, thread = sys.modules.get("h5py"), threading.get_ident()
+        if h5py is None or "://" in path:
+            write(path)
+            return
+        opened: list[tuple[Any, _PatientFile]] = []
+
+        def create(init: Any, file: Any, *args: Any, **kwargs: Any) -> None:
+            name = _new_file_beside(path, *args, **kwargs)
+            if name is None or threading.get_ident() != thread:
+                return init(file, *args, **kwargs)
+            opened.append((file, _PatientFile(name)))
+            init(file, opened[-1][1], "w")
+
+        try:
+            with seam(h5py.File, "__init__", create):
+                write(path)
+        finally:
+            for file, raw in opened:
+                with suppress(Exception):
+                    file.close()
+                raw.close()
+            if errors := [raw.error for _, raw in opened if raw.error]:
+                if isinstance(sys.exc_info()[1], Exception | None):
+                    raise errors[0]
+
+    return guarded
+
+
+def _new_file_beside(
+    path: str, /, name: object = None, mode: str = "r", *options: Any, **named: Any
+) -> str | None:
+    if mode != "w" or options or named or not isinstance(name, (str, os.PathLike)):
+        return None
+    name = os.path.abspath(os.fsdecode(name))
+    return name if os.path.dirname(name) == os.path.dirname(os.path.abspath(path)) else None
+
+
+class _PatientFile:
+    """A file that remembers its first error and then pretends to work."""
+
+    def __init__(self, name: str) -> None:
+        self.error: OSError | None = None
+        self._name = name
+        self._file = io.FileIO(name, "w+")
+        self._position = self._size = 0
+        self._unwritten: list[tuple[int, bytes]] = []
+
+    def __repr__(self) -> str:
+        return self._name  # h5py takes this for the file's name.
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def write(self, data: Any) -> int:
+        view = rest = memoryview(data).cast("B")
+        if not self.error:
+            try:
+                self._file.seek(self._position)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError as error:
+                self.error = error.with_traceback(None)
+        if self.error and len(view) <= _RECORD_BYTES:
+            self._unwritten.append((self._position, bytes(view)))
+        self._position += len(view)
+        self._size = max(self._size, self._position)
+        return len(view)
+
+    def read(self, size: int) -> bytes:
+        start, end = self._position, self._position + size
+        self._file.seek(start)
+        data = bytearray(self._file.read(size).ljust(size, b"\0"))
+        for at, piece in self._unwritten:
+            low, high = max(at, start), min(at + len(piece), end)
+            if low < high:
+                data[low - start : high - start] = piece[low - at : high - at]
+        self._position = end
+        return bytes(data)
+
+    def truncate(self, size: int) -> None:
+        self._size = size
+        self._remembering_errors(lambda: self._file.truncate(size))
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._unwritten.clear()
+        self._remembering_errors(self._file.close)  # NFS reports a quota only now.
+
+    def _remembering_errors(self, act: Callable[[], object]) -> None:
+        try:
+            act()
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)

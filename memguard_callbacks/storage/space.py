@@ -1,0 +1,82 @@
+"""How much a filesystem can still take, and the error for when it is not enough."""
+
+import errno
+import math
+import os
+import shutil
+from dataclasses import dataclass
+
+from memguard_callbacks.diagnosis import explain
+from memguard_callbacks.events import contained
+from memguard_callbacks.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Room:
+    """What is free. A figure that the filesystem doesn't give is infinite: the write will tell."""
+
+    free: float = math.inf
+    inodes: float = math.inf
+    device: int | None = None
+    reserved: int = 0
+
+    @property
+    def at_most(self) -> float:
+        """With the blocks that are kept for privileged users, as this process may be."""
+        return self.free + self.reserved
+
+
+def room_at(path: str) -> Room:
+    """The room on the filesystem that holds `path`, or will once its folders are made."""
+    with contained("reading free space"):
+        path = os.path.realpath(path)
+        while not os.path.exists(path) and path != os.path.dirname(path):
+            path = os.path.dirname(path)
+        device = os.stat(path).st_dev
+        if not hasattr(os, "statvfs"):
+            return Room(shutil.disk_usage(path).free, device=device)
+        stats = os.statvfs(path)
+        return Room(
+            stats.f_bavail * stats.f_frsize if stats.f_blocks else math.inf,
+            stats.f_favail if stats.f_files else math.inf,
+            device,
+            max(stats.f_bfree - stats.f_bavail, 0) * stats.f_frsize if os.geteuid() == 0 else 0,
+        )
+    return Room()
+
+
+def bytes_on_disk(path: str) -> int:
+    """A file's size, or less where the filesystem compresses it."""
+    status = os.stat(path)
+    return min(status.st_size, getattr(status, "st_blocks", 0) * 512 or status.st_size)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return True  # `explain` calls this shared memory if the checkpoint is in /dev/shm.
+    with contained("classifying an error"):
+        return explain(error).resource == "disk"
+    return False
+
+
+class DiskFull(OSError):
+    """A save that did not fit. `details` has its path, and the bytes needed and free."""
+
+    details: dict[str, str | int | None]
+
+
+def disk_full(path: str, needed: int | None, room: Room, remark: str = "") -> DiskFull:
+    free = int(room.free) if math.isfinite(room.free) else None
+    figures = [f"needs {format_size(needed)}"] if needed else []
+    if free is not None:
+        figures.append(f"{format_size(free)} free")
+    if room.inodes < 2:
+        figures.append("out of inodes")
+    elif needed and room.free > 1.1 * needed:
+        figures.append("yet the write was refused, as by a quota")
+    if remark:
+        figures.append(remark)
+    reason = os.strerror(errno.ENOSPC) + (f" ({', '.join(figures)})" if figures else "")
+    error = DiskFull(errno.ENOSPC, reason, path)
+    error.details = {"path": path, "needed_bytes": needed, "free_bytes": free}
+    return error

@@ -1,0 +1,130 @@
+"""The guard's hidden temporary folders, and whether the process that made one is gone."""
+
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_NAME = re.compile(
+    r"\.memguard-(?P<host>[0-9a-f]{6})(?P<boot>[0-9a-f]{6})-(?P<pid>\d+)-(?P<born>\d+)-[0-9a-f]{8}"
+)
+# Another machine's locks may not show here, so its folders must also have been left alone.
+_FOREIGN_IDLE_SECONDS = 15 * 60
+_in_use: set[str] = set()
+
+
+class Workspace:
+    """A folder that is locked while a process works in it. The lock dies with the process."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._lock: int | None = None
+
+    @classmethod
+    def create(cls, parent: str) -> "Workspace":
+        name = f".memguard-{_host()}{_boot()}-{os.getpid()}-{_born()}-{secrets.token_hex(4)}"
+        workspace = cls(os.path.join(parent, name))
+        _in_use.add(name)
+        try:
+            os.mkdir(workspace.path, 0o700)
+            workspace._take_lock(os.O_CREAT)
+        except BaseException:
+            workspace.remove()
+            raise
+        return workspace
+
+    @classmethod
+    def adopt(cls, path: str) -> "Workspace | None":
+        """Take over this user's workspace at `path`, if its maker is done with it or dead."""
+        maker = _NAME.fullmatch(os.path.basename(path))
+        if not maker or os.path.islink(path) or not os.path.isdir(path):
+            return None
+        if hasattr(os, "geteuid") and os.stat(path).st_uid != os.geteuid():
+            return None
+        if _is_alive(maker):
+            return None
+        workspace = cls(path)
+        if maker["host"] != _host() and maker["boot"] != _boot() and not workspace._is_idle():
+            return None
+        try:
+            locked_by_another = not workspace._take_lock()
+        except FileNotFoundError:
+            locked_by_another = False
+        if locked_by_another:
+            workspace.release()
+            return None
+        return workspace
+
+    def __truediv__(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def release(self) -> None:
+        """Stop working here, and leave the contents for a later recovery."""
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+        _in_use.discard(os.path.basename(self.path))
+
+    def remove(self) -> None:
+        self.release()  # First, since NFS and Windows can't remove a folder with an open file.
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _take_lock(self, flags: int = 0) -> bool:
+        self._lock = os.open(self / "lock", os.O_RDWR | flags, 0o600)
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # Without locks, the process id in the name has to do.
+                return not isinstance(error, BlockingIOError)
+        return True
+
+    def _is_idle(self) -> bool:
+        paths = (Path(self.path), *Path(self.path).rglob("*"))
+        return time.time() - max(p.lstat().st_mtime for p in paths) > _FOREIGN_IDLE_SECONDS
+
+
+def is_workspace(path: str) -> bool:
+    return bool(_NAME.fullmatch(os.path.basename(path)))
+
+
+def _is_alive(maker: re.Match[str]) -> bool:
+    if maker[0] in _in_use:
+        return True
+    pid = int(maker["pid"])
+    if maker["host"] == _host() and pid != os.getpid():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            is_same = abs(process.create_time() - int(maker["born"])) < 2
+            return is_same and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _born() -> int:
+    with suppress(psutil.Error):
+        return int(psutil.Process().create_time())
+    return 0
+
+
+def _host() -> str:
+    return _digest(socket.gethostname())
+
+
+def _boot() -> str:
+    """The same in every container of one machine, whose locks all hold for one another."""
+    with suppress(OSError):
+        return _digest(Path("/proc/sys/kernel/random/boot_id").read_text())
+    return _host()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:6]
