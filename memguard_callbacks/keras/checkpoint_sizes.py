@@ -23,9 +23,9 @@ _OPTIONS_WITH_A_SLOT = ("momentum", "centered", "amsgrad", "use_ema", "gradient_
 
 # What the formats add, in bytes: for the file, for each layer, and for each variable.
 _OVERHEADS = {
-    ".weights.h5": (8000, 2400, 340),
-    ".keras": (10_000, 3300, 340),
-    ".h5": (14_000, 3500, 700),
+    ".weights.h5": (8700, 2100, 340),
+    ".keras": (10_000, 2900, 340),
+    ".h5": (7000, 2900, 480),
 }
 
 
@@ -54,7 +54,7 @@ def slots_of(optimizer: Any) -> int | None:
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return slots_of(optimizer.inner_optimizer)
     name = type(optimizer).__name__
-    if name not in _SLOTS or type(optimizer) is not getattr(keras.optimizers, name):
+    if name not in _SLOTS or not type(optimizer).__module__.startswith("keras."):
         return None
     return _SLOTS[name] + sum(bool(getattr(optimizer, o, None)) for o in _OPTIONS_WITH_A_SLOT)
 
@@ -76,5 +76,12 @@ def _bytes_each(dtype: str) -> int:
     return max(int(bits or 8) // 8, 1)
 
 
-def _count_layers(layer: Any) -> int:
-    return sum(1 + _count_layers(inner) for inner in getattr(layer, "layers", ()))
+def _count_layers(model: Any) -> int:
+    """Sublayers are not public, but the paths of their weights show them."""
+    with_weights = len({weight.path.rpartition("/")[0] for weight in model.weights})
+    return with_weights + _count_weightless(model)
+
+
+def _count_weightless(layer: Any) -> int:
+    inner = getattr(layer, "layers", ())
+    return sum(_count_weightless(each) + (not each.weights) for each in inner)

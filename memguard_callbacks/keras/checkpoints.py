@@ -75,6 +75,7 @@ class KerasSaves:
             self._saves.outlook.follow(planner.schedule)
 
     def _has_seams(self) -> bool:
+        needs: list[tuple[Any, tuple[str, ...]]]
         needs = [(callback, (SAVE_METHOD, "best")) for callback in self._checkpoints]
         needs += [(c, (SAVE_METHOD, *BACKUP_PATHS, *PREVIOUS_BACKUP_PATHS)) for c in self._backups]
         for callback, names in needs:

@@ -9,7 +9,7 @@ from memguard_callbacks.storage.forecast import Plan, Schedule
 TOP_K, LAST = "_save_topk_checkpoint", "_save_last_checkpoint"
 
 
-def schedule(trainer: Any, callbacks: list[Any]) -> Schedule | None:
+def schedule(trainer: Any, callbacks: list[Any], is_async: bool) -> Schedule | None:
     if not trainer.training:
         return None
     batches = trainer.num_training_batches
@@ -20,11 +20,11 @@ def schedule(trainer: Any, callbacks: list[Any]) -> Schedule | None:
     end = trainer.max_epochs if (trainer.max_epochs or -1) >= 0 else math.inf
     if steps and trainer.max_steps >= 0:
         end = min(end, now + (trainer.max_steps - trainer.global_step) / steps)
-    plans = [plan for callback in callbacks for plan in _plans(trainer, callback, steps)]
+    plans = [plan for callback in callbacks for plan in _plans(trainer, callback, steps, is_async)]
     return Schedule(plans, now, end)
 
 
-def _plans(trainer: Any, callback: Any, steps: int | None) -> list[Plan]:
+def _plans(trainer: Any, callback: Any, steps: int | None, is_async: bool) -> list[Plan]:
     optimizers = [] if callback.save_weights_only else trainer.optimizers
     size = trained_checkpoint_size(trainer.lightning_module, optimizers)
     folder, k = str(callback.dirpath), callback.save_top_k
@@ -33,8 +33,8 @@ def _plans(trainer: Any, callback: Any, steps: int | None) -> list[Plan]:
     if k != 0:
         kept = len(callback.best_k_models) if callback.monitor else bool(callback.best_model_path)
         # The file that is rotated out goes only after the new one is written, unless the new one
-        # takes its name.
-        is_overwritten = bool(callback.filename) and "{" not in callback.filename
+        # takes its name or is written in the background.
+        is_overwritten = is_async or "{" not in (callback.filename or "{epoch}")
         plans.append(
             Plan(
                 (id(callback), TOP_K),
@@ -66,7 +66,7 @@ def _saves_per_epoch(trainer: Any, callback: Any, steps: int | None) -> float:
         return (steps or 0) / every_n_steps
     if not callback.every_n_epochs:
         return 0
-    validations = 1
+    validations = 1.0
     if trainer.enable_validation:
         validations = 1 / (trainer.check_val_every_n_epoch or 1)
         if steps and trainer.val_check_batch:

@@ -111,7 +111,7 @@ class LightningSaves:
 
     def _schedule(self) -> Schedule | None:
         self._recover()  # A callback's default folder is unknown when the run opens.
-        return checkpoint_plans.schedule(self._trainer, self._callbacks)
+        return checkpoint_plans.schedule(self._trainer, self._callbacks, self._is_async)
 
     # From the outside in: the callback, the trainer, the plugin.
 

@@ -34,14 +34,16 @@ def surviving_a_full_disk(write: Callable[[str], object]) -> Callable[[str], Non
         try:
             with seam(h5py.File, "__init__", create):
                 write(path)
+        except Exception:
+            if not any(raw.error for _, raw in opened):
+                raise
         finally:
             for file, raw in opened:
                 with suppress(Exception):
                     file.close()
                 raw.close()
-            if errors := [raw.error for _, raw in opened if raw.error]:
-                if isinstance(sys.exc_info()[1], Exception | None):
-                    raise errors[0]
+        if errors := [raw.error for _, raw in opened if raw.error]:
+            raise errors[0]
 
     return guarded
 

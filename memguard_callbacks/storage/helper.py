@@ -54,7 +54,8 @@ def guarded_save(
         path,
         surviving_a_full_disk(write),
         None if size is None else parse_size(size, "size"),
-        companions=(f"{name}.index", f"{name}.data-*-of-*"),  # A TensorFlow checkpoint's files.
+        # A TensorFlow checkpoint's files.
+        companions=(f"{name}.index", f"{name}.data-*-of-*", f"{name}_temp"),
     )
     writer.trust_size(save)
     try:

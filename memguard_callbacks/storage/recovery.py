@@ -51,8 +51,9 @@ class Recovery:
 
     def _recover_workspace(self, path: str) -> None:
         with contained("recovering after a kill"):
-            if not (workspace := Workspace.adopt(path)):
+            if os.path.basename(path) in self._seen or not (workspace := Workspace.adopt(path)):
                 return
+            self._seen.add(os.path.basename(path))
             try:
                 shelter = Shelter(workspace)
                 if origin := shelter.origin:

@@ -95,9 +95,12 @@ class Shelter:
     def free_their_space(self) -> None:
         """Put links to the copies in place of the files, so that their paths load throughout."""
         for file, copy in self._files():
-            os.unlink(file)
-            with suppress(OSError):
-                os.symlink(copy, file)
+            try:
+                _swap_for_link(file, copy)
+            except OSError:  # No room for the link before the file has gone, or no links at all.
+                os.unlink(file)
+                with suppress(OSError):
+                    os.symlink(copy, file)
 
     def expect_overwrite(self) -> None:
         """Note that the files at the old paths will be torn until the save has ended."""
@@ -112,23 +115,48 @@ class Shelter:
 
         Raises OSError, and stays for a later recovery, if one can't be put back.
         """
-        restored = []
         try:
             if saved:
                 Path(self.workspace / _OVERWRITING).unlink(missing_ok=True)
+            wanted = []
             for file, copy in self._files():
                 is_stand_in = shelter_behind(file) == self.workspace.path
                 if is_stand_in or not os.path.lexists(file) or self._is_torn(file, after_kill):
-                    _put_back(copy, file)
-                    restored.append(file)
-                elif saved:
+                    wanted.append((file, copy))
+                    continue
+                if saved:
                     copy_permissions(copy, file)
+                self.forget(file)
+            self._copy_back([(file, copy) for file, copy in wanted if not _swap_back(file, copy)])
         except BaseException:
             self.workspace.release()
             raise
         Path(self.workspace / _ORIGIN).unlink(missing_ok=True)
         self.workspace.remove()
-        return restored
+        return [file for file, _ in wanted]
+
+    def _copy_back(self, files: list[tuple[str, str]]) -> None:
+        """Restore files that have room only where they stand, or else link to their copies."""
+        if not files:
+            return
+        with suppress(OSError):
+            self.expect_overwrite()
+        for file, _ in files:
+            if os.path.islink(file):
+                os.unlink(file)
+        try:
+            for file, copy in files:
+                copy_file(copy, file)
+        except OSError:
+            for file, _ in files:
+                with suppress(OSError):
+                    os.unlink(file)
+            for file, copy in files:
+                with suppress(OSError):
+                    os.symlink(copy, file)
+            if all(os.path.islink(file) for file, _ in files):
+                Path(self.workspace / _OVERWRITING).unlink(missing_ok=True)
+            raise
 
     def _is_torn(self, file: str, after_kill: bool) -> bool:
         marker = self.workspace / _OVERWRITING
@@ -149,23 +177,27 @@ class Shelter:
         return [(os.path.join(origin or "", name), self._copy_of(name)) for name in names]
 
 
-def _put_back(copy: str, file: str) -> None:
-    is_shared_inode = is_real_file(file) and os.stat(file).st_nlink > 1
-    if not is_shared_inode:
-        with suppress(OSError):
-            return os.replace(copy, file)
-    if not is_real_file(file):
-        with suppress(CannotStage):
-            write_beside(file, lambda staged: copy_file(copy, staged))
-            return
-        Path(file).unlink(missing_ok=True)
+def _swap_for_link(file: str, copy: str) -> None:
+    workspace = Workspace.create(os.path.dirname(file))
     try:
-        copy_file(copy, file)
-    except OSError:
-        with suppress(OSError):
-            os.unlink(file)
-            os.symlink(copy, file)
-        raise
+        os.symlink(copy, workspace / "link")
+        os.replace(workspace / "link", file)
+    finally:
+        workspace.remove()
+
+
+def _swap_back(file: str, copy: str) -> bool:
+    """Restore a file in one step, if that can be done."""
+    if is_real_file(file) and os.stat(file).st_nlink > 1:
+        return False  # Its other names were torn with it.
+    with suppress(OSError):
+        os.replace(copy, file)
+        return True
+    if not is_real_file(file):
+        with suppress(CannotStage, OSError):
+            write_beside(file, lambda staged: copy_file(copy, staged))
+            return True
+    return False
 
 
 def _is_in_memory(place: str) -> bool:

@@ -61,11 +61,18 @@ class Writer:
         with contained("tidying before a save"):
             self.recovery.recover(os.path.dirname(target))
             self.spill.free_unlinked()
+        had_folder = os.path.isdir(os.path.dirname(target))
         spilled = {path: files.spilled_file(path) for path in save.paths_beside(target)}
         try:
             written = self._write_to(save, target)
         except DiskFull as full:
-            folder = self._write_to_spill(save, target, spilled, full)
+            try:
+                folder = self._write_to_spill(save, target, spilled, full)
+            except DiskFull:
+                if not had_folder:
+                    with suppress(OSError):
+                        os.rmdir(os.path.dirname(target))
+                raise
             return Saved(self._expected_size(save), folder)
         for path in written:
             free(spilled.get(path))
@@ -134,6 +141,7 @@ class Writer:
         ]
         room, size = room_at(folder), self._expected_size(save)
         available = room.at_most + sum(map(bytes_on_disk, own + retired))
+        likely = size or sum(map(os.path.getsize, own))
         has_inodes = room.inodes >= 4 * STAGING_INODES
         if available >= self._floors.get(save.key, 0):
             written = None
@@ -142,7 +150,7 @@ class Writer:
                     written = self._write_with_old_aside(save, target, own, retired)
                 except CannotStage:
                     can_stage = False
-            is_close = size is None or abs(available - size) < _MARGIN_BYTES + _MARGIN_SHARE * size
+            is_close = abs(available - likely) < _MARGIN_BYTES + _MARGIN_SHARE * likely
             is_worth_trying = not can_stage or is_close or not has_inodes
             has_stand_in = any(files.spilled_file(p) or files.shelter_behind(p) for p in present)
             if written is None and is_worth_trying and not has_stand_in:
