@@ -31,8 +31,8 @@ _OVERHEADS = {
 
 def checkpoint_size(model: Any, form: str, with_optimizer: bool = True) -> int:
     """Bytes in a save of the model as it stands. `form` is the file's ending."""
-    states = [o.variables for o in _optimizers(model, form) if with_optimizer]
-    return _file_size(model, form, [v for state in states for v in state])
+    optimizers = _optimizers(model, form) if with_optimizer else []
+    return _file_size(model, form, [v for optimizer in optimizers for v in optimizer.variables])
 
 
 def trained_checkpoint_size(model: Any, form: str) -> int | None:
@@ -40,19 +40,20 @@ def trained_checkpoint_size(model: Any, form: str) -> int | None:
     if not model.built:
         return None
     state = []
+    main = getattr(model, "optimizer", None)
     for optimizer in _optimizers(model, form):
-        if optimizer.built:
-            state += optimizer.variables
-        elif optimizer is model.optimizer and (slots := slots_of(optimizer)) is not None:
-            state += optimizer.variables + slots * list(model.trainable_weights)
-        else:
-            return None
+        state += optimizer.variables
+        if not optimizer.built:
+            is_main = optimizer in (main, getattr(main, "inner_optimizer", None))
+            if not is_main or (slots := _slots_of(optimizer)) is None:
+                return None
+            state += slots * list(model.trainable_weights)
     return _file_size(model, form, state)
 
 
-def slots_of(optimizer: Any) -> int | None:
+def _slots_of(optimizer: Any) -> int | None:
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return slots_of(optimizer.inner_optimizer)
+        return _slots_of(optimizer.inner_optimizer)
     name = type(optimizer).__name__
     if name not in _SLOTS or not type(optimizer).__module__.startswith("keras."):
         return None
@@ -60,7 +61,13 @@ def slots_of(optimizer: Any) -> int | None:
 
 
 def _optimizers(model: Any, form: str) -> list[Any]:
-    held = [getattr(model, "optimizer", None), *(() if form == ".h5" else vars(model).values())]
+    held = [getattr(model, "optimizer", None)]
+    if form != ".h5":
+        held += vars(model).values()
+        # A loss-scaling wrapper's file holds the inner optimizer's state a second time.
+        held += [
+            o.inner_optimizer for o in held if isinstance(o, keras.optimizers.LossScaleOptimizer)
+        ]
     return list({id(o): o for o in held if isinstance(o, keras.optimizers.Optimizer)}.values())
 
 
