@@ -16,9 +16,9 @@ from memguard_callbacks.keras.checkpoint_sizes import checkpoint_size
 from memguard_callbacks.patching import replaced
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
-from memguard_callbacks.storage.run_saves import RunSaves, is_writing
+from memguard_callbacks.storage.run_saves import RunSaves, is_writing, report_unguarded
 from memguard_callbacks.storage.save import Save, is_remote
-from memguard_callbacks.storage.seams import seam
+from memguard_callbacks.storage.seams import require, seam
 from memguard_callbacks.storage.space import DiskFull, disk_full, is_disk_full, room_at
 
 SAVE_METHOD = "_save_model"
@@ -50,43 +50,35 @@ class KerasSaves:
         self._best_skipped: dict[int, Any] = {}
 
     def attach(self) -> None:
-        run, enter = self._run, self._run.cleanup.enter_context
+        run = self._run
         if run.task == "fit":
             with contained("recovering after a kill"):
                 folders = checkpoint_plans.folders(self._checkpoints, self._backups)
                 self._saves.writer.recovery.recover(*folders)
-        if not self._has_seams():
+        try:
+            with ExitStack() as seams:  # All or none: a skip that no callback hears of is a lie.
+                self._open_seams(seams.enter_context)
+                run.cleanup.callback(self._finish)
+                run.cleanup.push(seams.pop_all())
+        except Exception as error:
+            report_unguarded(run.log, f"Keras {keras.__version__}", error)
             return
-        run.cleanup.callback(self._finish)
-        for owner, name in (
-            (keras.Model, "save"),
-            (keras.saving, "save_model"),
-            (keras.models, "save_model"),
-        ):
-            enter(seam(owner, name, self._save_model))
-        for owner in (keras.Model, keras.saving):
-            enter(seam(owner, "save_weights", self._save_weights))
-        for kind in {type(callback) for callback in self._checkpoints}:
-            enter(seam(kind, SAVE_METHOD, self._run_checkpoint))
-        if self._backups:
-            enter(seam(keras.callbacks.BackupAndRestore, SAVE_METHOD, self._run_backup))
         if run.task == "fit" and (self._checkpoints or self._backups):
             planner = checkpoint_plans.Planner(run, self._model, self._checkpoints, self._backups)
             self._saves.outlook.follow(planner.schedule)
 
-    def _has_seams(self) -> bool:
-        needs: list[tuple[Any, tuple[str, ...]]]
-        needs = [(callback, (SAVE_METHOD, "best")) for callback in self._checkpoints]
-        needs += [(c, (SAVE_METHOD, *BACKUP_PATHS, *PREVIOUS_BACKUP_PATHS)) for c in self._backups]
-        for callback, names in needs:
-            if not all(hasattr(callback, name) for name in names):
-                self._run.log.record(
-                    "unguarded",
-                    f"saves are not guarded: the {type(callback).__name__} of Keras"
-                    f" {keras.__version__} works in a way that the guard doesn't know.",
-                )
-                return False
-        return True
+    def _open_seams(self, enter: Callable[[Any], Any]) -> None:
+        enter(seam(keras.Model, "save", self._save_model))
+        for module in (keras.saving, keras.models):
+            enter(seam(module, "save_model", self._save_model))
+        for owner in (keras.Model, keras.saving):
+            enter(seam(owner, "save_weights", self._save_weights))
+        for kind in {type(callback) for callback in self._checkpoints}:
+            enter(seam(kind, SAVE_METHOD, self._run_checkpoint))
+        for callback in self._backups:
+            require(callback, *BACKUP_PATHS, *PREVIOUS_BACKUP_PATHS)
+        if self._backups:
+            enter(seam(keras.callbacks.BackupAndRestore, SAVE_METHOD, self._run_backup))
 
     # A model's saves
 
@@ -190,16 +182,16 @@ class KerasSaves:
             _saving.callback = None
         self._saves.note_full(full, id(callback))
 
-    def _run_backup(self, original: Any, callback: Any) -> None:
+    def _run_backup(self, original: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
         """Write the weights and their epoch as one save, so that they can never disagree."""
         if is_writing() or not any(callback is c for c in self._backups):
-            return original(callback)
+            return original(callback, *args, **kwargs)
         current = [str(getattr(callback, name)) for name in BACKUP_PATHS]
         previous = [str(getattr(callback, name)) for name in PREVIOUS_BACKUP_PATHS]
 
         def write(path: str) -> None:
             if path == current[0] or os.path.abspath(path) == os.path.realpath(current[0]):
-                return original(callback)
+                return original(callback, *args, **kwargs)
             folder = os.path.dirname(path)
             with ExitStack() as stack:
                 for name, file, earlier in zip(BACKUP_PATHS, current, previous, strict=True):
@@ -208,7 +200,7 @@ class KerasSaves:
                     staged = os.path.join(folder, os.path.basename(file))
                     stack.enter_context(replaced(callback, name, staged))
                 stack.enter_context(replaced(callback, "double_checkpoint", False))
-                original(callback)
+                original(callback, *args, **kwargs)
 
         companions = (current[1], *(previous if callback.double_checkpoint else ()))
         save = _request(

@@ -5,6 +5,7 @@ import importlib
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -18,9 +19,9 @@ from memguard_callbacks.lightning.checkpoint_sizes import checkpoint_size
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.files import is_real_file, spilled_file
 from memguard_callbacks.storage.forecast import Schedule
-from memguard_callbacks.storage.run_saves import RunSaves, is_writing
+from memguard_callbacks.storage.run_saves import RunSaves, is_writing, report_unguarded
 from memguard_callbacks.storage.save import Save
-from memguard_callbacks.storage.seams import seam
+from memguard_callbacks.storage.seams import require, seam
 from memguard_callbacks.storage.space import DiskFull, Room, disk_full, is_disk_full, room_at
 from memguard_callbacks.storage.spill import free
 
@@ -75,33 +76,36 @@ class LightningSaves:
         self._deleting = threading.Lock()
 
     def attach(self) -> None:
-        run, trainer, enter = self._run, self._trainer, self._seams.enter_context
+        run, trainer = self._run, self._trainer
         if run.task == "fit":
             self._recover()
-        if not all(hasattr(c, name) for c in self._callbacks for name in PRIVATE_NAMES):
-            run.log.record(
-                "unguarded",
-                f"saves are not guarded: the ModelCheckpoint of Lightning {self._pl.__version__}"
-                " works in a way that the guard doesn't know.",
-            )
+        try:
+            self._open_seams(self._seams.enter_context)
+        except Exception as error:
+            self._seams.close()  # All or none: a skip that no callback hears of is a lie.
+            report_unguarded(run.log, f"Lightning {self._pl.__version__}", error)
             return
-        run.cleanup.callback(self._close)
         self._seams.callback(self._finish)
-        enter(seam(self._pl.Trainer, "save_checkpoint", self._save_on_all_ranks))
-        enter(seam(type(trainer.strategy), "remove_checkpoint", self._remove))
-        stock = self._plugins.TorchCheckpointIO
-        if type(self._io).save_checkpoint.__module__.startswith(_STOCK_PLUGINS):
-            enter(seam(type(self._io), "save_checkpoint", self._write_by_stock_plugin))
-        else:
-            enter(seam(type(self._io), "save_checkpoint", self._write_by_own_plugin))
-            enter(seam(stock, "save_checkpoint", self._write_by_stock_plugin))
-        for kind in {type(callback) for callback in self._callbacks}:
-            for name, method in ((TOP_K, TOP_K), (LAST, LAST), ("on_exception", TOP_K)):
-                enter(seam(kind, name, functools.partial(self._rotate, method)))
+        run.cleanup.callback(self._close)
         is_sharded = _SHARDING_STRATEGIES & {k.__name__ for k in type(trainer.strategy).__mro__}
         saves_here = trainer.is_global_zero and not trainer.fast_dev_run and not is_sharded
         if run.task == "fit" and self._callbacks and saves_here:
             self._saves.outlook.follow(self._schedule)
+
+    def _open_seams(self, enter: Callable[[Any], Any]) -> None:
+        enter(seam(self._pl.Trainer, "save_checkpoint", self._save_on_all_ranks))
+        enter(seam(type(self._trainer.strategy), "remove_checkpoint", self._remove))
+        plugin = type(self._io)
+        if not plugin.save_checkpoint.__module__.startswith(_STOCK_PLUGINS):
+            enter(seam(plugin, "save_checkpoint", self._write_by_own_plugin))
+            plugin = self._plugins.TorchCheckpointIO
+        enter(seam(plugin, "save_checkpoint", self._write_by_stock_plugin))
+        for callback in self._callbacks:
+            require(callback, *PRIVATE_NAMES)
+        for kind in {type(callback) for callback in self._callbacks}:
+            enter(seam(kind, "on_exception", self._save_after_error))
+            for method in (TOP_K, LAST):
+                enter(seam(kind, method, functools.partial(self._rotate, method)))
 
     def _recover(self) -> None:
         if self._trainer.is_global_zero:
@@ -139,6 +143,14 @@ class LightningSaves:
                 entry.is_recorded.set()
                 self._finish_rotation(rotation, entry)
             call.rotation, call.path, call.entry = outer
+
+    def _save_after_error(self, original: Any, callback: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            self._rotate(TOP_K, original, callback, *args, **kwargs)
+        except BaseException:
+            if self._run.status != "running":
+                self._seams.close()  # Lightning won't reach its teardown now.
+            raise
 
     def _as_skip(self, error: OSError, callback: Any) -> DiskFull | None:
         if isinstance(error, DiskFull):
@@ -245,10 +257,7 @@ class LightningSaves:
         elif call.entry and call.entry.replaced and call.entry.replaced.path == path:
             call.entry.replaced.is_rotated_out = True
         elif not (call.rotation and self._spares(call.rotation, path, call.path or "")):
-            spilled = spilled_file(path)
-            original(strategy, filepath)
-            if not os.path.lexists(path):
-                free(spilled)
+            _delete(filepath, functools.partial(original, strategy))
 
     def _finish_rotation(self, rotation: Rotation, entry: Entry) -> None:
         """Called by the callback's thread and by the writer's. The later of them deletes."""
@@ -257,7 +266,7 @@ class LightningSaves:
                 return
             for path in _to_be_deleted(entry):
                 if not self._spares(rotation, path, entry.path):
-                    self._delete(path)
+                    _delete(path, self._io.remove_checkpoint)
             entry.replaced = None
             self._release_spared(rotation, entry.path)
 
@@ -271,13 +280,7 @@ class LightningSaves:
 
     def _release_spared(self, rotation: Rotation, new: str) -> None:
         while rotation.spared and is_real_file(new):
-            self._delete(rotation.spared.pop())
-
-    def _delete(self, path: str) -> None:
-        spilled = spilled_file(path)
-        self._io.remove_checkpoint(path)
-        if not os.path.lexists(path):
-            free(spilled)
+            _delete(rotation.spared.pop(), self._io.remove_checkpoint)
 
     def _settle(self, agree: bool) -> None:
         """Correct the callbacks' records for the queued saves that have ended."""
@@ -340,6 +343,13 @@ class LightningSaves:
 def _close_if_alive(reference: "weakref.ref[LightningSaves]") -> None:
     if saves := reference():
         saves._seams.close()
+
+
+def _delete(path: Any, remove: Callable[[Any], None]) -> None:
+    spilled = spilled_file(str(path))
+    remove(path)
+    if spilled and not os.path.lexists(path):
+        free(spilled)
 
 
 def _to_be_deleted(entry: Entry | None) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Keeping a failed write from HDF5, which answers one by crashing the process later on."""
 
+import importlib
 import io
 import os
 import sys
@@ -18,6 +19,9 @@ def surviving_a_full_disk(write: Callable[[str], object]) -> Callable[[str], Non
     """`write`, with the errors of the h5py files it makes held back until they are closed."""
 
     def guarded(path: str) -> None:
+        if "keras" in sys.modules:  # It would import h5py only in mid-save.
+            with suppress(ImportError):
+                importlib.import_module("h5py")
         h5py, thread = sys.modules.get("h5py"), threading.get_ident()
         if h5py is None or "://" in path:
             write(path)
@@ -53,8 +57,12 @@ def _new_file_beside(
 ) -> str | None:
     if mode != "w" or options or named or not isinstance(name, (str, os.PathLike)):
         return None
-    name = os.path.abspath(os.fsdecode(name))
-    return name if os.path.dirname(name) == os.path.dirname(os.path.abspath(path)) else None
+    name, path = os.path.abspath(os.fsdecode(name)), os.path.abspath(path)
+    # A shard's name goes into an index, and h5py knows a Python file's name only in ASCII.
+    is_companion = (
+        os.path.dirname(name) == os.path.dirname(path) and os.path.basename(name).isascii()
+    )
+    return name if name == path or is_companion else None
 
 
 class _PatientFile:

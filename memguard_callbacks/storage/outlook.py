@@ -89,6 +89,7 @@ class Outlook:
             f"{' if every epoch improves' if worst.if_improving else ''}: checkpoints take"
             f" {format_size(worst.size or 0)} each, {total}, and {format_size(room.free)} is free."
             f" To avoid that, {advice}.",
+            quiet=said is not None and epoch > said,
             path=worst.folder,
             epoch=shown,
             checkpoint_bytes=worst.size,

@@ -35,6 +35,11 @@ def write_once(writer: Writer, save: Save) -> Saved:
         _writing.now = before
 
 
+def report_unguarded(log: EventLog, framework: str, error: Exception) -> None:
+    message = f"saves are not guarded: this {framework} saves in a way that the guard doesn't know"
+    log.record("unguarded", f"{message} ({error!r}).")
+
+
 def report_skip(log: EventLog, full: DiskFull, sequel: str, quiet: bool = False) -> None:
     message = f"skipped saving {full.filename}: {full.strerror}. {sequel}"
     log.record("save_skipped", message, quiet=quiet, **full.details)

@@ -28,6 +28,7 @@ _lock = threading.RLock()
 @contextmanager
 def seam(owner: Any, name: str, around: Around) -> Iterator[None]:
     """Make `owner.name` call `around(original, *args, **kwargs)`. A method's get `self` first."""
+    require(owner, name)
     if isinstance(owner, type):
         owner = next(base for base in owner.__mro__ if name in vars(base))
     key = (owner, name)
@@ -45,10 +46,16 @@ def seam(owner: Any, name: str, around: Around) -> Iterator[None]:
             at = opened.arounds.index(around)
             opened.arounds = opened.arounds[:at] + opened.arounds[at + 1 :]
             # If someone has wrapped ours since, it stays under theirs and does nothing.
-            if not opened.arounds and vars(owner).get(name) is opened.wrapper:
-                setattr(owner, name, opened.original)
             if not opened.arounds:
                 del _seams[key]
+                if vars(owner).get(name) is opened.wrapper:
+                    setattr(owner, name, opened.original)
+
+
+def require(owner: Any, *names: str) -> None:
+    """Raise AttributeError if a framework no longer has one of these."""
+    for name in names:
+        getattr(owner, name)
 
 
 def _wrapper(key: tuple[Any, str], original: Any) -> Any:

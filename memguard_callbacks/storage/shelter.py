@@ -50,6 +50,9 @@ class Shelter:
     def with_copies(cls, files: Sequence[str], spill_dir: str | None) -> "Shelter | None":
         """Copy the files to the first place with room for them, if there is one."""
         size, home = sum(map(os.path.getsize, files)), room_at(files[0]).device
+        if spill_dir:
+            with suppress(OSError):
+                os.makedirs(spill_dir, exist_ok=True)
         for place in shelter_places(spill_dir):
             room, in_memory = room_at(place), _is_in_memory(place)
             # The new file needs room too, and so do a data loader's workers in /dev/shm.

@@ -2,35 +2,28 @@
 
 import functools
 import os
-import shutil
 import tempfile
-import traceback
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.storage import files
-from memguard_callbacks.storage.recovery import Recovery, report_stranded
+from memguard_callbacks.storage.recovery import Recovery
 from memguard_callbacks.storage.save import Save, Saved, is_remote
-from memguard_callbacks.storage.shelter import Shelter, memory_can_spare
 from memguard_callbacks.storage.space import (
     DiskFull,
     Room,
     bytes_on_disk,
     disk_full,
-    is_disk_full,
     room_at,
 )
 from memguard_callbacks.storage.spill import Spill, free
 from memguard_callbacks.storage.staging import (
     STAGING_INODES,
     CannotStage,
-    temporary_files_in,
-    write_beside,
 )
-from memguard_callbacks.storage.workspace import Workspace
+from memguard_callbacks.storage.ways import Ways, attempt, has_one_name
 
 # Within this of a save's size, the few blocks of a workspace may be what doesn't fit.
 _MARGIN_BYTES = 64 << 10
@@ -43,7 +36,7 @@ class Writer:
     def __init__(self, log: EventLog, spill_dir: str | None) -> None:
         self.recovery = Recovery(log, spill_dir)
         self.spill = Spill(spill_dir)
-        self._log = log
+        self._ways = Ways(log, spill_dir)
         self._spill_dir = spill_dir
         self._sizes: dict[Hashable, int] = {}
         # The room below which a save is known not to fit, so that it isn't even begun.
@@ -102,16 +95,16 @@ class Writer:
     def _write_to(self, save: Save, target: str) -> list[str]:
         """Write to one filesystem: beside the old files, else in their room."""
         folder = os.path.dirname(target)
-        if _attempt(lambda: _make_folder(folder)) is None:
+        if attempt(lambda: _make_folder(folder)) is None:
             raise disk_full(save.path, self._expected_size(save), room_at(folder))
         room = room_at(folder)
         written, can_stage = None, room.inodes >= STAGING_INODES
         if can_stage and room.at_most >= self._floors.get(save.key, 0):
             try:
                 if save.needs_own_path:
-                    written = self._write_by_own_path(save, target)
+                    written = self._ways.by_own_path(save, target)
                 else:
-                    written = _attempt(lambda: _write_staged(save, target))
+                    written = self._ways.beside(save, target)
             except CannotStage:
                 can_stage = False
         if written is None:
@@ -122,7 +115,7 @@ class Writer:
         return written
 
     def _learn(self, save: Save, written: list[str], room_before: Room) -> None:
-        written = list(filter(_has_one_name, written))
+        written = list(filter(has_one_name, written))
         if size := sum(map(os.path.getsize, written)):
             self._sizes[save.key] = size
             used = sum(map(bytes_on_disk, written))
@@ -147,7 +140,7 @@ class Writer:
             written = None
             if own or retired:
                 try:
-                    written = self._write_with_old_aside(save, target, own, retired)
+                    written = self._ways.with_old_aside(save, target, own, retired)
                 except CannotStage:
                     can_stage = False
             is_close = abs(available - likely) < _MARGIN_BYTES + _MARGIN_SHARE * likely
@@ -155,124 +148,17 @@ class Writer:
             has_stand_in = any(files.spilled_file(p) or files.shelter_behind(p) for p in present)
             if written is None and is_worth_trying and not has_stand_in:
                 should_fit = available >= (size or 0) * (1 - _MARGIN_SHARE / 5)
-                written = self._overwrite(save, target, own, should_fit)
+                written = self._ways.over_the_old(save, target, own, should_fit)
             if written is not None:
                 return written
             if size and available < size and has_inodes:
                 self._floors[save.key] = available + 1
         raise disk_full(save.path, size, room)
 
-    def _write_with_old_aside(
-        self, save: Save, target: str, own: list[str], retired: list[str]
-    ) -> list[str] | None:
-        folder, old = os.path.dirname(target), own + retired
-        can_unlink = os.access(folder, os.W_OK) and all(map(_has_one_name, old))
-        if not can_unlink or room_at(folder).inodes < STAGING_INODES:
-            raise CannotStage
-        if not (shelter := Shelter.with_copies(old, self._spill_dir)):
-            raise CannotStage
-        written = None
-        try:
-            try:
-                shelter.free_their_space()
-            except OSError as error:
-                raise CannotStage from error
-            written = _attempt(lambda: _write_staged(save, target))
-            for path in retired if written is not None else ():
-                Path(path).unlink(missing_ok=True)
-                shelter.forget(path)
-        finally:
-            self._close(shelter, saved=written is not None)
-        return written
-
-    def _write_by_own_path(self, save: Save, target: str) -> list[str] | None:
-        present = save.paths_beside(target)
-        if not all(map(files.is_real_file, present)):
-            return _attempt(lambda: _write_staged(save, target))  # Only a full disk leads here.
-        shelter = Shelter.by_renaming(present) if present else None
-        if present and not shelter:
-            raise CannotStage
-        return self._write_in_place(save, target, shelter)
-
-    def _overwrite(
-        self, save: Save, target: str, own: list[str], should_fit: bool
-    ) -> list[str] | None:
-        """Write just as the framework would. The last resort, since a kill tears the file."""
-        with _scratch_in_tmpdir():
-            shelter = Shelter.with_copies(own, self._spill_dir) if own else None
-            if shelter or not own:
-                return self._write_in_place(save, target, shelter)
-            held = _read_into_memory(own)
-            if not held and not should_fit:
-                return None
-            written = None
-            try:
-                written = self._write_in_place(save, target, None)
-            finally:
-                if written is None:
-                    self._write_back(own, held)
-            return written
-
-    def _write_in_place(self, save: Save, target: str, shelter: Shelter | None) -> list[str] | None:
-        before = save.paths_beside(target)
-        is_renamed_by_link = os.path.basename(save.path) != os.path.basename(target)
-        path = (
-            save.path if is_renamed_by_link and files.destination(save.path) == target else target
-        )
-
-        def write() -> list[str]:
-            if shelter:
-                shelter.expect_overwrite()
-            save.write(path)
-            return save.paths_beside(target)
-
-        written = None
-        try:
-            written = _attempt(write)
-        finally:
-            for partial in save.paths_beside(target) if written is None else ():
-                if partial not in before:
-                    _remove(partial)
-            if shelter:
-                self._close(shelter, saved=written is not None)
-        return written
-
-    def _write_back(self, own: list[str], held: dict[str, bytes]) -> None:
-        for path in own:
-            with suppress(KeyError, OSError):
-                Path(path).write_bytes(held[path])
-                continue
-            message = f"{path} is damaged: its overwrite failed, and no copy of it could be kept."
-            self._log.record("checkpoint_lost", message, path=path)
-
-    def _close(self, shelter: Shelter, saved: bool) -> None:
-        try:
-            shelter.close(saved=saved)
-        except OSError as error:
-            report_stranded(self._log, shelter, error)
-
-
-def _attempt(write: Callable[[], list[str]]) -> list[str] | None:
-    """The files written, or None if the disk was full."""
-    try:
-        return write()
-    except CannotStage:
-        raise
-    except Exception as error:
-        if not is_disk_full(error):
-            raise
-        # The frames hold the serialized checkpoint, and perhaps a deleted file's blocks.
-        traceback.clear_frames(error.__traceback__)
-        return None
-
 
 def _make_folder(folder: str) -> list[str]:
     os.makedirs(folder, exist_ok=True)
     return [folder]
-
-
-def _write_staged(save: Save, target: str) -> list[str]:
-    return write_beside(target, save.write, os.path.basename(save.path))
 
 
 def _write_untouched(save: Save) -> None:
@@ -287,37 +173,10 @@ def _write_untouched(save: Save) -> None:
         return []
 
     fits = room.at_most >= (save.size or 0) * (1 - _MARGIN_SHARE) and room.inodes >= 2
-    if not fits or _attempt(write) is None:
+    if not fits or attempt(write) is None:
         raise disk_full(save.path, save.size, room, remark)
 
 
 def _is_special(path: str) -> bool:
     """A folder, a device or a write-protected file, none of which a rename may replace."""
     return os.path.exists(path) and not (os.path.isfile(path) and os.access(path, os.W_OK))
-
-
-def _has_one_name(path: str) -> bool:
-    return os.stat(path).st_nlink <= 1
-
-
-def _read_into_memory(paths: list[str]) -> dict[str, bytes]:
-    if memory_can_spare(2 * sum(map(os.path.getsize, paths))):  # The save takes as much again.
-        with suppress(OSError, MemoryError):
-            return {path: Path(path).read_bytes() for path in paths}
-    return {}
-
-
-def _remove(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        os.unlink(path)
-
-
-@contextmanager
-def _scratch_in_tmpdir() -> Iterator[None]:
-    with ExitStack() as stack:
-        with suppress(OSError):
-            workspace = Workspace.create(tempfile.gettempdir())
-            stack.callback(workspace.remove)
-            stack.enter_context(temporary_files_in(workspace))
-        yield

@@ -36,8 +36,8 @@ def build(optimizer="sgd"):
     """A model whose weights take 1 MiB."""
     import keras
 
-    keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(512)])
+    layer = keras.layers.Dense(512, kernel_initializer=keras.initializers.GlorotUniform(seed=0))
+    model = keras.Sequential([keras.Input((512,)), layer])
     model.compile(optimizer, "mse")
     return model
 
@@ -199,6 +199,14 @@ def test_saves_from_the_users_own_callback(stack):
 
 
 @on_one_backend
+def test_shards_with_a_name_that_is_not_ascii(stack):
+    model = build()
+    save = at_epoch_end(lambda *_: model.save_weights("模型.weights.json", max_shard_size=0.000978))
+    _, biases = fit(model, save, epochs=1)
+    assert holds("模型.weights.json", biases[0])
+
+
+@on_one_backend
 def test_mistakes_get_keras_own_errors(stack):
     model = build()
 
@@ -235,13 +243,9 @@ def fill_the_disk_in_mid_write(disk):
     model.compile("sgd", "mse")
     layer = model.layers[20]
     save_layer = layer.save_own_variables
+    layer.save_own_variables = lambda store: (fill(Path(disk)), save_layer(store))
 
-    def arm():
-        layer.save_own_variables = lambda store: (fill(Path(disk)), save_layer(store))
-
-    guard, _ = fit(
-        model, checkpoint(f"{disk}/{{epoch}}.weights.h5"), epochs=2, before_saves={1: arm}
-    )
+    guard, _ = fit(model, checkpoint(f"{disk}/a.weights.h5"), epochs=1)
     assert len(of_kind(guard, "save_skipped")) == 1
 
 
@@ -252,7 +256,7 @@ def test_a_disk_that_fills_inside_hdf5_does_not_crash_the_process(stack):
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-2000:]
     assert "Exception ignored" not in ended.stderr
-    assert names(disk) == ["1.weights.h5"]
+    assert names(disk) == []
 
 
 @pytest.mark.parametrize("double", [False, True])

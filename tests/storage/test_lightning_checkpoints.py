@@ -201,14 +201,21 @@ def test_raise(stack, is_async):
     assert pl.Trainer.save_checkpoint is save
 
 
+@pytest.mark.parametrize(("policy", "error"), [("skip", ZeroDivisionError), ("raise", OSError)])
 @on_lightning
-def test_the_save_after_an_exception_is_guarded(stack):
+def test_the_save_after_an_exception_is_guarded(stack, policy, error):
     import pytorch_lightning as pl
 
     disk, _ = disk_and_tmpdir(1.5 * MIB)
     saver, save = checkpoint(disk, save_on_exception=True), pl.Trainer.save_checkpoint
-    with pytest.raises(ZeroDivisionError):
-        fit(build(), saver, epochs=3, before_saves={1: lambda _: 1 / 0})
+    with pytest.raises(error):
+        fit(
+            build(),
+            saver,
+            epochs=3,
+            before_saves={1: lambda _: 1 / 0},
+            guard={"on_disk_full": policy},
+        )
     assert names(disk) == ["0.ckpt"]
     assert pl.Trainer.save_checkpoint is save
 
