@@ -19,6 +19,7 @@ MIB = 1 << 20
 _NEW_USER_AND_MOUNT_NAMESPACES = 0x10000000 | 0x00020000
 _NEW_NETWORK_NAMESPACE, _SET_INTERFACE_FLAGS = 0x40000000, 0x8914
 _BIND = 4096
+_CANNOT_MOUNT = 77
 _libc = ctypes.CDLL(None, use_errno=True)
 _is_unshared = False
 
@@ -111,6 +112,8 @@ def start_fork(function):
         try:
             function()
             status = 0
+        except pytest.skip.Exception:
+            status = _CANNOT_MOUNT
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
@@ -120,6 +123,8 @@ def start_fork(function):
 
 def was_killed(pid):
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status == _CANNOT_MOUNT:
+        _cannot_mount("no user namespaces")
     assert status in (0, -signal.SIGKILL), status
     return status != 0
 

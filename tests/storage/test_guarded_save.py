@@ -220,8 +220,11 @@ def test_an_old_file_whose_room_is_taken_stays_within_reach(stack):
 
 
 @pytest.mark.parametrize("way", ["beside", "aside", "in place"])
-@in_a_child
-def test_a_kill_before_any_operation_leaves_a_matching_set(stack, way):
+def test_a_kill_before_any_operation_leaves_a_matching_set(way):
+    in_a_fork(lambda: kill_before_each_operation(way))  # With no framework, forks are quick.
+
+
+def kill_before_each_operation(way):
     disk, tmpdir = disk_and_tmpdir(
         (8 if way == "beside" else 2.5) * MIB, inodes=3 if way == "in place" else 100
     )

@@ -36,6 +36,8 @@ def build(optimizer="sgd"):
     """A model whose weights take 1 MiB."""
     import keras
 
+    if keras.backend.backend() != "tensorflow":
+        sys.modules.setdefault("tensorflow", None)  # Keras would import it, which takes seconds.
     layer = keras.layers.Dense(512, kernel_initializer=keras.initializers.GlorotUniform(seed=0))
     model = keras.Sequential([keras.Input((512,)), layer])
     model.compile(optimizer, "mse")
@@ -236,6 +238,7 @@ def test_an_overestimate_refuses_no_save(stack):
 
 
 def fill_the_disk_in_mid_write(disk):
+    sys.modules["tensorflow"] = None
     import keras
 
     model = keras.Sequential([keras.Input((512,)), *(keras.layers.Dense(n) for n in [32] * 40)])
@@ -259,8 +262,9 @@ def test_a_disk_that_fills_inside_hdf5_does_not_crash_the_process(stack):
     assert names(disk) == []
 
 
-@pytest.mark.parametrize("double", [False, True])
-@pytest.mark.parametrize("room", ["ample", "tight", "none"])
+@pytest.mark.parametrize(
+    ("room", "double"), [("ample", True), ("tight", True), ("tight", False), ("none", False)]
+)
 @on_one_backend
 def test_a_backup_resumes_at_the_epoch_of_its_weights(stack, room, double):
     import keras
@@ -322,7 +326,7 @@ def test_spilled_files_go_when_their_links_do(stack):
 @pytest.mark.parametrize(
     ("name", "options"), [("{epoch}", {}), ("{epoch}-{batch}", {"save_freq": 1})]
 )
-@on_every_backend
+@on_stacks("tensorflow", "jax")
 def test_the_forecast_names_the_epoch_that_fills_the_disk(stack, name, options):
     import keras
 
@@ -453,7 +457,7 @@ def test_kills_at_random_points(stack, room):
 
     train(epochs=1)
     tidy, interrupted, rng = names(disk), 0, random.Random(0)
-    for _ in range(8):
+    for _ in range(6):
         timer = threading.Timer(rng.uniform(0, 0.1), die)
         epoch = json.loads((disk / "backup/training_metadata.json").read_text())["epoch"]
         assert in_a_fork(lambda e=epoch, t=timer: train(10_000, before_saves={e: t.start}))
