@@ -50,6 +50,7 @@ class Spill:
 
     def free_unlinked(self) -> None:
         """Free the files whose links have been deleted, as opposed to moved close by."""
+        self._links = {link: file for link, file in self._links.items() if os.path.exists(file)}
         gone = {link: file for link, file in self._links.items() if spilled_file(link) != file}
         for parent in {os.path.dirname(os.path.dirname(link)) for link in gone}:
             patterns = (os.path.join(glob.escape(parent), *["*"] * depth) for depth in (1, 2, 3))

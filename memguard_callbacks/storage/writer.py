@@ -11,18 +11,9 @@ from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.storage import files
 from memguard_callbacks.storage.recovery import Recovery
 from memguard_callbacks.storage.save import Save, Saved, is_remote
-from memguard_callbacks.storage.space import (
-    DiskFull,
-    Room,
-    bytes_on_disk,
-    disk_full,
-    room_at,
-)
+from memguard_callbacks.storage.space import DiskFull, Room, bytes_on_disk, disk_full, room_at
 from memguard_callbacks.storage.spill import Spill, free
-from memguard_callbacks.storage.staging import (
-    STAGING_INODES,
-    CannotStage,
-)
+from memguard_callbacks.storage.staging import STAGING_INODES, CannotStage
 from memguard_callbacks.storage.ways import Ways, attempt, has_one_name
 
 # Within this of a save's size, the few blocks of a workspace may be what doesn't fit.

@@ -206,6 +206,8 @@ def test_raise(stack, is_async):
 def test_the_save_after_an_exception_is_guarded(stack, policy, error):
     import pytorch_lightning as pl
 
+    if not hasattr(checkpoint("run"), "save_on_exception"):
+        pytest.skip("this Lightning has no save_on_exception")
     disk, _ = disk_and_tmpdir(1.5 * MIB)
     saver, save = checkpoint(disk, save_on_exception=True), pl.Trainer.save_checkpoint
     with pytest.raises(error):
