@@ -1,6 +1,6 @@
 """The time of a large save during `fit`, with and without the disk guard.
 
-python benchmarks/checkpoint_saves.py keras|lightning [--megabytes 500] [--folder DIR]
+python benchmarks/checkpoint_saves.py model.keras|model.weights.h5|model.ckpt [--rounds 3]
 """
 
 import argparse
@@ -37,13 +37,13 @@ def keras_runner(layers):
     x = np.zeros((1, WIDTH), "float32")
 
     def run(name, guard, measure):
-        save = model.save_weights if name.endswith(".weights.h5") else model.save
+        method = "save_weights" if name.endswith(".weights.h5") else "save"
         hook = keras.callbacks.LambdaCallback(
-            on_train_end=lambda logs: measure(lambda path: getattr(model, save.__name__)(path))
+            on_train_end=lambda logs: measure(getattr(model, method))
         )
         model.fit(x, x, verbose=0, callbacks=[hook, guard])
 
-    return run, ("model.keras", "model.weights.h5")
+    return run
 
 
 def lightning_runner(layers):
@@ -67,9 +67,9 @@ def lightning_runner(layers):
     def run(name, guard, measure):
         hook = pl.callbacks.LambdaCallback(on_train_end=lambda t, _: measure(t.save_checkpoint))
         trainer = pl.Trainer(max_epochs=1, callbacks=[hook, guard], barebones=True)
-        trainer.fit(module, [torch.zeros(1, WIDTH)])
+        trainer.fit(module, torch.utils.data.DataLoader(torch.zeros(1, WIDTH)))
 
-    return run, ("model.ckpt",)
+    return run
 
 
 def compare(run, path, overwrite, rounds):
@@ -84,21 +84,21 @@ def compare(run, path, overwrite, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("framework", choices=["keras", "lightning"])
+    parser.add_argument("name", choices=["model.keras", "model.weights.h5", "model.ckpt"])
     parser.add_argument("--megabytes", type=int, default=500)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder")
     options = parser.parse_args()
     layers = max(options.megabytes * 10**6 // (4 * WIDTH * WIDTH), 1)
-    run, names = (keras_runner if options.framework == "keras" else lightning_runner)(layers)
+    name = options.name
+    run = (lightning_runner if name.endswith(".ckpt") else keras_runner)(layers)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        for name in names:
-            for overwrite in (False, True):
-                plain, guarded = compare(run, os.path.join(folder, name), overwrite, options.rounds)
-                print(
-                    f"{name:17} {'overwrite' if overwrite else 'new file ':9}"
-                    f"  unguarded {plain:.3f} s  guarded {guarded:.3f} s  {guarded / plain:.2f}x"
-                )
+        for overwrite in (False, True):
+            plain, guarded = compare(run, os.path.join(folder, name), overwrite, options.rounds)
+            print(
+                f"{name} {'overwrite' if overwrite else 'new file':9}"
+                f"  unguarded {plain:.3f} s  guarded {guarded:.3f} s  {guarded / plain:.2f}x"
+            )
 
 
 if __name__ == "__main__":
