@@ -66,7 +66,7 @@ def distilgpt2() -> dict[str, tuple[Train, int]]:
     with contextlib.redirect_stdout(io.StringIO()):
         import this
     lines = codecs.decode(this.s, "rot13").splitlines()[2:]
-    texts = [" ".join(lines[row % 19 : row % 19 + row % 7 + 1]) for row in range(32 * STEPS)]
+    texts = [" ".join(lines[row % 19 : row % 19 + row % 5 + 1]) for row in range(24 * STEPS)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
     batches = [tokenizer(texts[i::STEPS], padding=True, return_tensors="pt") for i in range(STEPS)]
 
@@ -78,16 +78,16 @@ def distilgpt2() -> dict[str, tuple[Train, int]]:
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         return net(**batch, labels=labels).loss
 
-    return {"padded text": (in_lightning(build, loss, batches), 2200)}
+    return {"padded text": (in_lightning(build, loss, batches), 1700)}
 
 
 def resnet18() -> dict[str, tuple[Train, int]]:
     import timm
     import torch
 
-    x, y = digit_images(64 * STEPS, 224)
+    x, y = digit_images(32 * STEPS, 224)
     images = torch.tensor(x).permute(0, 3, 1, 2).contiguous()
-    batches = list(zip(images.split(64), torch.tensor(y).split(64), strict=True))
+    batches = list(zip(images.split(32), torch.tensor(y).split(32), strict=True))
 
     def variant(trains_statistics: bool) -> Train:
         return in_lightning(
@@ -98,13 +98,13 @@ def resnet18() -> dict[str, tuple[Train, int]]:
             batches,
         )
 
-    return {"BatchNorm frozen": (variant(False), 800), "BatchNorm training": (variant(True), 800)}
+    return {"BatchNorm frozen": (variant(False), 650), "BatchNorm training": (variant(True), 650)}
 
 
 def mobilenet() -> dict[str, tuple[Train, int]]:
     import keras
 
-    x, y = digit_images(64 * STEPS, 160)
+    x, y = digit_images(32 * STEPS, 160)
 
     def variant(trains_statistics: bool) -> Train:
         def train(callbacks: list) -> list[np.ndarray]:
@@ -120,7 +120,7 @@ def mobilenet() -> dict[str, tuple[Train, int]]:
                 norm.momentum, norm.trainable = 0.99, trains_statistics
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             model.compile(keras.optimizers.SGD(1e-4), loss)
-            model.fit(x, y, 64, verbose=0, shuffle=False, callbacks=callbacks)
+            model.fit(x, y, 32, verbose=0, shuffle=False, callbacks=callbacks)
             return [variable.numpy() for variable in model.trainable_weights]
 
         return train
