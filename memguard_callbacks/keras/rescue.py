@@ -1,9 +1,57 @@
-"""Saves and stops a Keras fit before the memory limit."""
+"""Keras's side of the leak watch: how long a fit is meant to be, and how to save and stop it."""
 
+import math
+import sys
 from typing import Any
 
+from memguard_callbacks.events import contained, tell
+from memguard_callbacks.journal.leaks import Plan
+from memguard_callbacks.journal.monitor import monitors
+from memguard_callbacks.journal.rescue import Rescue
 from memguard_callbacks.run import Run
 
 
 def attach(run: Run, model: Any) -> None:
-    pass
+    monitor = monitors.get(run)
+    if run.task != "fit" or monitor is None:
+        return
+    with contained("reading the fit's length"):
+        plan = _plan(model)
+        monitor.leaks.plan = lambda: plan
+    if run.settings.rescue_path is None:
+        return
+    if _has_other_processes(run.backend, model):
+        tell("rescue_path is ignored: stopping one process of a Keras fit would hang the others.")
+        return
+    rescue = Rescue(run, monitor, run.settings.rescue_path, (".keras", ".weights.h5"))
+
+    def write(path: str) -> None:
+        # On JAX the state is outside the model in the middle of an epoch.
+        if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
+            sync()
+        (model.save if path.endswith(".keras") else model.save_weights)(path)
+
+    def before_step() -> None:
+        if rescue.is_needed():
+            rescue.save(write)
+        if rescue.done:
+            model.stop_training = True
+
+    run.on_step.append(before_step)
+
+
+def _plan(model: Any) -> Plan:
+    params = model.history.params
+    steps = math.ceil(params["steps"] / model.steps_per_execution) if params["steps"] else math.inf
+    return Plan(steps, params["epochs"])
+
+
+def _has_other_processes(backend: str, model: Any) -> bool:
+    if backend == "jax":
+        return sys.modules["jax"].process_count() > 1
+    if backend == "torch":
+        distributed = sys.modules["torch"].distributed
+        is_on = distributed.is_available() and distributed.is_initialized()
+        return is_on and distributed.get_world_size() > 1
+    strategy = getattr(model, "distribute_strategy", None)
+    return isinstance(strategy, sys.modules["tensorflow"].distribute.MultiWorkerMirroredStrategy)

@@ -1,0 +1,5 @@
+import sys
+
+from memguard_callbacks.cli import main
+
+sys.exit(main())

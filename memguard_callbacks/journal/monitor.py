@@ -1,0 +1,181 @@
+"""Follows one run: samples it, keeps its history, writes its journal and watches for leaks."""
+
+import json
+import math
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime, timezone
+from typing import Any
+
+from memguard_callbacks.diagnosis import explain
+from memguard_callbacks.events import Event, contained
+from memguard_callbacks.journal.history import FORMAT, VERSION, History
+from memguard_callbacks.journal.leaks import LeakWatch
+from memguard_callbacks.journal.readings import Readings, Record
+from memguard_callbacks.journal.writing import JournalFile
+from memguard_callbacks.probes.identity import kernel_memory_kills, process_table, start_time
+from memguard_callbacks.reasons import MARK, add_reason
+from memguard_callbacks.run import Run
+
+_TICK_SECONDS = 0.25
+_DENSE_STEPS = 1000
+_LONGEST_TEXT = 1000
+
+monitors: dict[Run, "Monitor"] = {}
+"""Those of the runs under way."""
+
+
+class Monitor:
+    def __init__(self, run: Run, on_fault: Callable[[OSError], None]) -> None:
+        self.history = History(_start_record(run))
+        self.readings = Readings(run.backend, run.settings.host_limit)
+        self.leaks = LeakWatch(run)
+        self._run = run
+        self._on_fault = on_fault
+        self._file: JournalFile | None = None
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._began = self._sampled_at = time.monotonic()
+        self._time_due = self._step_due = 0.0
+
+    def open_file(self, folder: str) -> None:
+        start = self.history.start
+        moment = datetime.fromtimestamp(start["time"], timezone.utc).strftime("%Y%m%dT%H%M%S.%fZ")
+        path = os.path.join(folder, f"{moment}-{start['pid']}-{start['task']}.jsonl")
+        try:
+            self._file = JournalFile(path, start)
+            self.history.path = path
+        except OSError as error:
+            self._on_fault(error)
+
+    def start(self) -> None:
+        run = self._run
+        monitors[run] = self
+        run.cleanup.callback(self._close)
+        run.on_step.append(self._before_step)
+        self._before_step()
+        threading.Thread(target=self._watch, name="memguard-journal", daemon=True).start()
+
+    def add_event(self, event: Event) -> None:
+        self._add({**event_record(event), "step": self._run.step, "epoch": self._run.epoch})
+
+    def _spacing(self) -> float:
+        """Close at first, so that a short run has a trend too."""
+        age = time.monotonic() - self._began
+        return min(max(age / 100, 0.2), self._run.settings.sample_seconds)
+
+    def _before_step(self) -> None:
+        run = self._run
+        if run.step >= self._step_due or time.monotonic() >= self._time_due:
+            self._time_due = time.monotonic() + self._spacing()
+            is_dense = run.task == "fit" and run.step < _DENSE_STEPS
+            self._step_due = int(run.step * 1.05) + 1 if is_dense else math.inf
+            self._sample()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(_TICK_SECONDS, self._run.settings.sample_seconds)):
+            with contained("sampling within a step"):
+                self.readings.refresh_workers()
+                if time.monotonic() - self._sampled_at >= 1.2 * self._spacing() or self._jumped():
+                    self._sample(in_step=True)
+
+    def _jumped(self) -> bool:
+        """The last sample before a kill must show how close the limit was."""
+        last, room = self.history.samples[-1], self.readings.host()["host_available"]
+        fall = last["host_available"] - room
+        return fall > max(last["host_available"] / 10, last["host_limit"] / 100)
+
+    def _sample(self, **marks: Any) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            self._sampled_at = time.monotonic()
+            self._add({"type": "sample", **self._position(), **marks, **self.readings.everything()})
+            samples = list(self.history.samples)
+        # Outside the lock: a warning takes those of logging and of the progress bar.
+        self.leaks.check(samples)
+
+    def _position(self) -> Record:
+        run = self._run
+        splits = {"split_steps": dict(run.split_steps)} if run.split_steps else {}
+        return {"time": round(time.time(), 4), "epoch": run.epoch, "step": run.step, **splits}
+
+    def _add(self, record: Record) -> None:
+        with self._lock:
+            self.history.add(record)
+            thinned = self.history.thin()
+            try:
+                if self._file and thinned:
+                    self._file.replace(self.history.records())
+                elif self._file:
+                    self._file.append(record)
+            except OSError as error:
+                self._on_fault(error)
+
+    def _close(self) -> None:
+        run = self._run
+        end: Record = {"type": "end", "status": run.status}
+        if run.error is not None:
+            with contained("explaining the error"):
+                end["error"] = _explained(run.error)
+        with contained("taking the last sample"):
+            self._sample()
+        with self._lock, contained("closing the journal"):
+            self._closed.set()
+            del monitors[run]
+            self.history.add({**end, **self._position()})
+            file, self._file = self._file, None
+            if file and self.history.end:
+                file.close(self.history.end)
+
+
+def event_record(event: Event) -> Record:
+    details = json.dumps(event.details, default=str)
+    return {
+        "type": "event",
+        "time": event.time,
+        "kind": event.kind,
+        "message": event.message[:_LONGEST_TEXT],
+        "details": json.loads(details) if len(details) <= _LONGEST_TEXT else {},
+    }
+
+
+def _start_record(run: Run) -> Record:
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+    return {
+        "type": "start",
+        "format": FORMAT,
+        "version": VERSION,
+        "time": time.time(),
+        "framework": run.framework,
+        "backend": run.backend,
+        "task": run.task,
+        "fold": run.fold,
+        "rank": int(rank) if rank.isdecimal() else None,
+        "host": platform.node(),
+        "pid": os.getpid(),
+        "process_start": start_time(os.getpid()),
+        "process_table": process_table(),
+        "kernel_memory_kills": kernel_memory_kills(),
+        "sample_seconds": run.settings.sample_seconds,
+    }
+
+
+def _explained(error: BaseException) -> Record:
+    """The error for the journal. One that is about a resource also gets its explanation."""
+    found = explain(error)
+    shown = "\n".join((str(error), *getattr(error, "__notes__", ())))
+    # It has it already if it escaped from a run within this one.
+    if found.resource and isinstance(error, Exception) and found.summary not in shown:
+        add_reason(error, str(found))
+    record: Record = {
+        "type": type(error).__name__,
+        "message": str(error).partition(MARK)[0].strip()[:_LONGEST_TEXT],
+        "resource": found.resource,
+    }
+    if found.resource:
+        record.update(summary=found.summary, remedies=list(found.remedies))
+    return record

@@ -1,0 +1,133 @@
+"""The report on a guard's runs, or on a folder of journals."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from memguard_callbacks.journal.history import History
+from memguard_callbacks.journal.loading import load_folder
+from memguard_callbacks.journal.page import fragment, page
+from memguard_callbacks.journal.readings import Record
+from memguard_callbacks.journal.summary import RunSummary
+from memguard_callbacks.journal.wording import position, printable
+from memguard_callbacks.sizes import MIB, format_size
+
+_ROUTINE_RUNS_SHOWN = 5
+_EVENTS_SHOWN = 12
+
+
+class Report:
+    """Prints as text, shows as HTML in a notebook, and can be saved.
+
+    Attributes:
+        runs: A summary of each run, oldest first.
+        notes: What was left out, and why.
+        later_events: Those since the last run.
+    """
+
+    def __init__(
+        self,
+        histories: Sequence[History],
+        notes: Sequence[str] = (),
+        later_events: Sequence[Record] = (),
+    ) -> None:
+        self.runs = [RunSummary(history) for history in histories]
+        self.notes = list(notes) if histories else ["No runs to report.", *notes]
+        self.later_events = list(later_events)
+
+    @classmethod
+    def of_folder(cls, folder: str | os.PathLike[str]) -> "Report":
+        histories, notes = load_folder(folder)
+        if not histories and not notes:
+            notes = [f"{os.fspath(folder)} has no journals (*.jsonl). Is it the guard's log_dir?"]
+        return cls(histories, notes)
+
+    @property
+    def processes(self) -> list[list[RunSummary]]:
+        """The runs, grouped by the process that ran them."""
+        groups: dict[str, list[RunSummary]] = {}
+        for run in self.runs:
+            identity = [run.history.start.get(key) for key in ("host", "pid", "process_start")]
+            groups.setdefault(repr(identity), []).append(run)
+        return list(groups.values())
+
+    @property
+    def advice(self) -> list[str]:
+        """What to change, beginning with the latest run."""
+        advice = [line for run in reversed(self.runs) for line in run.advice]
+        advice += filter(None, map(_growth_between_fits, self.processes))
+        return list(dict.fromkeys(advice))
+
+    def shown(self) -> tuple[list[RunSummary], list[str]]:
+        """The runs worth a paragraph each, and the notes that go under them."""
+        routine = [r for r in self.runs if r.history.start["task"] != "fit" and r.is_uneventful]
+        hidden = set(routine[:-_ROUTINE_RUNS_SHOWN])
+        notes = [f"Since then: {event['message']}" for event in self.later_events] + self.notes
+        if hidden:
+            notes.append(f"{len(hidden):,} uneventful evaluations and predictions are not listed.")
+        return [run for run in self.runs if run not in hidden], notes
+
+    def to_dict(self) -> dict[str, Any]:
+        runs = [run.to_dict() for run in self.runs]
+        rest = {"advice": self.advice, "notes": self.notes, "later_events": self.later_events}
+        return {"runs": runs, **rest}
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        return page(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write HTML, JSON or text, as the name ends in .html, .json or .txt."""
+        file = Path(path).expanduser()
+        if file.suffix.lower() in (".html", ".htm"):
+            content = self.to_html()
+        elif file.suffix.lower() == ".json":
+            content = json.dumps(self.to_dict(), indent=2)
+        elif file.suffix.lower() == ".txt":
+            content = str(self)
+        else:
+            raise ValueError(f"The name must end in .html, .json or .txt. Received: {str(path)!r}")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(content + "\n", encoding="utf-8")
+        return file
+
+    def _repr_html_(self) -> str:
+        return fragment(self)
+
+    def __repr__(self) -> str:
+        runs, notes = self.shown()
+        paragraphs = [list(_run_lines(run)) for run in runs]
+        if advice := self.advice:
+            paragraphs.append(["What to change", *(f"  - {line}" for line in advice)])
+        paragraphs += [notes] if notes else []
+        return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs)
+
+
+def _run_lines(run: RunSummary) -> Iterator[str]:
+    yield f"{run.started}  {run.title}: {run.status}"
+    yield from (f"  {sentence}" for sentence in run.story)
+    rows = [*((peak.gauge.label, f"peak {peak}") for peak in run.peaks), *run.counts]
+    width = max((len(label) for label, _ in rows), default=0)
+    yield from (f"  {label:{width}}  {value}" for label, value in rows)
+    events = run.history.events[:_EVENTS_SHOWN]
+    for event in events:
+        where = f" at {position(event, run.history.start['task'])}" if event.get("step") else ""
+        yield f"  [{event['kind']}{where}] {event['message']}"
+    if more := run.history.event_counts.total() - len(events):
+        yield f"  ... and {more:,} more events"
+
+
+def _growth_between_fits(runs: list[RunSummary]) -> str | None:
+    fits = [run.history for run in runs if run.history.start["task"] == "fit"]
+    # The first fit loads libraries and fills caches, so the second always starts higher.
+    starts = [fit.samples[0].get("host_used", 0) for fit in fits[1:] if fit.samples]
+    rises = [after - before for before, after in itertools.pairwise(starts)]
+    if len(rises) < 2 or min(rises) < 16 * MIB:
+        return None
+    has_folds = any(fit.start.get("fold") for fit in fits)
+    remedy = "drop what you keep of earlier folds" if has_folds else "loop with guard.folds(...)"
+    mean = format_size(sum(rises) / len(rises))
+    return f"Each fit began with about {mean} more host memory in use than the last: {remedy}."

@@ -1,0 +1,111 @@
+"""Whether a resource is growing steadily, as against warming up, levelling off or sawing.
+
+A stretch of the run is cut into blocks, and only each block's floor, its lowest sample, counts.
+Growth is steady if every floor is clearly above the one before, the last rise is not much smaller
+than the others, and the run has never been this high.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from memguard_callbacks.journal.gauges import Gauge
+from memguard_callbacks.journal.readings import Record
+
+_BLOCKS = 5
+# The shorter stretches find a leak that began late.
+_STRETCHES = (0.75, 0.4, 0.15, 0.04)
+_WARM_UP_STEPS = 2
+_LEAST_RISE = 0.35  # of the mean rise
+_LEAST_LAST_RISE = 0.75
+
+
+@dataclass(frozen=True)
+class Growth:
+    gauge: Gauge
+    first: Record
+    last: Record
+    """The first and last floors."""
+    share_of_run: float
+
+    @property
+    def amount(self) -> int:
+        return self._change(f"{self.gauge.name}_used")
+
+    @property
+    def per_second(self) -> float:
+        return self.amount / max(self._change("time"), 1e-6)
+
+    @property
+    def per_step(self) -> float | None:
+        """None for growth within one step."""
+        return self.amount / steps if (steps := self._change("step")) > 0 else None
+
+    @property
+    def in_workers(self) -> bool:
+        return self._change(f"{self.gauge.name}_workers") > self.amount / 2
+
+    def _change(self, key: str) -> int:
+        return self.last.get(key, 0) - self.first.get(key, 0)
+
+
+def steady_growth(samples: list[Record], gauge: Gauge) -> Growth | None:
+    """The longest stretch of steady growth that lasts until the last sample."""
+    key = f"{gauge.name}_used"
+    samples = [sample for sample in samples if key in sample]
+    if not samples:
+        return None
+    least = gauge.least_growth(samples[-1])
+    if samples[-1][key] - min(sample[key] for sample in samples) < least:
+        return None
+    for earlier, blocks, share in _stretches(samples):
+        floors = [min(block, key=lambda sample: sample[key]) for block in blocks if block]
+        if len(floors) == len(blocks) and _rises_steadily([f[key] for f in floors], least):
+            highest_before = max(s[key] for s in itertools.chain(earlier, *blocks[:-1]))
+            if max(sample[key] for sample in blocks[-1]) > highest_before:
+                return Growth(gauge, floors[0], floors[-1], share)
+    return None
+
+
+Stretch = tuple[list[Record], list[list[Record]], float]
+
+
+def _stretches(samples: list[Record]) -> Iterator[Stretch]:
+    """What came before, the blocks, and the share of the run that they cover."""
+    # Within a step, activations come and go. Between steps, like is compared with like.
+    between = [s for s in samples if not s.get("in_step") and s["step"] >= _WARM_UP_STEPS]
+    if between:
+        steps = between[-1]["step"]
+        yield from _cut(between, "step", steps, _STRETCHES[:1])
+        # Growth that comes once an epoch, in a run of few epochs.
+        epochs = [list(group) for _, group in itertools.groupby(between, lambda s: s["epoch"])]
+        if 4 <= len(epochs) <= 12:
+            yield [], epochs[len(epochs) > 4 :], _STRETCHES[0]
+        yield from _cut(between, "step", steps, _STRETCHES[1:])
+    last_step = [s for s in samples if s["step"] == samples[-1]["step"] and s.get("in_step")]
+    if last_step:
+        seconds = last_step[-1]["time"] - last_step[0]["time"]
+        before = [s for s in samples if s["time"] < last_step[0]["time"]]
+        for earlier, blocks, _ in _cut(last_step, "time", seconds, (1.0, 0.4, 0.15)):
+            yield before + earlier, blocks, 0.0
+
+
+def _cut(
+    samples: list[Record], axis: str, length: float, shares: tuple[float, ...]
+) -> Iterator[Stretch]:
+    places = [sample[axis] for sample in samples]
+    for share in shares:
+        starts = [places[-1] - length * share * (1 - n / _BLOCKS) for n in range(_BLOCKS)]
+        edges = [*(bisect.bisect_left(places, start) for start in starts), len(samples)]
+        yield samples[: edges[0]], [samples[a:b] for a, b in itertools.pairwise(edges)], share
+
+
+def _rises_steadily(floors: list[int], least: float) -> bool:
+    rises = [after - before for before, after in itertools.pairwise(floors)]
+    mean = sum(rises) / len(rises)
+    return (
+        sum(rises) >= least
+        and min(rises) >= _LEAST_RISE * mean
+        and rises[-1] >= _LEAST_LAST_RISE * mean
+    )

@@ -1,0 +1,41 @@
+"""Who a process is, in a form from which another can later tell whether it still lives."""
+
+import functools
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+@functools.cache
+def process_table() -> str:
+    """Equal for two processes only if a process id means the same to both."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return platform.node()
+
+
+def start_time(pid: int) -> float | None:
+    """Tells a process from a later one with its id. None if it is gone."""
+    try:
+        # Ticks since boot, which a change of the clock doesn't move.
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if state in (b"Z", b"X") else int(fields[18])
+    except (OSError, ValueError):
+        pass
+    with suppress(psutil.Error, ValueError, OverflowError):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return process.create_time()
+    return None
+
+
+def kernel_memory_kills() -> int | None:
+    """How many processes the kernel has killed for memory since boot, in any cgroup."""
+    with suppress(OSError, ValueError, IndexError):
+        return int(Path("/proc/vmstat").read_bytes().partition(b"\noom_kill ")[2].split(None, 1)[0])
+    return None
