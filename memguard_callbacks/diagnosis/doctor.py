@@ -72,7 +72,7 @@ class Checkup:
             yield "Open files", f"at most {limit:,}"
         yield "Versions", ", ".join(map(" ".join, figures["versions"].items()))
         for number, line in enumerate(str(self._tpu).splitlines()):
-            yield "" if number else "TPU", line
+            yield "" if number else "TPU", line.removeprefix("TPU: ")
         yield from (("Warning", warning) for warning in figures["warnings"])
 
     def _warnings(self) -> Iterator[str]:

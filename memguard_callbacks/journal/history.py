@@ -91,7 +91,7 @@ def extremes(samples: list[Record], periods: int, key: str = "host_used") -> Ite
 def _first_and_last_of_each_kind(events: list[Record]) -> list[Record]:
     kinds = {event["kind"] for event in events}
     each = max(MOST_EVENTS // 4 // len(kinds), 1)
-    kept = set()
+    kept: set[int] = set()
     for kind in kinds:
         places = [place for place, event in enumerate(events) if event["kind"] == kind]
         kept.update(places[:each], places[-each:])

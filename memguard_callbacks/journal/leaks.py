@@ -88,8 +88,8 @@ class LeakWatch:
 def deserves_warning(
     growth: Growth, now: Record, epochs_done: int, epoch_steps: float, steps: float
 ) -> bool:
-    room = growth.gauge.room(now)
-    room = math.inf if room is None else room
+    known_room = growth.gauge.room(now)
+    room = math.inf if known_room is None else known_room
     taken = growth.amount / (growth.amount + room)  # of the room there was when it began
     if not growth.per_step:
         return taken >= 0.5

@@ -37,7 +37,8 @@ class Rescue:
                 self._settled_room = self._room = room
             self._falls.append(self._room - room)
             self._room = room
-            reserve = min(max(host["host_limit"] / 20, 64 * MIB), 2 * GIB)
+            limit = host["host_limit"]
+            reserve = min(max(limit / 20, 256 * MIB), limit / 5, 2 * GIB)  # Saving takes memory.
             recent = [s.get("host_used", 0) for s in self._monitor.history.samples[-20:]]
             activations = max(0, max(recent, default=0) - host["host_used"])
             # The second largest fall, since a single jump says nothing of the next step.

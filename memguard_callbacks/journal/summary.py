@@ -56,9 +56,9 @@ class RunSummary:
         self.growths = [g for gauge in watched if (g := steady_growth(lasting, gauge))]
         self.host_growth = next((g for g in self.growths if g.gauge == HOST), None)
         self.memory_growing = any(g.gauge.kind in ("host", "device") for g in self.growths)
-        self.kill_cause, self._kill_reasoning = (
-            kill_cause(history, self.host_growth) if self.status == "killed" else (None, "")
-        )
+        self.kill_cause: str | None = None
+        if self.status == "killed":
+            self.kill_cause, self._kill_reasoning = kill_cause(history, self.host_growth)
 
     @property
     def started(self) -> str:
@@ -127,7 +127,8 @@ class RunSummary:
         near = [p.gauge.kind for p in self.peaks if p.share >= _NEAR and p.gauge.kind != "gpu"]
         if self.kill_cause == "memory_limit":
             near.insert(0, "host")
-        advice += [_NEAR_LIMIT_ADVICE[kind] for kind in near]
+        leaking = {growth.gauge.kind for growth in self.growths}
+        advice += [_NEAR_LIMIT_ADVICE[kind] for kind in near if kind not in leaking]
         if self.kill_cause == "memory_limit" and self.host_growth:
             advice.append(_RESCUE_ADVICE)
         pieces = [

@@ -1,8 +1,8 @@
 """Whether a resource is growing steadily, as against warming up, levelling off or sawing.
 
 A stretch of the run is cut into blocks, and only each block's floor, its lowest sample, counts.
-Growth is steady if every floor is clearly above the one before, the last rise is not much smaller
-than the others, and the run has never been this high.
+Growth is steady if every floor is clearly above the one before, the last rises are not much
+smaller than the others, and the peaks are rising too.
 """
 
 import bisect
@@ -18,7 +18,8 @@ _BLOCKS = 5
 _STRETCHES = (0.75, 0.4, 0.15, 0.04)
 _WARM_UP_STEPS = 2
 _LEAST_RISE = 0.35  # of the mean rise
-_LEAST_LAST_RISE = 0.75
+_LEAST_LAST_RISE = 0.7
+_LEAST_LAST_TWO_RISES = 1.7
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,22 @@ def steady_growth(samples: list[Record], gauge: Gauge) -> Growth | None:
     if samples[-1][key] - min(sample[key] for sample in samples) < least:
         return None
     for earlier, blocks, share in _stretches(samples):
-        floors = [min(block, key=lambda sample: sample[key]) for block in blocks if block]
-        if len(floors) == len(blocks) and _rises_steadily([f[key] for f in floors], least):
-            highest_before = max(s[key] for s in itertools.chain(earlier, *blocks[:-1]))
-            if max(sample[key] for sample in blocks[-1]) > highest_before:
-                return Growth(gauge, floors[0], floors[-1], share)
+        if not all(blocks):
+            continue
+        values = [[sample[key] for sample in block] for block in blocks]
+        floors, top = [min(block) for block in values], max(values[-1])
+        if not _rises_steadily(floors, least) or top <= max(map(max, values[:-1])):
+            continue
+        # A short stretch may be one tooth of a saw, which only climbs to where others have been.
+        amount = floors[-1] - floors[0]
+        if share < 0.5 and any(sample[key] > top - amount / 2 for sample in earlier):
+            continue
+        # Where a block is level, its floor stands at its beginning.
+        first, last = (
+            next(sample for sample in blocks[end] if sample[key] <= floors[end] + amount / 50)
+            for end in (0, -1)
+        )
+        return Growth(gauge, first, last, share)
     return None
 
 
@@ -108,4 +120,5 @@ def _rises_steadily(floors: list[int], least: float) -> bool:
         sum(rises) >= least
         and min(rises) >= _LEAST_RISE * mean
         and rises[-1] >= _LEAST_LAST_RISE * mean
+        and sum(rises[-2:]) >= _LEAST_LAST_TWO_RISES * mean
     )

@@ -34,20 +34,23 @@ def workers_memory() -> int:
         return 0
     workers = psutil.Process().children(recursive=True)
     try:
-        # Proportional shares add up to each page once, however many processes map it.
         own = _kilobytes("/proc/self/smaps_rollup", b"Pss_")
-        whole = own[b"Pss_Anon"] + own[b"Pss_Shmem"] + sum(map(_share, workers))
-        return max(whole - own_memory().held, 0)
+        own_share = own[b"Pss_Anon"] + own[b"Pss_Shmem"]
     except (FileNotFoundError, KeyError):  # Not Linux, or older than 5.3.
         return sum(map(_unshared, workers))
+    shares, privates = zip((0, 0), *map(_share_and_private, workers), strict=True)
+    # Proportional shares add up to each page once. They fall short where this process was itself
+    # forked and shares pages with its own parent; the workers' private pages are then the floor.
+    return max(own_share + sum(shares) - own_memory().held, sum(privates))
 
 
-def _share(worker: psutil.Process) -> int:
+def _share_and_private(worker: psutil.Process) -> tuple[int, int]:
     try:
-        shares = _kilobytes(f"/proc/{worker.pid}/smaps_rollup", b"Pss_")
+        sizes = _kilobytes(f"/proc/{worker.pid}/smaps_rollup", b"Pss_", b"Private_Dirty")
     except OSError:  # It has exited, or isn't ours to read.
-        return 0
-    return shares.get(b"Pss_Anon", 0) + shares.get(b"Pss_Shmem", 0)
+        return 0, 0
+    share = sizes.get(b"Pss_Anon", 0) + sizes.get(b"Pss_Shmem", 0)
+    return share, min(share, sizes.get(b"Private_Dirty", 0))
 
 
 def _unshared(worker: psutil.Process) -> int:

@@ -1,0 +1,194 @@
+"""Messages as text. They are written for these tests, after the frameworks' templates."""
+
+import json
+import random
+import textwrap
+
+import pytest
+
+from memguard_callbacks import explain
+from memguard_callbacks.diagnosis import MAX_TEXT_LENGTH, Explanation, advice, logs
+
+MIB, GIB = 1 << 20, 1 << 30
+DEVICE, HOST, SHARED = "device_memory", "host_memory", "shared_memory"
+CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))
+ENOSPC = "OSError: [Errno 28] No space left on device"
+
+
+def cuda(asked="1.50 GiB", free="0.50 GiB", own="39.00 GiB", held="38.00 GiB", idle="90.00 MiB"):
+    return (
+        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {asked}. GPU 1 has a total"
+        f" capacity of 40.00 GiB of which {free} is free. Including non-PyTorch memory, this"
+        f" process has {own} memory in use. Of the allocated memory {held} is allocated by PyTorch,"
+        f" and {idle} is reserved by PyTorch but unallocated. Try this to avoid fragmentation."
+    )
+
+
+def tensorflow(shape, kind, device, allocator):
+    return (
+        f"ResourceExhaustedError: OOM when allocating tensor with shape{shape} and type {kind}"
+        f" on {device} by allocator {allocator} [Op:MatMul]"
+    )
+
+
+def traceback(message, function="step", source="loss = model(batch)"):
+    return (
+        "Traceback (most recent call last):\n"
+        '  File "/home/CUDA out of memory/No space left on device.py", line 12, in <module>\n'
+        '    retry(on="Too many open files", unless=MemoryError)\n'
+        "    ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^\n"
+        f'  File "/dev/shm/train.py", line 80, in {function}\n    {source}\n{message}\n'
+    )
+
+
+MESSAGES = [
+    (cuda(), DEVICE, 3 * GIB // 2),
+    ("RuntimeError: XPU out of memory. Tried to allocate 512 bytes. GPU 0", DEVICE, 512),
+    ("RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58", DEVICE, None),
+    ("RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED", DEVICE, None),
+    ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,192 bytes", DEVICE, 8192),
+    (tensorflow("[8,3,5]", "half", GPU, "GPU_0_bfc"), DEVICE, 240),
+    (tensorflow("[7,11]", "int64", CPU, "mklcpu"), HOST, 616),
+    (tensorflow("[10]", "bfloat16", GPU, "gpu_host_bfc"), HOST, 20),
+    (
+        "ValueError: RESOURCE_EXHAUSTED: Error allocating device buffer: Attempting to allocate"
+        " 96.00M. That was not possible. There are 3.10M free.",
+        DEVICE,
+        96 * MIB,
+    ),
+    (
+        "JaxRuntimeError: RESOURCE_EXHAUSTED: Failed to allocate request for 1.00KiB (1025B) on"
+        " device ordinal 0",
+        DEVICE,
+        1025,
+    ),
+    ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 4096 bytes.", HOST, 4096),
+    ("RuntimeError: could not create a primitive", HOST, None),
+    ("RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.", HOST, 9),
+    ("MemoryError: Unable to allocate 1.1 KiB for an array with shape (140,) and data type float64", HOST, 1120),
+    ("MemoryError", HOST, None),
+    ("OSError: [Errno 12] Cannot allocate memory", HOST, None),
+    ("slurmstepd: error: Detected 2 oom_kill events in StepId=7.batch.", HOST, None),
+    ("RuntimeError: unable to write to file </torch_1_2_3>: No space left on device (28)", SHARED, None),
+    (f"{ENOSPC}: '/dev/shm/cache'", SHARED, None),
+    (f"{ENOSPC}: '/runs/CUDA/last.ckpt'", "disk", None),
+    ("ResourceExhaustedError: ckpt/part-0.data; No space left on device [Op:SaveV2]", "disk", None),
+    ("OSError: [WinError 112] There is not enough space on the disk", "disk", None),
+    ("OSError: [Errno 23] Too many open files in system", "open_files", None),
+    ("RuntimeError: open(/dev/vfio/2): Device or resource busy", "tpu", None),
+    ("RuntimeError: could not create a primitive descriptor for the matmul primitive.", None, None),
+    ("OutOfResources: out of resource: shared memory, Required: 9, Hardware limit: 8", None, None),
+    ("RpcError: RESOURCE_EXHAUSTED: Sent message larger than max (9 vs. 4)", None, None),
+    ("ImportError: libgomp.so.1: cannot allocate memory in static TLS block", None, None),
+    ("RuntimeError: CUDA error: misaligned address", None, None),
+    ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Segmentation fault.", None, None),
+    ("ValueError: this would give CUDA out of memory", None, None),
+]  # fmt: skip
+
+
+def prefixed(prefix, text):
+    return "".join(prefix + line for line in text.splitlines(keepends=True))
+
+
+PASTINGS = {
+    "alone": str,
+    "traceback": traceback,
+    "crlf": lambda m: traceback(m).replace("\n", "\r\n"),
+    "colours": lambda m: traceback(m).replace(" ", "\x1b[0m \x1b[1;31m"),
+    "rank": lambda m: prefixed("[rank3]: ", traceback(m)),
+    "logger": lambda m: prefixed("2031-02-03 04:05:06,789 - fit - ERROR - ", traceback(m)),
+    "unknown prefix": lambda m: prefixed("pod/train~7 ", traceback(m)),
+    "unindented": lambda m: "\n".join(map(str.strip, traceback(m).splitlines())),
+    "wrapped": lambda m: prefixed("[04:05:06] [rank0]: ", textwrap.fill(m, 30)),
+    "json": lambda m: json.dumps({"log": traceback(m)}),
+    "utf-16": lambda m: traceback(m).encode("utf-16"),
+    "notebook": lambda m: (
+        "Error    Traceback (most recent call last)\nCell In[4], line 2\n"
+        '      1 print("Too many open files")\n----> 2 fit(MemoryError)\n\n'
+        f"File ~/std::bad_alloc/x.py:9, in fit()\n\n{m}"
+    ),
+}
+
+
+@pytest.mark.parametrize("pasting", PASTINGS)
+def test_the_answer_is_the_same_however_it_is_pasted(pasting):
+    answers = [(m, explain(PASTINGS[pasting](m))) for m, *_ in MESSAGES]
+    assert [(m, found.resource, found.requested_bytes) for m, found in answers] == MESSAGES
+
+
+def test_a_terminal_may_break_a_line_anywhere():
+    for message, *expected in MESSAGES:
+        for width in range(20, 100, 7):
+            lines = (message[i : i + width] for i in range(0, len(message), width))
+            found = explain(prefixed("[rank1]: ", "\n".join(lines)))
+            assert [found.resource, found.requested_bytes] == expected, (message, width)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "first_remedy"),
+    [
+        (traceback(cuda()), "batch", "smaller batch"),
+        (cuda(held="30.00 GiB", idle="8.00 GiB"), "fragmentation", "expandable_segments"),
+        (cuda(own="9.00 GiB", held="8.00 GiB"), "other_process", "nvidia-smi"),
+        (traceback(cuda(), "_init_group"), "model", "earlier model"),
+        (cuda(asked="300.00 GiB"), "one_tensor", "broadcast"),
+        (traceback(cuda("60.00 GiB"), source="x = x.cuda()"), "data_set", "on the host"),
+        ("to run _EagerConst: Dst tensor is not initialized.", "data_set", "on the host"),
+        (ENOSPC, "disk_full", "old checkpoints"),
+        ("Epoch 3/9\nKilled\n", "killed", "workers"),
+    ],
+)
+def test_causes_are_told_apart(text, cause, first_remedy):
+    found = explain(text)
+    assert found.cause == cause
+    assert first_remedy in found.remedies[0]
+    assert ("smaller batch" in str(found)) == (cause in ("batch", "one_tensor"))
+
+
+@pytest.mark.parametrize(
+    ("log", "resource"),
+    [
+        (f"{cuda()}\nretrying\n{traceback(ENOSPC)}", "disk"),
+        ("INFO Unable to initialize backend 'tpu'\n" + traceback("TypeError: no"), None),
+        (traceback(cuda()) + traceback("ChildFailedError: Signal 9 (SIGKILL)"), DEVICE),
+        ("NCCL WARN Cuda failure 'out of memory'\n" + traceback("DistBackendError: x"), DEVICE),
+        (
+            "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.0GiB with"
+            " freed_by_count=0. The caller indicates that this is not a failure",
+            None,
+        ),
+        ("", None),
+    ],
+)
+def test_the_error_that_ended_a_log_wins(log, resource):
+    assert explain(log).resource == resource
+
+
+def test_an_error_is_found_wherever_a_long_log_is_cut(monkeypatch):
+    monkeypatch.setattr(logs, "_PART", 20_000)
+    line = "step 1 loss 0.5\n"
+    for lines in range(1215, 1260, 2):
+        found = explain(line * lines + traceback(cuda()) + line * 2000)
+        assert (found.resource, found.requested_bytes) == (DEVICE, 3 * GIB // 2)
+        assert explain(line * lines + traceback("TypeError: no") + line * 2000).resource is None
+
+
+def test_any_shuffle_of_words_gets_an_answer():
+    generator = random.Random(0)
+    words = " ".join(traceback(m) for m, *_ in MESSAGES).split(" ")
+    for _ in range(300):
+        starts = [generator.randrange(len(words)) for _ in range(8)]
+        found = explain(" ".join(word for start in starts for word in words[start : start + 9]))
+        assert bool(found.remedies) == (found.resource is not None)
+
+
+def test_an_explanation_pasted_back_is_no_error():
+    for cause in advice.ADVICE:
+        assert explain(str(Explanation(DEVICE, 5, cause))).resource is None, cause
+
+
+def test_bad_input_is_refused():
+    with pytest.raises(TypeError, match="an exception or its text. Received: None"):
+        explain(None)
+    with pytest.raises(ValueError, match="at most 256 MiB"):
+        explain(bytes(MAX_TEXT_LENGTH + 1))
