@@ -1,5 +1,6 @@
 """Follows one run: samples it, keeps its history, writes its journal and watches for leaks."""
 
+import atexit
 import json
 import math
 import os
@@ -18,7 +19,7 @@ from memguard_callbacks.journal.readings import Readings, Record
 from memguard_callbacks.journal.writing import JournalFile
 from memguard_callbacks.probes.identity import kernel_memory_kills, process_table, start_time
 from memguard_callbacks.reasons import MARK, add_reason
-from memguard_callbacks.run import Run
+from memguard_callbacks.run import Run, close_abandoned_runs
 
 _TICK_SECONDS = 0.25
 _DENSE_STEPS = 1000
@@ -130,6 +131,15 @@ class Monitor:
             file, self._file = self._file, None
             if file and self.history.end:
                 file.close(self.history.end)
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """A run that is still open when Python exits in good order was not killed."""
+    close_abandoned_runs()
+    for run, monitor in tuple(monitors.items()):
+        if monitor.history.start["pid"] == os.getpid():
+            run.close(status="interrupted")
 
 
 def event_record(event: Event) -> Record:

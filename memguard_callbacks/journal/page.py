@@ -44,6 +44,7 @@ _STYLE = """
 .memguard polyline{fill:none;stroke:var(--blue);stroke-width:2;stroke-linejoin:round}
 .memguard polygon.workers,.memguard text.workers{fill:var(--violet)}
 .memguard polyline.workers{stroke:var(--violet)}
+.memguard polyline.taken{stroke:#888;stroke-width:1.5;stroke-dasharray:1 3}
 .memguard line.limit{stroke:var(--red);stroke-width:1.5;stroke-dasharray:6 4}
 .memguard text.limit{fill:var(--red)}
 .memguard .fold{stroke:currentColor;opacity:.6}

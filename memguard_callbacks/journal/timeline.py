@@ -82,6 +82,16 @@ class Timeline:
         if any(sample.get(workers, 0) > self._top / 100 for sample in samples):
             yield self._area(samples, workers, "workers")
             yield _text(_LEFT + 190, 14, "of which workers", "workers")
+        # What else is under the same limit explains a kill below it.
+        taken = [
+            f"{self._x(sample['time'])},{self._y(min(limit - room, self._top))}"
+            for sample in samples
+            if (limit := self._gauge.limit(sample))
+            and (room := self._gauge.room(sample)) is not None
+        ]
+        if self._limit_fits and self._gauge.kind == "host":
+            yield f'<polyline class="taken" points="{" ".join(taken)}"/>'
+            yield _text(_LEFT + 320, 14, "dotted: all that counts towards the limit", "faint")
 
     def _area(self, samples: list[Record], key: str, style: str) -> str:
         points = " ".join(f"{self._x(s['time'])},{self._y(s.get(key, 0))}" for s in samples)

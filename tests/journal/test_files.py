@@ -134,6 +134,11 @@ def test_a_week_of_samples_and_events_stays_small_and_keeps_its_totals():
     assert "rare" in [event["kind"] for event in summary["events"]]
 
 
+def test_a_run_left_open_at_exit_is_not_called_killed():
+    start_script("begin_run(MemGuard())").communicate(timeout=60)
+    assert runs()[0]["status"] == "interrupted"
+
+
 def test_an_unwritable_folder_is_one_warning():
     Path("taken").touch()
     guard = MemGuard(log_dir="taken/logs")
