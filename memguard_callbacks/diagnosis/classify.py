@@ -3,13 +3,11 @@
 from contextlib import suppress
 
 from memguard_callbacks.diagnosis.explanation import Explanation
-from memguard_callbacks.diagnosis.live import read_exception
-from memguard_callbacks.diagnosis.logs import read_log
 
 MAX_TEXT_LENGTH = 256 << 20
 
 # Address space to hand back when there is none left to explain in. Never touched, so not resident.
-_RESERVE_BYTES = 4 << 20
+_RESERVE_BYTES = 8 << 20
 _reserve = [bytes(_RESERVE_BYTES)]
 
 
@@ -31,6 +29,8 @@ def explain(error: BaseException | str | bytes) -> Explanation:
             f"explain reads at most {MAX_TEXT_LENGTH >> 20} MiB of text, and received more."
             " Pass the end of the log, as from `tail -c 100M`."
         )
+    from memguard_callbacks.diagnosis.logs import read_log
+
     return read_log(error if isinstance(error, str) else _decoded(error))[0]
 
 
@@ -38,8 +38,15 @@ def _explain_exception(error: BaseException) -> Explanation:
     with suppress(MemoryError):
         if not _reserve:
             _reserve.append(bytes(_RESERVE_BYTES))
-        return read_exception(error)
+        return _read(error)
     _reserve.clear()
+    return _read(error)
+
+
+def _read(error: BaseException) -> Explanation:
+    # The rules load on first use, to keep importing the package quick.
+    from memguard_callbacks.diagnosis.live import read_exception
+
     return read_exception(error)
 
 

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 from memguard_callbacks.diagnosis.advice import ADVICE, HEADLINES
-from memguard_callbacks.diagnosis.present import present_figures
 from memguard_callbacks.sizes import format_size
 
 
@@ -52,6 +51,8 @@ class Explanation:
     @cached_property
     def figures(self) -> str | None:
         """For a live exception, the machine's figures, read when they are first asked for."""
+        from memguard_callbacks.diagnosis.present import present_figures
+
         return present_figures(self.resource, self.path) if self.live and self.resource else None
 
     def to_dict(self) -> dict[str, Any]:

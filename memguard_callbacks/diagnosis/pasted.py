@@ -58,6 +58,7 @@ def words_of(text: str) -> bytes:
     data = data.replace(b"\\n", b"\n").replace(b'\\"', b'"') + b"\n"  # A log kept as JSON
     if re.search(rb"\[[0-9;?]{0,40}[mKAJhl]", data):
         data = re.sub(_COLOUR, b"", data)
+    data = re.sub(rb"\n\n\n+", b"\n\n", data)
     data = re.sub(_PREFIX, b"\n", data)
     for noise in _NOISE:
         data = re.sub(noise, b"", data)

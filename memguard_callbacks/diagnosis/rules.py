@@ -1,6 +1,7 @@
 """What the frameworks, their libraries and the kernel say when something runs out."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,9 +10,13 @@ from memguard_callbacks.diagnosis.pasted import KILLED
 DEVICE, HOST, SHARED = "device_memory", "host_memory", "shared_memory"
 DISK, FILES, TPU = "disk", "open_files", "tpu"
 
+_LAST_MATCHES = 100
+# An escape, a set, a count, or a group with none of these inside.
+_GROUP = rb"\\.|\[[^\]]*\]|\{[\d,]+\}|\([^()\\\[{]*\)"
+
 
 class Rule:
-    """Patterns are lower case and begin with plain words. Their spaces are only for reading.
+    """Patterns are lower case, with `|` only inside groups. Their spaces are only for reading.
 
     Args:
         certain: False for words that other faults can produce too. Any certain rule beats them.
@@ -27,13 +32,22 @@ class Rule:
         refused: bool = False,
     ) -> None:
         self.resource, self.cause, self.certain, self.refused = resource, cause, certain, refused
-        self._patterns = [pattern.replace(" ", "").encode() for pattern in patterns]
-        self._openings = [re.split(rb"[\\(\[.]|.[?{]", p, maxsplit=1)[0] for p in self._patterns]
+        squashed = [pattern.replace(" ", "").encode() for pattern in patterns]
+        self._patterns = {pattern: _fixed_words(pattern) for pattern in squashed}
 
     def matches(self, words: bytes) -> Iterator[re.Match[bytes]]:
-        for opening, pattern in zip(self._openings, self._patterns, strict=True):
-            if opening in words:  # Much faster than the pattern, which then needs no compiling.
-                yield from re.finditer(pattern, words)
+        for pattern, needed in self._patterns.items():
+            # Much faster than the pattern, which then needs no compiling.
+            if all(word in words for word in needed):
+                yield from deque(re.finditer(pattern, words), maxlen=_LAST_MATCHES)
+
+
+def _fixed_words(pattern: bytes) -> list[bytes]:
+    """The stretches of plain text that every match contains, longest first."""
+    while re.search(_GROUP, pattern):
+        pattern = re.sub(_GROUP, b"\0", pattern)
+    words = re.split(rb"[\0.+*?]", re.sub(rb"[^\0]\?", b"\0", pattern))
+    return sorted((word for word in words if len(word) > 2), key=len, reverse=True)
 
 
 _NO_SPACE = "no space left on device"
@@ -45,7 +59,8 @@ RULES = (
         None,
         None,
         r"ran out of memory trying to allocate .{0,120}? this is not a failure",
-        r"inotify .{0,80}? (no space left on device|too many open files)",
+        r"inotify .{0,80}? " + _NO_SPACE,
+        r"inotify .{0,80}? too many open files",
         r"status: [2-9], message: could not create a",  # oneDNN's "out of memory" is status 1
         r"no such file or directory: '[^']{0,300}'",
         r"permission denied: '[^']{0,300}'",

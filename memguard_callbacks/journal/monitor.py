@@ -11,7 +11,7 @@ from collections.abc import Callable
 from datetime import datetime, timezone
 from typing import Any
 
-from memguard_callbacks.diagnosis import explain
+from memguard_callbacks.diagnosis import explain, live  # noqa: F401 (loaded before memory is short)
 from memguard_callbacks.events import Event, contained
 from memguard_callbacks.journal.history import FORMAT, VERSION, History
 from memguard_callbacks.journal.leaks import LeakWatch
@@ -122,8 +122,9 @@ class Monitor:
         if run.error is not None:
             with contained("explaining the error"):
                 end["error"] = _explained(run.error)
-        with contained("taking the last sample"):
-            self._sample()
+        if run.task == "fit" or run.error or time.monotonic() >= self._time_due:
+            with contained("taking the last sample"):
+                self._sample()
         with self._lock, contained("closing the journal"):
             self._closed.set()
             del monitors[run]
