@@ -29,7 +29,7 @@ ADVICE = {
     "batch": Advice(
         "The likeliest cause is a batch whose activations don't fit.",
         (
-            "Use a smaller batch, with gradient accumulation to keep the update the same.",
+            "Use a smaller batch with gradient accumulation, unless a single row fails too.",
             "Use mixed precision, shorter or smaller inputs, or activation checkpointing.",
             "If earlier steps or folds fitted, look for tensors or models that are still kept.",
         ),
@@ -77,7 +77,7 @@ ADVICE = {
     "host_allocation": Advice(
         "An allocation in the machine's own memory was refused; a larger GPU would not help.",
         (
-            "If it failed within a step, use a smaller batch or smaller inputs.",
+            "If it failed within a step, use smaller inputs or a smaller batch.",
             "Load data as it is needed, and use fewer loader workers and less prefetching.",
             _STOP_KEEPING,
         ),

@@ -56,7 +56,7 @@ class LeakWatch:
     def _warn(self, growth: Growth, now: Record, epoch_steps: float, steps: float) -> None:
         gauge, per_step = growth.gauge, growth.per_step
         per_epoch = per_step * epoch_steps if per_step and math.isfinite(epoch_steps) else None
-        room, limit = gauge.room(now), gauge.limit(now)
+        limit, room = growth.limit_and_room(now)
         seconds_left = None if room is None else room / growth.per_second
         steps_left = None if room is None or not per_step else int(room / per_step)
 
@@ -88,7 +88,7 @@ class LeakWatch:
 def deserves_warning(
     growth: Growth, now: Record, epochs_done: int, epoch_steps: float, steps: float
 ) -> bool:
-    known_room = growth.gauge.room(now)
+    _, known_room = growth.limit_and_room(now)
     room = math.inf if known_room is None else known_room
     taken = growth.amount / (growth.amount + room)  # of the room there was when it began
     if not growth.per_step:

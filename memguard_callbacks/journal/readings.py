@@ -16,11 +16,13 @@ from memguard_callbacks.probes.descriptors import open_files
 from memguard_callbacks.probes.gpu import GpuProbe
 from memguard_callbacks.probes.held import own_memory, workers_memory
 from memguard_callbacks.probes.shm import shared_memory
+from memguard_callbacks.sizes import MIB
 
 Record = dict[str, Any]
 
 # Measuring workers may take this share of the time, on the journal's own thread.
 _WORKERS_SHARE = 0.02
+_RISING_WORKERS_SHARE = 0.15
 
 # Shared by all runs: finding the cgroup and the cards costs more than reading them.
 _cgroup = functools.cache(Cgroup)
@@ -33,31 +35,39 @@ class Readings:
         self._host_limit = host_limit or math.inf
         # Read once: `host_limit` lowers one of them for the length of each step.
         self._data_limit, self._virtual_limit = _process_limits()
-        self._workers = 0
+        self._workers = self._workers_peak = 0
         self._workers_due = 0.0
 
     def refresh_workers(self) -> None:
-        if time.monotonic() >= self._workers_due:
-            cost = -time.thread_time()
-            self._workers = workers_memory()
-            self._workers_due = time.monotonic() + (cost + time.thread_time()) / _WORKERS_SHARE
+        if time.monotonic() < self._workers_due:
+            return
+        began = time.thread_time()
+        self._workers = workers_memory()
+        is_rising = self._workers > self._workers_peak + 4 * MIB
+        self._workers_peak = max(self._workers_peak, self._workers)
+        share = _RISING_WORKERS_SHARE if is_rising else _WORKERS_SHARE
+        self._workers_due = time.monotonic() + (time.thread_time() - began) / share
 
     def host(self) -> Record:
         own, machine = own_memory(), psutil.virtual_memory()
-        bounds = [
-            (machine.total, machine.available),
-            (self._host_limit, self._host_limit - own.resident),
-            (self._data_limit, self._data_limit - own.data),
-            (self._virtual_limit, self._virtual_limit - own.virtual),
-        ]
+        limit, room = machine.total, machine.available
         if group := _cgroup().read():
-            bounds.append((group.limit, group.limit - group.used))
-        return {
+            limit, room = min(limit, group.limit), max(min(room, group.limit - group.used), 0)
+        # These bind this process alone.
+        bounds = (
+            (self._host_limit, own.resident),
+            (self._data_limit, own.data),
+            (self._virtual_limit, own.virtual),
+        )
+        figures = {
             "host_used": own.held + self._workers,
             "host_workers": self._workers,
-            "host_limit": min(limit for limit, _ in bounds),
-            "host_available": max(min(room for _, room in bounds), 0),
+            "host_limit": min(limit, *(bound for bound, _ in bounds)),
+            "host_available": max(min(room, *(bound - used for bound, used in bounds)), 0),
         }
+        if self._workers and figures["host_available"] < room:
+            figures.update(workers_limit=limit, workers_available=room)
+        return figures
 
     def everything(self) -> Record:
         figures: Record = {}

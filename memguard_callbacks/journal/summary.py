@@ -7,7 +7,7 @@ from memguard_callbacks.journal.endings import can_see_process, is_alive, kill_c
 from memguard_callbacks.journal.gauges import HOST, Gauge, gauges_in
 from memguard_callbacks.journal.history import History
 from memguard_callbacks.journal.readings import Record
-from memguard_callbacks.journal.trends import steady_growth
+from memguard_callbacks.journal.trends import recent_growth
 from memguard_callbacks.journal.wording import duration, growth_phrase, leak_remedy, position
 
 _NEAR = 0.9
@@ -53,7 +53,7 @@ class RunSummary:
         watched = [peak.gauge for peak in self.peaks if peak.gauge.kind != "gpu"]
         # By the time of the last sample of a run that ended, its workers are gone.
         lasting = samples[:-1] if history.end else samples
-        self.growths = [g for gauge in watched if (g := steady_growth(lasting, gauge))]
+        self.growths = [g for gauge in watched if (g := recent_growth(lasting, gauge))]
         self.host_growth = next((g for g in self.growths if g.gauge == HOST), None)
         self.memory_growing = any(g.gauge.kind in ("host", "device") for g in self.growths)
         self.kill_cause: str | None = None

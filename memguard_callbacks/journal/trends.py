@@ -47,6 +47,11 @@ class Growth:
     def in_workers(self) -> bool:
         return self._change(f"{self.gauge.name}_workers") > self.amount / 2
 
+    def limit_and_room(self, now: Record) -> tuple[int | None, int | None]:
+        if self.in_workers and "workers_limit" in now:
+            return now["workers_limit"], now.get("workers_available")
+        return self.gauge.limit(now), self.gauge.room(now)
+
     def _change(self, key: str) -> int:
         return self.last.get(key, 0) - self.first.get(key, 0)
 
@@ -77,6 +82,18 @@ def steady_growth(samples: list[Record], gauge: Gauge) -> Growth | None:
             for end in (0, -1)
         )
         return Growth(gauge, first, last, share)
+    return None
+
+
+def recent_growth(samples: list[Record], gauge: Gauge) -> Growth | None:
+    """For a verdict given once: growth comes in stairs, and the run may have ended on one."""
+    steps = samples[-1]["step"] if samples else 0
+    for share in (1, 0.96, 0.92):
+        if growth := steady_growth([s for s in samples if s["step"] <= share * steps], gauge):
+            # Growth within one step, or that has since been given back, is over.
+            key = f"{gauge.name}_used"
+            if share == 1 or (growth.per_step and samples[-1].get(key, 0) >= growth.last[key]):
+                return growth
     return None
 
 

@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from memguard_callbacks import MemGuard, explain
-from memguard_callbacks.journal import readings
 from memguard_callbacks.journal.report import Report
 from tests.journal.support import MIB, events, fit, leak, start_script
 from tests.support.children import on_stacks
@@ -137,7 +136,6 @@ def test_growth_in_a_worker_is_blamed_on_it(stack):
         os._exit(0)
     guard = MemGuard()
 
-    readings._WORKERS_SHARE = 1  # The test is too short for the usual pace.
     fit(stack, guard, lambda: (os.write(order, b"x"), time.sleep(0.04)), epochs=1, steps=120)
     (warning,) = events(guard, "leak")
     assert warning.details["source"] == "workers"
