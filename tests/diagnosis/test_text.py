@@ -64,12 +64,24 @@ MESSAGES = [
     ),
     ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 4096 bytes.", HOST, 4096),
     ("RuntimeError: could not create a primitive", HOST, None),
-    ("RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.", HOST, 9),
-    ("MemoryError: Unable to allocate 1.1 KiB for an array with shape (140,) and data type float64", HOST, 1120),
+    (
+        "RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.",
+        HOST,
+        9,
+    ),
+    (
+        "Unable to allocate 1.1 KiB for an array with shape (140,) and data type int64",
+        HOST,
+        1120,
+    ),
     ("MemoryError", HOST, None),
     ("OSError: [Errno 12] Cannot allocate memory", HOST, None),
     ("slurmstepd: error: Detected 2 oom_kill events in StepId=7.batch.", HOST, None),
-    ("RuntimeError: unable to write to file </torch_1_2_3>: No space left on device (28)", SHARED, None),
+    (
+        "RuntimeError: unable to write to file </torch_1_2_3>: No space left on device (28)",
+        SHARED,
+        None,
+    ),
     (f"{ENOSPC}: '/dev/shm/cache'", SHARED, None),
     (f"{ENOSPC}: '/runs/CUDA/last.ckpt'", "disk", None),
     ("ResourceExhaustedError: ckpt/part-0.data; No space left on device [Op:SaveV2]", "disk", None),
@@ -81,9 +93,13 @@ MESSAGES = [
     ("RpcError: RESOURCE_EXHAUSTED: Sent message larger than max (9 vs. 4)", None, None),
     ("ImportError: libgomp.so.1: cannot allocate memory in static TLS block", None, None),
     ("RuntimeError: CUDA error: misaligned address", None, None),
-    ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Segmentation fault.", None, None),
+    (
+        "RuntimeError: DataLoader worker (pid 7) is killed by signal: Segmentation fault.",
+        None,
+        None,
+    ),
     ("ValueError: this would give CUDA out of memory", None, None),
-]  # fmt: skip
+]
 
 
 def prefixed(prefix, text):
@@ -188,7 +204,7 @@ def test_an_explanation_pasted_back_is_no_error():
 
 
 def test_bad_input_is_refused():
-    with pytest.raises(TypeError, match="an exception or its text. Received: None"):
+    with pytest.raises(TypeError, match=r"an exception or its text\. Received: None"):
         explain(None)
     with pytest.raises(ValueError, match="at most 256 MiB"):
         explain(bytes(MAX_TEXT_LENGTH + 1))
