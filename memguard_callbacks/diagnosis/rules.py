@@ -116,6 +116,7 @@ RULES = (
         r"oom when allocating [^/]{0,200} /job:.{0,60}?/device:cpu",
         r"allocator \((cpu|mklcpu|\w{0,8}host\w{0,8})\) ran out of memory",
         r"device:cpu:\d+\}\} (failed to allocate memory|out of memory while trying to allocate)",
+        r"out of memory while trying to allocate .{0,30}? with allocator (cpu|mklcpu|\w{0,8}host)",
         r"out of memory allocating \d+ bytes",  # XLA's CPU client
         r"failed to allocate (.{0,50}? of)? (pinned)? host memory",
         r"could not allocate pinned host memory",

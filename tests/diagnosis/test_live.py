@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from memguard_callbacks import explain
+from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.reasons import add_reason
 from tests.support.children import KERAS_STACKS, on_stacks
 
@@ -182,3 +182,17 @@ def test_the_exception_is_let_go():
     finally:
         gc.enable()
     assert found.resource == "device_memory"
+
+
+@on_stacks(*KERAS_STACKS)
+def test_a_step_that_fits_in_no_pieces_escapes_explained_once(stack):
+    import keras
+
+    wide = keras.layers.Lambda(lambda x: keras.ops.sort(keras.ops.tile(x, (1, 1 << 28)))[:, :4])
+    wide.compute_output_shape = lambda shape: shape
+    model = keras.Sequential([keras.Input((4,)), wide])
+    with headroom(1 << 30):
+        error = caught(lambda: model.predict(np.ones((2, 4)), verbose=0, callbacks=[MemGuard()]))
+    shown = "".join(traceback.format_exception_only(error))
+    assert shown.count("Host memory (RAM) ran out") == 1, "".join(traceback.format_exception(error))
+    assert same_as_text(error).resource == "host_memory"

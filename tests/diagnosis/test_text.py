@@ -63,6 +63,7 @@ MESSAGES = [
         1025,
     ),
     ("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 4096 bytes.", HOST, 4096),
+    ("Out of memory while trying to allocate 2.00GiB with allocator cpu on", HOST, 2 * GIB),
     ("RuntimeError: could not create a primitive", HOST, None),
     (
         "RuntimeError: DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.",
