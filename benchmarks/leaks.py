@@ -46,7 +46,7 @@ def keras_fit(each_step=None, epochs=10, steps=100, lengths=(32,)):
             self.calls += 1
             if each_step:
                 each_step(self.calls)
-            length = lengths[index * len(lengths) // steps]
+            length = lengths[index % len(lengths)]
             return np.ones((32, length, 64), "float32"), np.ones((32, 1), "float32")
 
     layers = keras.layers
