@@ -40,10 +40,10 @@ class Runner(abc.ABC):
 
         def stand_in(*args: Any) -> Any:
             self.disarm()
-            if not self._run.settings.retry_oom:
-                with self.retry.limit:
-                    return function(*args)
             try:
+                if not self._run.settings.retry_oom:
+                    with self.retry.limit:
+                        return function(*args)
                 if reason := self._unsupported or _replaced(function):
                     return self.call_without_retry(reason, function, *args)
                 return self.call(phase, function, *args)

@@ -122,8 +122,6 @@ class KerasSession:
 
 
 def _new_runner(run: Run, model: Any) -> Runner | None:
-    if not run.settings.retry_oom and run.settings.host_limit is None:
-        return None
     try:
         module = importlib.import_module(f"memguard_callbacks.keras.{run.backend}_backend")
         return module.RUNNER(run, model)
