@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m pytest -m gpu

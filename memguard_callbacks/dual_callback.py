@@ -16,24 +16,22 @@ class DualCallback:
     """Becomes a subclass of each framework's `Callback` as that framework is imported.
 
     A guard may be older than its framework's import. A framework's first contact is then an
-    `isinstance` check, which reads `__class__`, or a hook that is still missing. Both rejoin.
+    `isinstance` check, which reads `__class__`, or a hook that is still missing.
     """
 
     # Keras dispatches batch-end hooks in the background only if every callback allows it.
     async_safe = True
 
-    def _join_frameworks(self) -> type:
-        bases = (getattr(sys.modules.get(name), "Callback", None) for name in _CALLBACK_MODULES)
-        joined = _joined_class(self._own_class(), tuple(b for b in bases if isinstance(b, type)))
-        _set_class(self, joined)
-        return joined
+    def _join_frameworks(self) -> None:
+        _set_class(self, self.__class__)
 
     def _own_class(self) -> type:
         return vars(type(self)).get("_joined_from", type(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self._join_frameworks()
+        bases = (getattr(sys.modules.get(name), "Callback", None) for name in _CALLBACK_MODULES)
+        return _joined_class(self._own_class(), tuple(b for b in bases if isinstance(b, type)))
 
     if not TYPE_CHECKING:  # A checker that saw this would accept any attribute.
 

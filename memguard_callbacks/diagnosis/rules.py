@@ -221,6 +221,8 @@ RULES = (
         TPU,
         "tpu_absent",
         r"no tpu devices were found",
+        r"could not connect to a tpu",
+        r"the tpu could not be restarted",
         r"no (jellyfish|tpu) devices? found",
         r"unable to initialize backend 'tpu'",
         r"backend 'tpu' failed to initialize",

@@ -61,10 +61,14 @@ class Engine(abc.ABC):
     def update(self, gradients: list[Any], facts: Facts) -> None:
         """Apply the gradients. If memory runs out, raise `Refusal`."""
 
+    def has_stock_step(self) -> bool:
+        names = f"{self.phase}_step", "compute_loss"
+        own = (getattr(getattr(self.model, name), "__func__", None) for name in names)
+        return all(a is getattr(keras.Model, name) for a, name in zip(own, names, strict=True))
+
     def skips_backward(self, mode: Mode) -> bool:
         """A step of the user's own may need its gradients for more than the update."""
-        own_step = getattr(self.model.train_step, "__func__", None)
-        return not mode.gradients and own_step is keras.Model.train_step
+        return not mode.gradients and self.phase == "train" and self.has_stock_step()
 
     def metric_values(self) -> list[Any]:
         return [variable.value for variable in self.model.metrics_variables]

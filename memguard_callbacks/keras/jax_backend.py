@@ -278,6 +278,7 @@ class _CompiledPiece:
         (jnp, "divide"),
         (jnp, "true_divide"),
     ]
+    means: list[tuple[Any, str]] = []  # noqa: RUF012  # Shapes never depend on the data.
 
     def __init__(self, engine: JaxEngine, mode: Mode, arguments: tuple[Any, ...]) -> None:
         self.facts = Facts()

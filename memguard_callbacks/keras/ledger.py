@@ -30,6 +30,8 @@ class Tracing(Protocol):
 
     divisions: list[tuple[Any, str]]
     """Its functions that divide, as (owner, name)."""
+    means: list[tuple[Any, str]]
+    """Its functions that average an array, which may hold only the valid targets."""
 
     def reachable(self) -> bool:
         """False inside a nested graph, such as a loop's body, whose values can't leave it."""
@@ -81,6 +83,7 @@ class Ledger:
             (keras.metrics.Sum, "update_state", functools.partial(self._track, Kind.SUMMED)),
             (keras.Variable, "assign", self._assign),
             *((owner, name, self._divide) for owner, name in _DIVISIONS + self._tracing.divisions),
+            *((*site, self._average) for site in [(keras.ops, "mean"), *self._tracing.means]),
         ]
         with ExitStack() as stack:
             for owner, name, around in sites:
@@ -172,20 +175,31 @@ class Ledger:
     def _divide(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A masked mean written by hand shows its denominator here."""
         quotient = original(*args, **kwargs)
-        if len(args) != 2 or self._in_metric or not ops.is_tensor(quotient):
-            return quotient
-        caller = sys._getframe(2)
-        in_library = caller.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
-        if in_library or not _is_scalar(quotient) or not self._tracing.reachable():
+        if len(args) != 2 or not (place := self._users_scalar(quotient)):
             return quotient
         numerator, denominator = (ops.cast(x, quotient.dtype) for x in args)
         # An empty piece's denominator is often clamped to 1.
         is_empty = ops.logical_and(ops.equal(numerator, 0), ops.less_equal(denominator, 1))
         count = ops.where(is_empty, ops.zeros_like(denominator), denominator)
-        place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         factor = ops.cast(self._factor(Kind.QUOTIENT, place, 0.0, count), quotient.dtype)
         safe = ops.where(ops.equal(factor, 0), ops.ones_like(denominator), denominator)
         return original(numerator, safe, **kwargs) * factor
+
+    def _average(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        mean = original(*args, **kwargs)
+        if not args or not ops.is_tensor(args[0]) or not (place := self._users_scalar(mean)):
+            return mean
+        return self._weigh(Kind.QUOTIENT, place, mean, ops.size(args[0]))
+
+    def _users_scalar(self, value: Any) -> str | None:
+        """The line of the user's code that has just computed this scalar, if it is one."""
+        if self._in_metric or not ops.is_tensor(value) or not _is_scalar(value):
+            return None
+        caller = sys._getframe(3)
+        in_library = caller.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+        if in_library or not self._tracing.reachable():
+            return None
+        return f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
     # Metrics
 

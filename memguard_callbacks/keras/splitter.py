@@ -15,7 +15,7 @@ from memguard_callbacks.retry.batches import Batch
 from memguard_callbacks.retry.failures import release
 from memguard_callbacks.retry.findings import Findings
 from memguard_callbacks.retry.halving import Retry
-from memguard_callbacks.retry.joining import CannotJoin, join
+from memguard_callbacks.retry.joining import CannotJoin, join, the_constant
 from memguard_callbacks.retry.refusal import Refusal
 from memguard_callbacks.retry.shares import (
     Rule,
@@ -56,7 +56,7 @@ class KerasSplitter:
         self._trials = trials.Trials(retry.ran_out, self._settings.min_batch_size)
         self._gradient_rule = Rule.MEAN
         self._log_rules: dict[str, Rule] = {}
-        self._counts_vary = False
+        self._counts_vary = self._recut_is_due = False
 
     def prepare(self, batch: Batch) -> None:
         if self._trials.due:
@@ -66,11 +66,15 @@ class KerasSplitter:
                 batch.rows,
                 self._training,
             )
+            self._recut_is_due = checked and self._engine.phase != "predict"
             if not checked:
                 self._assume_the_worst()
         self._trials.count_step()
 
     def run(self, batch: Batch, pieces: list[range]) -> Any:
+        if self._recut_is_due and not self._settings.loss_weight and not self.findings.mismatch:
+            self._compare_cuts(batch, pieces)
+        self._recut_is_due = False
         engine, saved = self._engine, self._engine.save()
         try:
             runs = self._run_weighted(batch, pieces, saved)
@@ -143,7 +147,7 @@ class KerasSplitter:
         if self._settings.join_outputs:
             return self._settings.join_outputs(outputs)
         try:
-            return join(outputs, rows, self._retry.arrays, lambda _, values: values[0])
+            return join(outputs, rows, self._retry.arrays, lambda _, values: the_constant(values))
         except CannotJoin as error:
             raise Refusal(f"{error}. Pass MemGuard(join_outputs=...).") from None
 
@@ -167,6 +171,23 @@ class KerasSplitter:
             parts = self._try(batch, pieces, mode, parts.runs)
         mismatch = self._mismatch(whole, parts, sizes, tolerance)
         self.findings.mismatch = self.findings.mismatch or mismatch
+
+    def _compare_cuts(self, batch: Batch, pieces: list[range]) -> None:
+        """A few rows may hold no masked target. The whole batch's loss, cut two ways, shows it."""
+        if not self._terms.has_opaque_loss() and self._engine.has_stock_step():
+            return  # Every loss declares its own denominator.
+        mode, losses = Mode(trial=True, gradients=False), []
+        try:
+            for cut in trials.two_cuts(pieces):
+                tried = self._try(batch, cut, mode)
+                if not np.allclose(tried.knobs, self._knobs(batch, cut, tried.runs), rtol=1e-6):
+                    tried = self._try(batch, cut, mode, tried.runs)
+                losses.append(self._terms.losses([r.readings for r in tried.runs], tried.knobs))
+        except trials.StepFailed:  # The pieces will raise it as it is.
+            return
+        for slot in losses[0]:
+            mismatch = trials.cuts_mismatch(losses[0][slot], losses[1][slot], self._tolerance())
+            self.findings.mismatch = self.findings.mismatch or mismatch
 
     def _try(
         self, batch: Batch, pieces: Pieces, mode: Mode, counted: list[PieceRun] | None = None
@@ -213,9 +234,11 @@ class KerasSplitter:
                 )
             return trials.mismatch(None, gap(*map(engine.sketch, (expected, joined))), tolerance)
         loss_gaps = self._learn_logs(whole, parts, rows, tolerance)
-        loss_gaps += self._terms.loss_gaps(
-            whole.runs[0].readings, [run.readings for run in parts.runs], parts.knobs
-        )
+        tracked = self._terms.losses([run.readings for run in parts.runs], parts.knobs)
+        readings = whole.runs[0].readings
+        loss_gaps += [
+            gap(readings[s].value, value) for s, value in tracked.items() if s in readings
+        ]
         self._compare_metrics(whole, parts, tolerance)
         # Loss scaling overflows now and then, and the optimizer skips that step.
         if whole.gradients.size and np.isfinite(whole.gradients).all():

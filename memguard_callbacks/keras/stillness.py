@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import keras
 from keras import ops
 from keras.src import backend
 
@@ -27,21 +29,41 @@ _CONSTANT_DRAWS: dict[str, Callable[[dict[str, Any]], Any]] = {
 def watching_randomness(still: bool, on_draw: Callable[[], None]) -> Iterator[None]:
     """Report each draw. If `still`, dropout is off and other draws are constants."""
 
+    building = False
+
+    def build(add_weight: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal building
+        building = True  # A layer may be built in mid-step, and its weights must be real draws.
+        try:
+            return add_weight(*args, **kwargs)
+        finally:
+            building = False
+
     def draw(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        on_draw()
-        if not still:
+        if not building:
+            on_draw()
+        if building or not still:
             return original(*args, **kwargs)
         bound = inspect.signature(original).bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
         if name == "dropout":
-            return given["inputs"]
+            return next(iter(given.values()))
         if name == "shuffle":  # No row stays in place, so mixing rows shows.
             return ops.roll(given["x"], 1, given["axis"])
         drawn = original(*args, **kwargs)
+        given = {"mean": 0, "stddev": 1, **given}
+        given["maxval"] = 1 if given.get("maxval") is None else given["maxval"]
         return ops.zeros_like(drawn) + ops.cast(_CONSTANT_DRAWS[name](given), drawn.dtype)
 
+    sites = [(backend.random, name) for name in ("dropout", "shuffle", *_CONSTANT_DRAWS)]
+    if keras.backend.backend() == "tensorflow":
+        tf = sys.modules["tensorflow"]
+        sites += [(tf.random, "normal"), (tf.random, "uniform"), (tf.nn, "dropout")]
+    elif keras.backend.backend() == "jax":
+        sites += [(sys.modules["jax"].random, name) for name in ("normal", "uniform")]
     with ExitStack() as stack:
-        for name in ("dropout", "shuffle", *_CONSTANT_DRAWS):
-            stack.enter_context(intercepted(backend.random, name, functools.partial(draw, name)))
+        stack.enter_context(intercepted(keras.layers.Layer, "add_weight", build))
+        for owner, name in sites:
+            stack.enter_context(intercepted(owner, name, functools.partial(draw, name)))
         yield

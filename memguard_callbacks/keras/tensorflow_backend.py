@@ -271,6 +271,7 @@ class _PieceFunction:
         *((tf, name) for name in ("divide", "truediv")),
         *((tf.math, name) for name in ("divide", "truediv", "divide_no_nan")),
     ]
+    means: list[tuple[Any, str]] = [(tf, "reduce_mean"), (tf.math, "reduce_mean")]  # noqa: RUF012
 
     def __init__(self, engine: TensorFlowEngine, mode: Mode, is_eager: bool) -> None:
         self.facts = Facts()
@@ -278,6 +279,7 @@ class _PieceFunction:
         self._mode = mode
         self._exported: dict[int, tuple[Any, Any]] = {}
         self._graph: Any = None
+        self._inlines = True
         self._written: dict[Any, list[Any]] = {}
         self._function = None
         if not is_eager:
@@ -290,7 +292,11 @@ class _PieceFunction:
         """Traces outside `host_limit`."""
         if self._function is None:
             return self._step
-        concrete = self._function.get_concrete_function(piece, knobs)
+        try:
+            concrete = self._function.get_concrete_function(piece, knobs)
+        except tf.errors.OperatorNotAllowedInGraphError:  # A nested function needs AutoGraph.
+            self._inlines = False
+            concrete = self._function.get_concrete_function(piece, knobs)
         if not self._engine.model.jit_compile:
             return concrete
         if concrete not in self._written:
@@ -313,7 +319,9 @@ class _PieceFunction:
         engine, model = self._engine, self._engine.model
         self._graph, self._exported = tf.compat.v1.get_default_graph(), {}
         ledger = Ledger(model, engine.terms, self, knobs, self._mode.trial)
-        with _nested_functions_inlined(), ledger.watching(), ExitStack() as stack:
+        with ledger.watching(), ExitStack() as stack:
+            if self._inlines:
+                stack.enter_context(_nested_functions_inlined())
             if engine.skips_backward(self._mode):
                 stack.enter_context(intercepted(tf.GradientTape, "gradient", _no_gradients))
             outputs = run_as_keras_does(model, getattr(model, f"{engine.phase}_step"), piece)

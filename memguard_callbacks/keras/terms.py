@@ -19,7 +19,6 @@ from memguard_callbacks.retry.shares import (
     counts_add_up,
     distance,
     find_rule,
-    gap,
     rules_for,
     shares,
     weighted_sum,
@@ -126,19 +125,19 @@ class Terms:
                 term.explained = steady and term.is_counter
         return before != [term.rule for term in self._terms.values()]
 
-    def loss_gaps(self, whole: Readings, parts: list[Readings], knobs: Any) -> list[float]:
-        """How far each tracked loss is, in parts weighted by `knobs`, from the whole."""
-        return [
-            gap(
-                whole[term.slot].value,
-                weighted_sum(
-                    (part.get(term.slot, _ABSENT).value for part in parts),
-                    map(float, knobs[:, term.slot] * knobs[:, ROW_SHARE]),
-                ),
+    def losses(self, parts: list[Readings], knobs: Any) -> dict[int, float]:
+        """The whole's value of each tracked loss, by slot, from parts weighted by `knobs`."""
+        return {
+            term.slot: weighted_sum(
+                (part.get(term.slot, _ABSENT).value for part in parts),
+                map(float, knobs[:, term.slot] * knobs[:, ROW_SHARE]),
             )
             for term in self._terms.values()
-            if term.kind is Kind.TRACKED and "loss" in term.name and term.slot in whole
-        ]
+            if term.kind is Kind.TRACKED and "loss" in term.name
+        }
+
+    def has_opaque_loss(self) -> bool:
+        return any(t.kind in (Kind.OPAQUE_LOSS, Kind.QUOTIENT) for t in self._terms.values())
 
     def report(self, findings: Findings) -> None:
         """Note the writes and metrics that no rule explains."""

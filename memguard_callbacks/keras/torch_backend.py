@@ -156,6 +156,7 @@ class TorchEngine(Engine):
 class _Tracing:
     def __init__(self) -> None:
         self.divisions = [(torch.Tensor, "__truediv__"), (torch.Tensor, "div"), (torch, "div")]
+        self.means = [(torch.Tensor, "mean"), (torch, "mean")]
         self._exported: dict[int, tuple[Any, Any]] = {}
 
     def reachable(self) -> bool:

@@ -84,6 +84,14 @@ class Formula:
             Leaf(_detached(leaf.value), leaf.declared, leaf.elements) for leaf in self.leaves
         ]
 
+    def summand(self, index: int) -> Reading:
+        """A leaf as a term of a sum. `max(count, 1)` is 1 where there was nothing to count."""
+        reading, values = self.readings[index], [reading.value for reading in self.readings]
+        if reading.value != 1 or self.leaves[index].declared or self.has_gradient[index]:
+            return reading
+        doubled = [*values[:index], 2, *values[index + 1 :]]
+        return Reading(0) if self.evaluate(doubled) == self.evaluate(values) else reading
+
     def evaluate(self, values: Sequence[float]) -> float:
         return float(_evaluate(self.structure, self._inputs(values)))
 
@@ -225,11 +233,25 @@ class Combiner:
         )
         return distance(here, there) > 1e-9
 
-    def _whole_leaves(self, parts: list[Formula], rows: list[int]) -> list[float]:
-        return [
-            combine(rule, [part.readings[index] for part in parts], rows)
+    def has_unsteady_constant(self, parts: Sequence[Formula | None], rows: Sequence[int]) -> bool:
+        """Whether a Python number that the trial took for a constant differs between pieces."""
+        kept, _ = _alike(self.structure, parts, rows) or ([], [])
+        return any(
+            rule is Rule.MEAN
+            and any(not torch.is_tensor(part.leaves[index].value) for part in kept)
+            and len({part.readings[index].value for part in kept}) > 1
             for index, rule in enumerate(self.leaf_rules)
-        ]
+        )
+
+    def _whole_leaves(self, parts: list[Formula], rows: list[int]) -> list[float]:
+        return [_whole_leaf(rule, index, parts, rows) for index, rule in enumerate(self.leaf_rules)]
+
+
+def _whole_leaf(rule: Rule, index: int, parts: list[Formula], rows: list[int]) -> float:
+    if rule is not Rule.SUM:
+        return combine(rule, [part.readings[index] for part in parts], rows)
+    total = combine(rule, [part.summand(index) for part in parts], rows)
+    return total or (1 if all(part.readings[index].value == 1 for part in parts) else total)
 
 
 def _alike(
@@ -258,4 +280,6 @@ def _leaf_rule(
     if "loss" not in name and torch.is_tensor(leaf.value):
         is_constant = total.value and all(reading.value == total.value for reading in readings)
         return Rule.MEAN if is_constant else None
-    return find_rule(total, readings, rows, (Rule.MEAN, Rule.SUM), tolerance)
+    summands = [part.summand(index) for part in parts]
+    as_mean = find_rule(total, readings, rows, [Rule.MEAN], tolerance)
+    return as_mean or find_rule(total, summands, rows, [Rule.SUM], tolerance)

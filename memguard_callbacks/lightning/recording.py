@@ -26,6 +26,7 @@ Key = tuple[Any, ...]
 class PieceRecord:
     rows: int
     output: Any = None
+    target_counts: list[float] = field(default_factory=list)
     scalars: dict[Key, Formula] = field(default_factory=dict)
 
 
@@ -84,9 +85,15 @@ class Recorder:
     def settle(self, output: Any) -> None:
         record = self.records[-1]
         record.output = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, output)
+        record.target_counts = [float(count) for count in self._tape.target_counts]
         for formula in record.scalars.values():
             formula.settle()
         self._tape = Tape()
+
+    def has_uneven_counts(self) -> bool:
+        """Whether some loss had more targets to a row in one piece than in another."""
+        per_row = [sum(record.target_counts) / record.rows for record in self.records]
+        return max(per_row) - min(per_row) > 1e-6 * max(per_row)
 
     def replay(self, whole: Callable[[Key, Any], Any]) -> None:
         """Make the held calls, with `whole(key, reduce_fx)` for each scalar argument."""

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +65,7 @@ class LightningRunner:
         self._is_listed = is_listed
         self._retries = run.settings.retry_oom
         self._retry = Retry(run, TorchArrays(has_row_lists=True))
-        self._retry.expected_rows = self._loaders_batch_size
+        self._retry.expected_rows = self._loaders_batch_sizes
         self._splitters = {phase: LightningSplitter(self._retry) for phase in _HOOKS}
         self._reasons: dict[str, str | None] = {}
         self._inventory: Inventory | None = None
@@ -282,14 +282,14 @@ class LightningRunner:
         self._gradients = self._gradients or Gradients(trainer.lightning_module, trainer.optimizers)
         return self._gradients
 
-    def _loaders_batch_size(self) -> int | None:
-        loaders = getattr(self._trainer, _LOADERS[self._phase() or "training"])
-        sizes = {
-            getattr(loader.batch_sampler, "batch_size", None)
-            for _, loader in nests.leaves(loaders)
-            if isinstance(loader, torch.utils.data.DataLoader)
-        }
-        return sizes.pop() if len(sizes) == 1 else None
+    def _loaders_batch_sizes(self) -> list[int]:
+        """The size of a full batch, then those of the last ones."""
+        nest = getattr(self._trainer, _LOADERS[self._phase() or "training"])
+        loaders = [x for _, x in nests.leaves(nest) if isinstance(x, torch.utils.data.DataLoader)]
+        sizes = {getattr(loader.batch_sampler, "batch_size", None) for loader in loaders}
+        if len(sizes) != 1 or not (size := sizes.pop()):
+            return []
+        return [size, *(len(x.sampler) % size for x in loaders if isinstance(x.sampler, Sized))]
 
 
 def _unsupported_reason(trainer: Any, phase: str) -> str | None:

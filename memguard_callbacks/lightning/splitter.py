@@ -23,7 +23,7 @@ from memguard_callbacks.retry.batches import Batch
 from memguard_callbacks.retry.failures import release
 from memguard_callbacks.retry.findings import Findings
 from memguard_callbacks.retry.halving import Retry
-from memguard_callbacks.retry.joining import CannotJoin, join
+from memguard_callbacks.retry.joining import CannotJoin, join, the_constant
 from memguard_callbacks.retry.refusal import Refusal
 from memguard_callbacks.retry.shares import Rule, shares, users_shares, weighted_sum
 from memguard_callbacks.retry.trials import Trials
@@ -32,6 +32,10 @@ from memguard_callbacks.torch_support.stillness import RandomState
 
 # Unequal parts tell `/ len(x)` from `/ 2`, and a mean over rows from a mean over pieces.
 _TRIAL_SIZES = [(2, 3), (1, 2), (1, 1)]
+_HIDDEN_COUNT = (
+    "its loss is a mean over a count that the guard can't follow, so pieces are weighted by their "
+    "rows; see loss_weight"
+)
 _EXTREMES = {"max": max, torch.max: max, "min": min, torch.min: min}
 
 
@@ -45,7 +49,7 @@ class LightningSplitter:
         self._settings = retry.run.settings
         self._trials = Trials(retry.ran_out, self._settings.min_batch_size)
         self._knowledge: Knowledge | None = None
-        self._counts_vary = False
+        self._counts_vary = self._recut_is_due = False
         self._users_shares: list[float] | None = None
 
     def prepare(self, batch: Batch) -> None:
@@ -57,11 +61,12 @@ class LightningSplitter:
         step: Step = self.step
         batch_norms = batch_norms_in_training(step.inventory.module)
         self.findings.batch_norms = set(batch_norms)
+        self._recut_is_due = True
 
         def trial(sizes: tuple[int, int], gradients: bool) -> None:
             self._users_shares = None
-            self._knowledge = Trial(step, batch, sizes, self._retry, self.findings).learn(
-                gradients, self._joined_output
+            self._knowledge = Trial(step, batch, self._retry, self.findings).learn(
+                sizes, gradients, self._joined_output
             )
 
         sizes = [(2, 3), (2, 2)] if batch_norms else _TRIAL_SIZES
@@ -70,6 +75,9 @@ class LightningSplitter:
 
     def run(self, batch: Batch, pieces: list[range]) -> Any:
         step: Step = self.step
+        if self._recut_is_due and self._knowledge and not self._settings.loss_weight:
+            Trial(step, batch, self._retry, self.findings).compare_cuts(pieces, self._knowledge)
+        self._recut_is_due = False
         state = StepState(step.inventory, step.trainer)
         try:
             with step.gradients.collecting() if step.gradients else nullcontext():
@@ -130,15 +138,14 @@ class LightningSplitter:
         """The weights that give the whole gradient, or None if only `loss_rule` is known."""
         losses = losses_of(recorder)
         if self._knowledge and not self._knowledge.follows_formula:
+            if recorder.has_uneven_counts():
+                self.findings.other_causes.add(_HIDDEN_COUNT)
             return None
         combiner = self._combiner(recorder, self._knowledge or Knowledge(), LOSS)
         if combiner.applies_to(losses, rows):
+            if combiner.has_unsteady_constant(losses, rows):
+                self.findings.other_causes.add(_HIDDEN_COUNT)
             return combiner.coefficients(losses, rows)
-        if len({loss.structure for loss in losses if loss}) == 1:
-            self._trials.make_due()  # The loss has changed, as after a warm-up.
-            return Combiner.guess([loss for loss in losses if loss], rows).coefficients(
-                losses, rows
-            )
         if any(losses):
             self.findings.other_causes.add(
                 "its loss takes different paths for different pieces, so they are weighted by "
@@ -147,9 +154,12 @@ class LightningSplitter:
         return None
 
     def _combiner(self, recorder: Recorder, knowledge: Knowledge, key: Key) -> Combiner:
-        if key in knowledge.combiners:
-            return knowledge.combiners[key]
         present = [record for record in recorder.records if key in record.scalars]
+        if learned := knowledge.combiners.get(key):
+            structures = {record.scalars[key].structure for record in present}
+            if learned.structure in (None, *structures) or len(structures) > 1:
+                return learned
+            self._trials.make_due()  # The formula has changed, as after a warm-up.
         if not present:
             return Combiner()
         return Combiner.guess([r.scalars[key] for r in present], [r.rows for r in present])
@@ -171,7 +181,8 @@ class LightningSplitter:
         else:
             value = combiner.value(parts, rows)
             varies = len({part.value for part in present}) > 1
-            if varies and not (combiner.is_exact and (is_traced or combiner.structure is None)):
+            is_plain = combiner.structure is None and not recorder.has_uneven_counts()
+            if varies and not (combiner.is_exact and (is_traced or is_plain)):
                 self.findings.averaged_logs.add(name)
         return _like(present[0].result, value)
 
@@ -186,9 +197,13 @@ class LightningSplitter:
 
         def join_scalars(path: tuple[Any, ...], values: list[Any]) -> Any:
             key = output_key(path, step.training)
-            if any(key in record.scalars for record in records):
-                return self._whole(recorder, knowledge, key, None)
-            return values[0]
+            formulas = [record.scalars[key] for record in records if key in record.scalars]
+            if not formulas:
+                return the_constant(values) if step.trainer.predicting else values[-1]
+            varies = len({formula.value for formula in formulas}) > 1
+            if varies and step.trainer.predicting and min(r.rows for r in records) == 1:
+                raise CannotJoin("a piece of one row gave a scalar, as squeeze() does")
+            return self._whole(recorder, knowledge, key, None)
 
         if step.training:  # The loss may have the shape (1,), and is no row.
             outputs = [_with_scalar_loss(output) for output in outputs]

@@ -61,7 +61,7 @@ class StepState:
             if owner.training or owner is module
         ]
         buffers = [b for *_, saved in self._buffers for b in saved.values() if b is not None]
-        self._tensors = TensorSnapshot([*buffers, *self._attributes.tensors.values()])
+        self._tensors = TensorSnapshot([*buffers, *(t for _, t in self._attributes.tensors)])
         self._metrics = MetricState(inventory.metrics.values()) if inventory.metrics else None
         # Lightning replaces a logged value and never changes it in place.
         self._results, self._connector = trainer._results, trainer._logger_connector
@@ -100,5 +100,5 @@ class StepState:
         """The lists that the step appended to, and the counters that it advanced."""
         names = self._attributes.advanced(vars(self._module))
         changed = {id(tensor) for tensor, _ in self._tensors.differences()}
-        names.update(key for key, t in self._attributes.tensors.items() if id(t) in changed)
+        names.update(key for key, t in self._attributes.tensors if id(t) in changed)
         return {f"self.{name}" for name in names}

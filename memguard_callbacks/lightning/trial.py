@@ -1,7 +1,7 @@
 """Learns how a Lightning step reduces over rows, by running a few of them whole and in parts."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,20 +48,36 @@ class _Outcome:
 
 
 class Trial:
-    def __init__(
-        self, step: Step, batch: Batch, sizes: tuple[int, int], retry: Retry, findings: Findings
-    ) -> None:
+    def __init__(self, step: Step, batch: Batch, retry: Retry, findings: Findings) -> None:
         self._step = step
         self._batch = batch
-        self._sizes = sizes
         self._retry = retry
         self._settings = retry.run.settings
         self._findings = findings
-        self._rows = batch.spread(sum(sizes))
-        self._pieces = [self._rows[: sizes[0]], self._rows[sizes[0] :]]
         self._tolerance = _tolerance(step)
 
-    def learn(self, gradients: bool, join: Callable[[Recorder, Knowledge], Any]) -> Knowledge:
+    def compare_cuts(self, pieces: list[range], knowledge: Knowledge) -> None:
+        """A few rows may hold no masked target. The whole batch's loss, cut two ways, shows it."""
+        rows = [len(piece) for piece in pieces]
+        try:
+            outcomes = [self._run(cut, [None] * len(cut)) for cut in trials.two_cuts(pieces)]
+        except trials.StepFailed:  # The step needs its gradients, or the pieces will raise this.
+            return
+        for key, combiner in knowledge.combiners.items():
+            cuts = [[r.scalars.get(key) for r in o.recorder.records] for o in outcomes]
+            matters = key == LOSS if self._step.training else "loss" in key[0]
+            if matters and all(map(any, cuts)):
+                first, second = (combiner.value(parts, rows) for parts in cuts)
+                mismatch = trials.cuts_mismatch(first, second, self._tolerance)
+                self._findings.mismatch = self._findings.mismatch or mismatch
+
+    def learn(
+        self, sizes: tuple[int, int], gradients: bool, join: Callable[[Recorder, Knowledge], Any]
+    ) -> Knowledge:
+        self._sizes, self._rows = sizes, self._batch.spread(sum(sizes))
+        self._pieces = [self._rows[: sizes[0]], self._rows[sizes[0] :]]
+        if any(map(torch.nn.parameter.is_lazy, self._step.inventory.module.parameters())):
+            self._run([self._rows], [None], still=False)  # Initial weights must be real draws.
         weight = 1.0 if gradients else None
         whole = self._run([self._rows], [weight])
         parts = self._run(self._pieces, [weight, weight])
@@ -88,7 +104,9 @@ class Trial:
                 self._findings.changed_state.add(name)
         return knowledge
 
-    def _run(self, pieces: Sequence[Sequence[int]], weights: Sequence[Weight]) -> _Outcome:
+    def _run(
+        self, pieces: Sequence[Sequence[int]], weights: Sequence[Weight], still: bool = True
+    ) -> _Outcome:
         step, module = self._step, self._step.inventory.module
         state, random = StepState(step.inventory, step.trainer), RandomState(module.device)
         recorder, sketches = Recorder(step.inventory), []
@@ -103,10 +121,11 @@ class Trial:
                     stack.enter_context(torch.no_grad())
                 for rows, weight in zip(pieces, weights, strict=True):
                     random.restore()  # For what the step draws from NumPy or Python.
-                    with StillRandomness() as still:
+                    stillness = StillRandomness()
+                    with stillness if still else nullcontext():
                         run_piece(step, recorder, self._batch, rows, weight, self._findings)
-                    self._findings.draws_random_numbers |= still.drew
-                    if step.gradients:
+                    self._findings.draws_random_numbers |= stillness.drew
+                    if step.gradients and weight is not None:
                         sketches.append(step.gradients.take_sketch())
             if parameters.changed():
                 self._findings.changed_state.add("its own parameters")
@@ -116,7 +135,8 @@ class Trial:
                 raise
             raise trials.StepFailed(error) from None
         finally:
-            random.restore()
+            if still:
+                random.restore()
             state.restore()
 
     def _check_batch_axis(self, whole: _Outcome, parts: _Outcome) -> None:

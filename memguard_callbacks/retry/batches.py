@@ -56,11 +56,12 @@ class Batch:
     """A batch that can be cut. Raises `Refusal` where it is unclear what its rows are.
 
     Args:
-        expected_rows: The data loader's batch size, if known. It only settles doubts.
+        expected_rows: The data loader's batch size and that of its last batch, if known.
+            They only settle doubts.
     """
 
     def __init__(
-        self, data: Any, arrays: Arrays, settings: Settings, expected_rows: int | None = None
+        self, data: Any, arrays: Arrays, settings: Settings, expected_rows: Sequence[int] = ()
     ) -> None:
         self.data = data
         self._arrays = arrays
@@ -93,11 +94,11 @@ class Batch:
     def _copy(self, node: Any) -> Any:
         return nests.mapped(lambda x: self._arrays.copy(x) if nests.is_array(x) else x, node)
 
-    def _find_rows(self, expected: int | None) -> int:
+    def _find_rows(self, expected: Sequence[int]) -> int:
         lengths = self._lengths(self.data)
         fitting = [rows for rows in sorted(lengths) if self._fits(self.data, rows)]
-        if expected in fitting:
-            return expected
+        if expected and expected[0] in fitting:
+            return expected[0]
         # `[inputs, targets]` is a pair. A longer list is rows if nothing else explains it.
         as_structure = [n for n in fitting if not self._is_row_list(self.data, n)]
         if as_structure or (fitting == [2] and nests.is_array(self.data[0])):
@@ -126,7 +127,7 @@ class Batch:
         if self._is_row_list(node, rows):
             return True
         if (items := nests.children(node)) is None:
-            return _is_constant(node)
+            return is_constant(node)
         return all(self._fits(item, rows) for item in items.values())
 
     def _may_list_rows(self, node: Any) -> bool:
@@ -161,13 +162,13 @@ class Batch:
         shapes = [self._arrays.shape(x) for _, x in nests.leaves(node) if nests.is_array(x)]
         return all(shape[:1] in ((), (rows,)) for shape in shapes)
 
-    def _check_not_time_major(self, expected: int | None) -> None:
-        if expected is None or self.rows == expected:
+    def _check_not_time_major(self, expected: Sequence[int]) -> None:
+        if not expected or self.rows in expected:
             return
         shapes = [self._arrays.shape(x) for _, x in nests.leaves(self.data) if nests.is_array(x)]
-        if shapes and all(shape[1:2] == (expected,) for shape in shapes):
+        if shapes and all(shape[1:2] == (expected[0],) for shape in shapes):
             raise Refusal(
-                f"the loader's batch size, {expected}, is on axis 1 of this batch "
+                f"the loader's batch size, {expected[0]}, is on axis 1 of this batch "
                 f"({self._describe()}), as in time-major sequences. {SUPPLY_THE_SPLIT}"
             )
 
@@ -179,7 +180,7 @@ class Batch:
         return "it holds " + ", ".join(list(dict.fromkeys(names))[:6])
 
 
-def _is_constant(leaf: Any) -> bool:
+def is_constant(leaf: Any) -> bool:
     """Whether every piece can be given this same object."""
     if isinstance(leaf, (str, bytes, type)):
         return True

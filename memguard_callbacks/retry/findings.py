@@ -38,8 +38,9 @@ class Findings:
         if self.mismatch is not None:
             causes["coupled_rows"] = (
                 "its rows are coupled, as by a contrastive loss, batch-level Dice or mixup, or "
-                "its loss reduces in a way the guard can't work out (see loss_weight): a few "
-                f"rows run in parts were {min(self.mismatch, 1):.2%} off the same rows run whole"
+                "the guard can't follow how its loss reduces (see loss_weight) or what it draws "
+                f"at random: cutting the same rows differently moved it by "
+                f"{min(self.mismatch, 1):.2%}"
             )
         elif len(self.permuted_sizes) > 1 or max(self.permuted_sizes, default=0) > 4:
             causes["coupled_rows"] = "it shuffles its rows, as mixup does, but only within a piece"

@@ -1,6 +1,6 @@
 """The retry itself: try the batch whole, then in halves, and tell the user."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
@@ -56,9 +56,10 @@ class Retry:
         self.arrays = arrays
         self.ran_out = ran_out
         self.limit = HostLimit(run.settings.host_limit)
-        self.expected_rows: Callable[[], int | None] = lambda: None
+        self.expected_rows: Callable[[], Sequence[int]] = tuple
         self._histories: dict[str, _History] = {}
         run.cleanup.callback(self._histories.clear)
+        run.cleanup.callback(self.limit.close)
 
     def plan(self, phase: str, data: Any) -> Plan | None:
         """A plan if this batch is as large as one that failed."""

@@ -1,5 +1,6 @@
 """`host_limit`: making a step's allocations fail where the kernel would kill the process."""
 
+import ctypes
 import math
 import mmap
 import sys
@@ -12,6 +13,7 @@ if sys.platform == "linux":
 
 # With less room than this, libraries that can't report a failed allocation abort.
 _LEAST_ROOM = 96 * MIB
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class HostLimit:
@@ -23,6 +25,7 @@ class HostLimit:
         self._limit = limit
         self._before: tuple[int, int] | None = None
         self._depth = 0
+        self._heap_is_tight = False
         self._told_exceeded = False
         if limit is not None and sys.platform != "linux":
             tell("host_limit is ignored: only Linux enforces a limit on a process's data.")
@@ -34,6 +37,9 @@ class HostLimit:
 
     def __enter__(self) -> None:
         self._depth += 1
+        if not self._heap_is_tight and self._is_in_force():
+            self._heap_is_tight = True
+            _keep_in_heap_up_to(MIB)
         if self._limit is None or self._depth > 1:
             return
         with contained("setting host_limit"):
@@ -57,6 +63,17 @@ class HostLimit:
             before, self._before = self._before, None
             resource.setrlimit(resource.RLIMIT_DATA, before)
 
+    def close(self) -> None:
+        if self._heap_is_tight:
+            self._heap_is_tight = False
+            _keep_in_heap_up_to(32 * MIB)  # Where glibc's own adjustment ends up.
+
+    def _is_in_force(self) -> bool:
+        return sys.platform == "linux" and (
+            self._limit is not None
+            or resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+        )
+
     def headroom(self) -> float:
         """Bytes that a step can take before an allocation fails: infinite without any limit."""
         if sys.platform != "linux":
@@ -69,6 +86,16 @@ class HostLimit:
         pairs = ((data_limit, data), (space_limit, space), (self._limit, resident))
         no_limit = (None, resource.RLIM_INFINITY)
         return min(limit - used for limit, used in pairs if limit not in no_limit)
+
+
+def _keep_in_heap_up_to(size: int) -> None:
+    """Holes that a failed step leaves in glibc's heap count against a limit, and are too small
+    for the retry's largest tensors. Blocks above `size` get mappings of their own.
+    """
+    with contained("tuning malloc"):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, size)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
 
 
 def _own_memory() -> tuple[int, int, int]:

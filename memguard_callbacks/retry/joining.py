@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memguard_callbacks.retry import nests
-from memguard_callbacks.retry.batches import Arrays
+from memguard_callbacks.retry.batches import Arrays, is_constant
 
 Path = tuple[Any, ...]
 
@@ -43,6 +43,16 @@ def join(
         for key in items[0]
     }
     return nests.rebuilt(first, joined)
+
+
+def the_constant(values: list[Any]) -> Any:
+    """The one value that every piece returned."""
+    first = values[0]
+    if all(value is first for value in values):
+        return first
+    if is_constant(first) and not nests.is_array(first) and all(v == first for v in values):
+        return first
+    raise CannotJoin(f"the guard can't join the pieces' outputs of type {type(first).__name__}")
 
 
 def _lists_rows(outputs: list[Any], rows: list[int], arrays: Arrays) -> bool:

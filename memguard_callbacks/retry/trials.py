@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from memguard_callbacks.retry.batches import SUPPLY_THE_SPLIT
 from memguard_callbacks.retry.failures import release
 from memguard_callbacks.retry.refusal import Refusal
+from memguard_callbacks.retry.shares import gap
 
 # The gradient's distance that rounding explains.
 _TOLERANCES = {"float32": 1e-4, "tensorfloat32": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
@@ -26,6 +27,18 @@ def mismatch(gradient_gap: float | None, loss_gap: float, tolerance: float) -> f
     is_large = gradient_gap > min(30 * tolerance, 0.3)
     is_confirmed = gradient_gap > tolerance and loss_gap > tolerance / 50
     return gradient_gap if is_large or is_confirmed else None
+
+
+def two_cuts(pieces: list[range]) -> tuple[list[range], list[list[int]]]:
+    """The given cut, and one into pieces of the same sizes that deals the rows out in turn."""
+    rows = range(pieces[-1].stop)
+    dealt = [row for start in range(len(pieces)) for row in rows[start :: len(pieces)]]
+    return pieces, [dealt[piece.start : piece.stop] for piece in pieces]
+
+
+def cuts_mismatch(first: float, second: float, tolerance: float) -> float | None:
+    """The two cuts have the same shapes and so much the same rounding."""
+    return mismatch(None, gap(first, second), tolerance / 10)
 
 
 class StepFailed(Refusal):

@@ -8,6 +8,7 @@ import torch
 from memguard_callbacks.events import contained
 from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.refusal import Refusal, unsupported
+from memguard_callbacks.retry.shares import sketch_stride
 
 # Copying larger ones on every step would be a second copy of the model.
 _MOST_ELEMENTS_COPIED = 1 << 16
@@ -21,8 +22,11 @@ def version(tensor: Any) -> int:
 
 
 def is_small(tensor: Any) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.numel() <= _MOST_ELEMENTS_COPIED
+    return _is_dense(tensor) and tensor.numel() <= _MOST_ELEMENTS_COPIED
+
+
+def _is_dense(tensor: Any) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 class Watch:
@@ -34,22 +38,34 @@ class Watch:
 
 
 class BatchBackup:
-    """A batch's containers as they were before a step, which may `pop` from them."""
+    """A batch as it was before a step, which may `pop` from it or mask its labels in place.
+
+    Containers and small integer tensors are copied. Other tensors are only watched.
+    """
 
     def __init__(self, batch: Any) -> None:
         self.batch = batch
         tensors: list[Any] = []
+        self._samples: list[tuple[Any, Any]] = []
         with contained("copying a batch's containers"):
             self.batch = _containers_copied(batch, tensors, depth=3)
+            uncounted = (t for t in tensors if t.is_inference() and _is_dense(t))
+            self._samples = [(t, _sample(t).clone()) for t in uncounted if t.is_contiguous()]
         self._tensors = Watch(tensors)
 
     def check(self) -> None:
-        if self._tensors.changed():
+        if self._tensors.changed() or not all(_same(_sample(t), old) for t, old in self._samples):
             raise Refusal(unsupported("that changes its batch in place; change a copy instead"))
+
+
+def _sample(tensor: Any) -> Any:
+    return tensor.view(-1)[:: sketch_stride(tensor.numel())]
 
 
 def _containers_copied(node: Any, tensors: list[Any], depth: int) -> Any:
     if isinstance(node, torch.Tensor):
+        if node.dtype == torch.int64 and is_small(node):
+            return node.clone()
         tensors.append(node)
         return node
     if depth == 0 or (items := nests.children(node)) is None:

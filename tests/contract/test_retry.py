@@ -20,6 +20,7 @@ from tests.support.outcomes import (
     kinds,
     message,
     new_guard,
+    piece_rows,
     run_both,
 )
 
@@ -119,7 +120,7 @@ def test_batch_norm_is_named_and_never_gets_one_row(stack, device):
 def test_halving_goes_down_to_one_row(stack):
     job = contract_job(stack, fails_in="backward", per_row=450 * MIB, rows=6, batch_size=6)
     guard = assert_recovers_exactly(job, stack)
-    assert guard.events[0].details["piece_rows"] == 1
+    assert piece_rows(guard) == 1
 
 
 @on_stacks(gpu_too=True)

@@ -27,7 +27,7 @@ class WithRowLists(Arrays):
     has_row_lists = True
 
 
-def batch_of(data, expected_rows=None):
+def batch_of(data, expected_rows=()):
     return Batch(data, WithRowLists(), MemGuard().settings, expected_rows)
 
 
@@ -113,7 +113,11 @@ class Graph:
 )
 def test_ambiguous_batches_are_refused(data, expected_rows):
     with pytest.raises(Refusal, match="take_rows"):
-        batch_of(data, expected_rows)
+        batch_of(data, [expected_rows] if expected_rows else [])
+
+
+def test_a_short_last_batch_as_wide_as_the_batch_size_is_not_time_major():
+    assert batch_of(np.zeros((20, 32)), expected_rows=[32, 20]).rows == 20
 
 
 def test_halving_uses_every_row_once_in_at_most_two_sizes_none_too_small():

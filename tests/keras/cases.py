@@ -72,6 +72,28 @@ def masked_mean_by_hand():
     return job(tagger(False), padded_tokens, loss=masked_loss)
 
 
+def rarely_ignored():
+    """None of the rows that the trial samples is ignored."""
+    x, y = table()
+    y[1:7] = y[33:38] = -1
+    return x, y
+
+
+def mean_of_selected_rows():
+    def loss(labels, logits):
+        return ops.mean(per_row_loss(ops.maximum(labels, 0), logits)[labels >= 0])
+
+    return job(net(), rarely_ignored, loss=loss)
+
+
+def mask_hidden_in_a_product():
+    def loss(labels, logits):
+        mask = ops.cast(labels >= 0, "float32")
+        return ops.sum(per_row_loss(ops.maximum(labels, 0), logits) * mask) * ops.sum(mask) ** -1
+
+    return job(net(), rarely_ignored, loss=loss)
+
+
 class Penalty(layers.Layer):
     def call(self, x):
         self.add_loss(0.1 * ops.mean(x**2))

@@ -45,6 +45,14 @@ def test_exact_on_tensorflow(stack, device, name):
     assert_recovers_exactly(case(name), stack, device)
 
 
+@on_stacks("tensorflow", "torch")
+def test_masks_that_the_trials_rows_miss_are_exact_or_told(stack):
+    assert_recovers_exactly(case("mean_of_selected_rows"), stack)
+    assert "loss_weight" in message(
+        run_both(case("mask_hidden_in_a_product"), stack)[2], "approximate"
+    )
+
+
 @on_stacks("jax", "torch", gpu_too=True)
 def test_steps_per_execution_recovers(stack, device):
     assert_recovers_exactly(case("steps_per_execution"), stack, device)

@@ -121,11 +121,11 @@ def test_host_limit_catches_real_activations_with_default_flags(stack):
     from tests.support.keras_jobs import job, table
 
     def build():
-        wide = [keras.layers.RepeatVector(1 << 13), keras.layers.Dense(64, "tanh")]
-        # TensorFlow's product of a huge matrix aborts if its scratch space is refused.
-        pooled = [keras.layers.Dense(16, "tanh")] if stack == "jax" else []
-        pooled.append(keras.layers.GlobalAveragePooling1D())
-        return keras.Sequential([keras.Input((6,)), *wide, *pooled, keras.layers.Dense(3)])
+        wide = [keras.layers.RepeatVector(1 << 13), keras.layers.Activation("tanh")]
+        # JAX would fuse that away. TensorFlow aborts if a product's scratch space is refused.
+        wide += [keras.layers.Dense(16, "tanh")] if stack == "jax" else []
+        pooled = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(3)]
+        return keras.Sequential([keras.Input((6,)), keras.layers.Dense(64), *wide, *pooled])
 
     run = job(build, lambda: table(128), fit={"batch_size": 128, "epochs": 1})
     job(build, lambda: table(2))([])

@@ -93,6 +93,88 @@ def several_losses_and_a_regulariser():
     return job(module_with(loss), partly_ignored, evaluates=True)
 
 
+def rarely_ignored():
+    """None of the rows that the trial samples is ignored."""
+    x, y = table()
+    y[1:7] = y[33:38] = -100
+    return loader(x, y)
+
+
+def weights_beside_the_losses():
+    class Module(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.spread = nn.Parameter(torch.zeros(1))
+
+        def loss(self, batch):
+            logits = self(batch[0])
+            entropy = F.cross_entropy(logits, batch[1])
+            terms = torch.stack([entropy, logits.square().mean()])
+            total = torch.zeros(1, device=self.device)
+            total += (terms * terms.new_tensor([1.0, 0.1])).sum()
+            return total * torch.exp(-self.spread) + self.spread
+
+    return job(Module, rarely_ignored)
+
+
+def rows_divided_by_a_count():
+    return job(module_with(lambda m, b: (per_row(m, b) / (b[1] >= 0).sum()).sum()), rarely_ignored)
+
+
+def count_floored_in_python():
+    def loss(module, batch):
+        return per_row(module, batch).sum() / max(int((batch[1] >= 0).sum()), 1)
+
+    return job(module_with(loss), partly_ignored)
+
+
+def loss_that_changes_after_a_warm_up():
+    def loss(module, batch):
+        entropy = Classifier.loss(module, batch)
+        return entropy + 0.01 * module(batch[0]).square().sum() if module.global_step else entropy
+
+    return job(module_with(loss))
+
+
+def lazy_layer_and_labels_masked_in_place():
+    def loss(module, batch):
+        batch[1][batch[1] == 0] = -100
+        return Classifier.loss(module, batch)
+
+    return job(lambda: module_with(loss, nn.LazyLinear(8))())
+
+
+def accumulators_on_the_module():
+    class Meter:
+        rows = 0
+
+        def update(self, rows):
+            self.rows += rows
+
+    class Module(Classifier):
+        def __init__(self):
+            super().__init__(fails_in="backward")
+            self.meter, self.counts, self.seen, self.sums = Meter(), [0, 0, 0], [], np.zeros(1)
+
+        def training_step(self, batch, batch_idx):
+            self.meter.update(len(batch[1]))
+            self.seen = self.seen + batch[1].tolist()
+            self.sums += len(batch[1])
+            for label in batch[1].tolist():
+                self.counts[label] += 1
+            return self.loss(batch)
+
+        def on_train_epoch_end(self):
+            totals = self.meter.rows, sum(self.counts), len(self.seen), self.sums[0]
+            self.log_dict({f"rows_{index}": float(n) for index, n in enumerate(totals)})
+
+    return job(Module)
+
+
+def hardest_rows_only():
+    return job(module_with(lambda m, b: per_row(m, b).topk(min(6, len(b[1]))).values.mean()))
+
+
 def root_of_a_mean():
     return job(module_with(lambda m, b: F.mse_loss(m(b[0]), b[0][:, :3]).sqrt()), evaluates=True)
 

@@ -21,6 +21,12 @@ EXACT = [
     "clamped_count_and_selected_rows",
     "piece_without_targets_takes_another_path",
     "several_losses_and_a_regulariser",
+    "weights_beside_the_losses",
+    "rows_divided_by_a_count",
+    "count_floored_in_python",
+    "loss_that_changes_after_a_warm_up",
+    "lazy_layer_and_labels_masked_in_place",
+    "accumulators_on_the_module",
     "root_of_a_mean",
     "loop_over_rows",
     "sparse_embedding_frozen_and_shared_weights",
@@ -35,7 +41,13 @@ EXACT = [
     "failure_in_the_copy_to_the_device",
 ]
 ROUNDED = {"bfloat16": 5e-3, "float16_with_loss_scaling": 1e-3}
-COUPLED = ["batch_level_dice", "dice_for_each_class", "contrastive_loss", "mixup_in_the_step"]
+COUPLED = [
+    "hardest_rows_only",
+    "batch_level_dice",
+    "dice_for_each_class",
+    "contrastive_loss",
+    "mixup_in_the_step",
+]
 
 
 def case(name):

@@ -12,6 +12,7 @@ from tests.support.outcomes import (
     kinds,
     message,
     new_guard,
+    piece_rows,
     run_both,
 )
 
@@ -36,7 +37,7 @@ def test_real_activations_of_a_failed_backward_are_freed(stack, device):
     failed_in_backward = []
     _, _, guard = run_both(job(Module, max_steps=1), stack, device, headroom=420 * MIB)
     assert failed_in_backward[1]
-    assert guard.events[0].details["piece_rows"] >= 8
+    assert piece_rows(guard) >= 8
 
 
 @on_stacks("lightning")
@@ -130,7 +131,7 @@ def test_a_failed_attempt_leaves_nothing_in_batch_norm(stack):
         return job(build, lambda: loader(*table(32)), max_epochs=1)(callbacks)
 
     _, found, guard = run_both(run, stack)
-    rows = guard.events[0].details["piece_rows"]
+    rows = piece_rows(guard)
     torch.manual_seed(0)
     by_hand = Classifier(torch.nn.BatchNorm1d(8), fails_in=None)
     for piece in table(32)[0].split(rows):
@@ -203,6 +204,21 @@ def test_a_batch_changed_in_place_is_refused(stack):
 
 
 @on_stacks("lightning")
+def test_predictions_that_cannot_come_back_whole_are_refused(stack):
+    import torch
+
+    from tests.support.lightning_jobs import Classifier, loader, new_trainer
+
+    def predicting(step):
+        module = type("Module", (Classifier,), {"predict_step": step})()
+        return lambda callbacks: new_trainer(callbacks).predict(module, loader())
+
+    opaque = predicting(lambda m, batch: torch.distributions.Categorical(logits=m(batch[0])))
+    assert_refuses(opaque, stack, "join_outputs")
+    assert_refuses(predicting(lambda m, batch: m(batch[0].div_(2))), stack, "in place")
+
+
+@on_stacks("lightning")
 def test_shared_weights_in_reentrant_checkpoints_are_refused_when_accumulating(stack):
     from tests.lightning.cases import checkpointed
 
@@ -259,13 +275,13 @@ def test_a_graph_batch_is_refused(stack):
 
 @on_stacks("lightning")
 def test_loss_weight_overrides_what_the_guard_cannot_see(stack):
-    from tests.lightning.cases import partly_ignored, per_row
+    from tests.lightning.cases import per_row, rarely_ignored
     from tests.support.lightning_jobs import job, module_with
 
     def hidden_mean(module, batch):
-        return (per_row(module, batch) / (batch[1] >= 0).sum()).sum()
+        return (per_row(module, batch)[:, None].sum(0) / (batch[1][:, None] >= 0).sum(0)).mean()
 
-    run = job(module_with(hidden_mean), partly_ignored, evaluates=True)
+    run = job(module_with(hidden_mean), rarely_ignored, evaluates=True)
     assert "loss_weight" in message(run_both(run, stack)[2], "approximate")
     assert_recovers_exactly(run, stack, loss_weight=lambda piece: (piece[1] >= 0).sum())
 

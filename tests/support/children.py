@@ -125,8 +125,8 @@ def _stop_parents():
 def _serve(stack):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    if stack == "lightning":
-        sys.modules["tensorflow"] = None  # TensorBoard would import it, which is slow.
+    if stack != "tensorflow":
+        sys.modules["tensorflow"] = None  # Keras and TensorBoard would import it, which is slow.
     # Keras asks torch for its GPUs as it is imported, and CUDA doesn't survive a fork.
     if stack != "torch" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         importlib.import_module("pytorch_lightning" if stack == "lightning" else "keras")

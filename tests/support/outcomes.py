@@ -33,6 +33,10 @@ def message(guard, kind):
     return " ".join(event.message for event in guard.events if event.kind == kind)
 
 
+def piece_rows(guard):
+    return next(event.details["piece_rows"] for event in guard.events if event.kind == "split")
+
+
 def full_text(error):
     return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
