@@ -14,6 +14,9 @@ from memguard_callbacks.journal.trends import Growth, steady_growth
 from memguard_callbacks.journal.wording import duration, growth_phrase, leak_remedy
 from memguard_callbacks.run import Run
 
+# A healthy forward pass also grows steadily, and may take most of the room.
+_LONG_STEP_SECONDS = 20
+
 
 class Plan(NamedTuple):
     """How long a fit is meant to be, counted as `Run.step` and `Run.epoch` count."""
@@ -92,7 +95,7 @@ def deserves_warning(
     room = math.inf if known_room is None else known_room
     taken = growth.amount / (growth.amount + room)  # of the room there was when it began
     if not growth.per_step:
-        return taken >= 0.5
+        return taken >= 0.5 and growth.amount / growth.per_second >= _LONG_STEP_SECONDS
     if taken >= 0.25 and math.isinf(epoch_steps):
         return True
     full_at = now["step"] + room / growth.per_step
