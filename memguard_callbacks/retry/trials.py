@@ -37,8 +37,11 @@ def two_cuts(pieces: list[range]) -> tuple[list[range], list[list[int]]]:
 
 
 def cuts_mismatch(first: float, second: float, tolerance: float) -> float | None:
-    """The two cuts have the same shapes and so much the same rounding."""
-    return mismatch(None, gap(first, second), tolerance / 10)
+    """The two cuts have the same shapes, so only summing in 16 bits rounds them differently."""
+    is_16_bit = tolerance >= _TOLERANCES["float16"]
+    return mismatch(
+        None, gap(first, second), tolerance / 5 if is_16_bit else max(tolerance / 100, 1e-5)
+    )
 
 
 class StepFailed(Refusal):

@@ -51,7 +51,10 @@ def stack_environment(stack, gpu=False):
     }
     if gpu:
         environment.update(
-            XLA_FLAGS="", XLA_PYTHON_CLIENT_MEM_FRACTION="0.08", NVIDIA_TF32_OVERRIDE="0"
+            XLA_FLAGS="",
+            XLA_PYTHON_CLIENT_MEM_FRACTION="0.08",
+            NVIDIA_TF32_OVERRIDE="0",
+            JAX_DEFAULT_MATMUL_PRECISION="highest",
         )
     else:
         environment.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
@@ -127,9 +130,10 @@ def _serve(stack):
     os.dup2(2, 1)
     if stack != "tensorflow":
         sys.modules["tensorflow"] = None  # Keras and TensorBoard would import it, which is slow.
+    framework = "pytorch_lightning" if stack == "lightning" else "keras"
     # Keras asks torch for its GPUs as it is imported, and CUDA doesn't survive a fork.
     if stack != "torch" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        importlib.import_module("pytorch_lightning" if stack == "lightning" else "keras")
+        importlib.import_module(framework)
     if stack == "torch":
         importlib.import_module("torch._dynamo")
     gc.freeze()  # Collecting would walk, and so copy, all that the import made.
@@ -140,12 +144,12 @@ def _serve(stack):
             return
         child = os.fork()
         if child == 0:
-            _be_child(call, work, result, output)
+            _be_child(framework, call, work, result, output)
         pickle.dump(_wait_for(child, timeout), replies)
         replies.flush()
 
 
-def _be_child(call, work, result, output):
+def _be_child(framework, call, work, result, output):
     try:
         os.setpgrp()
         os.chdir(work)
@@ -155,6 +159,7 @@ def _be_child(call, work, result, output):
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         faulthandler.enable()
         try:
+            importlib.import_module(framework)
             module, name, kwargs = pickle.loads(call)
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
             reply = pickle.dumps(("passed", function(**kwargs)))

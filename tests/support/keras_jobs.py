@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 from keras import layers, ops
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from tests.support.limits import BALLAST_PER_ROW
 from tests.support.outcomes import KEPT_ALIVE, Outcome
@@ -29,7 +30,7 @@ class Ballast(layers.Layer):
         fails_in = self.fails_in
         if fails_in == "evaluation":
             fails_in = None if training else "forward"
-        if fails_in is None or (fails_in == "backward" and not training):
+        if fails_in is None or in_symbolic_scope() or (fails_in == "backward" and not training):
             return x
         if BACKEND == "torch":
             import torch
@@ -55,8 +56,11 @@ def _allocate_in_jax(x, per_row):
     """XLA reserves memory for a branch that is never taken."""
     import jax
 
+    # A GPU's sort takes six times its input.
+    elements = len(x) * (per_row // (4 if jax.default_backend() == "cpu" else 24))
+
     def costly(seed):
-        return jax.numpy.sort(seed * jax.numpy.arange(len(x) * (per_row // 4), dtype="float32"))[7]
+        return jax.numpy.sort(seed * jax.numpy.arange(elements, dtype="float32"))[7]
 
     seed = jax.lax.stop_gradient(x).sum().astype("float32")
     return x + jax.lax.cond(seed == 1234.5, costly, lambda _: 0.0, seed).astype(x.dtype)
