@@ -40,7 +40,9 @@ def train_in_keras(x: np.ndarray, y: np.ndarray, callbacks: list) -> list[np.nda
             keras.Input((8, 8, 1)),
             layers.UpSampling2D(SCALE),
             layers.Dense(CHANNELS, activation="tanh"),
-            layers.AveragePooling2D(SCALE),
+            # Average pooling, in a form whose gradient XLA computes quickly on a CPU.
+            layers.Reshape((8, SCALE, 8, SCALE, CHANNELS)),
+            layers.Lambda(lambda blocks: keras.ops.mean(blocks, (2, 4))),
             layers.Flatten(),
             layers.Dense(10),
         ]
