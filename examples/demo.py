@@ -124,7 +124,8 @@ def compare(framework: str, folder: str) -> bool:
         print("\n".join(errors))
         return False
     survived, errors = run_child(framework, "unguarded", folder)
-    print("  unguarded:", "finished" if survived else f"died. {errors[-1][:170]}", flush=True)
+    last_words = errors[-1].replace("Error dispatching computation: ", "")[:150]
+    print("  unguarded:", "finished" if survived else f"died. {last_words}", flush=True)
     weights, errors = run_child(framework, "guarded", folder)
     if weights is None:
         print("  guarded:   died.\n" + "\n".join(errors))

@@ -7,7 +7,7 @@ import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -100,10 +100,14 @@ class Ledger:
         """Tell the logs that are a metric's running result from those of this piece alone."""
         if isinstance(logs, dict):
             results = {id(leaf) for leaf in keras.tree.flatten(self._results)}
+            # Keras 3.13 turns eager results into floats.
+            has_floats = any(isinstance(value, float) for value in logs.values())
+            numbers = _as_floats(self._results) if has_floats else set()
             self.facts.stateful_logs = {
                 key
                 for key, value in logs.items()
-                if all(id(leaf) in results for leaf in keras.tree.flatten(value))
+                if (isinstance(value, float) and value in numbers)
+                or all(id(leaf) in results for leaf in keras.tree.flatten(value))
             }
 
     def gradients(self) -> tuple[list[Any], Any]:
@@ -279,6 +283,14 @@ class Ledger:
 
 def _plain(number: Any) -> Any:
     return ops.stop_gradient(ops.cast(ops.convert_to_tensor(number), "float32"))
+
+
+def _as_floats(results: list[Any]) -> set[float]:
+    numbers = set()
+    for result in keras.tree.flatten(results):
+        with suppress(Exception):  # It is symbolic, or no scalar.
+            numbers.add(float(ops.stop_gradient(result)))
+    return numbers
 
 
 def _is_scalar(value: Any) -> bool:

@@ -124,6 +124,7 @@ class TensorFlowEngine(Engine):
         self._function: Any = None
         self._traced: TracedStep | None = None
         self._shapes: Any = None
+        self._is_traceable = True
         self._pieces: dict[Mode, _PieceFunction] = {}
         self._update: Any = None
         self._undo: Callable[[], None] = lambda: None
@@ -138,13 +139,27 @@ class TensorFlowEngine(Engine):
             return self._attempt_eagerly(batch)
         if (shapes := signature(batch)) != self._shapes:
             self._undo = _refuse_building
-            traced.prepare(batch)
+            self._is_traceable = self._is_traceable and self._try_to_trace(traced, batch)
             self._shapes = shapes
+        if not self._is_traceable:
+            self._undo = _refuse_untraced
+            with self._limit:
+                return function([batch] if self.phase == "predict" else iter([batch]))
         if not traced.is_undoable:
             return self._protected(shapes, traced.written, traced.uses_xla, lambda: traced(batch))
         self._undo = self._undo_traced
         with self._limit:
             return traced(batch)
+
+    def _try_to_trace(self, traced: TracedStep, batch: Any) -> bool:
+        """If this fails, Keras's own function takes over, and raises the error if it is real."""
+        try:
+            traced.prepare(batch)
+        except Exception as error:
+            if self._retry.ran_out(error):
+                raise
+            return False
+        return True
 
     @property
     def _is_eager(self) -> bool:
@@ -359,6 +374,10 @@ def _refuse_building() -> None:
         "the model's or the optimizer's variables do not fit, so no batch size will. "
         "Try an optimizer with less state (SGD, Adafactor) or a smaller model."
     )
+
+
+def _refuse_untraced() -> None:
+    raise Refusal(f"{unsupported('that it could not trace')} {TORN_WEIGHTS}")
 
 
 def _refuse_torn() -> None:

@@ -8,6 +8,7 @@ gradient exists. Counters show how far a failed step got.
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from memguard_callbacks.keras.updates import intercepting_optimizers
@@ -117,6 +118,7 @@ class TracedStep:
             if self._jit or tf.compat.v1.get_default_graph() is not graph:
                 return apply(optimizer, grads, *rest, **kw)
             start = len(graph.get_operations())
+            _build(optimizer, *rest, **kw)
             tensors = tf.nest.flatten(list(grads), expand_composites=True)
             with tf.control_dependencies([t for t in tensors if tf.is_tensor(t)]):
                 begun = self._updating.assign(self._started, read_value=False)
@@ -132,6 +134,14 @@ class TracedStep:
 @tf.autograph.experimental.do_not_convert
 def run_as_keras_does(model: Any, step: Any, batch: Any) -> Any:
     return model.distribute_strategy.run(step, args=(batch,))
+
+
+def _build(optimizer: Any, trainable_variables: Any = None) -> None:
+    """As `apply` would, but Keras 3.13 can't create variables under a control dependency."""
+    if not optimizer.built and trainable_variables is not None:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(list(trainable_variables))
+        optimizer.built = True
 
 
 def writes_of(concrete: Any) -> list[tuple[Any, list[int]]]:

@@ -51,6 +51,15 @@ def test_xla_runs_are_identical_bit_for_bit(stack, device):
     assert_identical(job([]), job([new_guard()]))
 
 
+@on_stacks("tensorflow")
+def test_a_step_that_the_guard_cannot_trace_runs_as_keras_built_it(stack):
+    from memguard_callbacks.keras.tensorflow_step import TracedStep
+
+    TracedStep.prepare = lambda self, batch: 1 / 0
+    job = contract_job(stack, fails_in=None, noisy=True, evaluates=True, epochs=1)
+    assert_identical(job([]), job([new_guard()]))
+
+
 @on_stacks()
 def test_broken_probes_cost_only_their_keys(stack):
     def broken(self):

@@ -62,7 +62,9 @@ def test_evaluation_splits_while_training_stays_whole(stack, device):
 def test_compiled_steps_recover(stack, device):
     if stack == "torch":
         _compile_without_a_cpp_compiler()
-    assert_recovers_exactly(contract_job(stack, jit=True, evaluates=stack != "torch"), stack, device)
+    assert_recovers_exactly(
+        contract_job(stack, jit=True, evaluates=stack != "torch"), stack, device
+    )
 
 
 def _compile_without_a_cpp_compiler():
