@@ -104,7 +104,10 @@ def resnet18() -> dict[str, tuple[Train, int]]:
 def mobilenet() -> dict[str, tuple[Train, int]]:
     import keras
 
-    x, y = digit_images(32 * STEPS, 160)
+    x, y = digit_images(32 * STEPS, 128)
+    warm_up = keras.Sequential([keras.layers.Dense(1)])  # The first fit loads more libraries.
+    warm_up.compile("sgd", "mse")
+    warm_up.fit(np.ones((2, 1)), np.ones((2, 1)), verbose=0)
 
     def variant(trains_statistics: bool) -> Train:
         def train(callbacks: list) -> list[np.ndarray]:
@@ -125,7 +128,7 @@ def mobilenet() -> dict[str, tuple[Train, int]]:
 
         return train
 
-    return {"BatchNorm frozen": (variant(False), 900), "BatchNorm training": (variant(True), 900)}
+    return {"BatchNorm frozen": (variant(False), 600), "BatchNorm training": (variant(True), 600)}
 
 
 if __name__ == "__main__":

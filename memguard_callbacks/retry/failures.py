@@ -1,7 +1,10 @@
 """Telling a refused allocation from other errors, and letting go of what it holds."""
 
+import contextlib
 import gc
+import inspect
 import traceback
+from types import FrameType
 
 from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import contained
@@ -25,6 +28,17 @@ def release(error: BaseException) -> None:
     while pending:
         if (link := pending.pop()) is not None and id(link) not in seen:
             seen.add(id(link))
-            traceback.clear_frames(link.__traceback__)
+            for frame, _ in traceback.walk_tb(link.__traceback__):
+                _clear_with_callers(frame)
             pending += [link.__cause__, link.__context__]
     gc.collect()
+
+
+def _clear_with_callers(frame: FrameType | None) -> None:
+    """Keras hides its own frames from a traceback, but those that it shows still lead to them."""
+    with contextlib.suppress(RuntimeError):  # This frame and its callers are still running.
+        while frame:
+            caller = frame.f_back
+            if not frame.f_code.co_flags & inspect.CO_GENERATOR:  # Clearing would close it.
+                frame.clear()
+            frame = caller

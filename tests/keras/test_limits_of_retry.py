@@ -136,6 +136,32 @@ def test_host_limit_catches_real_activations_with_default_flags(stack):
 
 
 @on_stacks("torch")
+def test_the_failed_attempts_activations_are_freed_before_the_pieces_run(stack):
+    import weakref
+
+    import keras
+
+    from tests.support.keras_jobs import Ballast, job
+
+    whole, alive_in_pieces = [], []
+
+    def spy(x):
+        if len(x) == 32 and x.device.type != "meta":
+            whole.append(weakref.ref(x))
+        elif whole:
+            alive_in_pieces.append(whole[-1]() is not None)
+        return x * 2
+
+    def build():
+        layers = [keras.layers.Dense(8), keras.layers.Lambda(spy, (8,)), keras.layers.Dense(8)]
+        return keras.Sequential([keras.Input((6,)), *layers, Ballast(), keras.layers.Dense(3)])
+
+    with limited(stack):
+        job(build, fit={"epochs": 1})([new_guard()])
+    assert set(alive_in_pieces) == {False}
+
+
+@on_stacks("torch")
 def test_loss_weight_overrides_what_the_guard_cannot_see(stack):
     from keras import ops
 
