@@ -105,9 +105,7 @@ def mobilenet() -> dict[str, tuple[Train, int]]:
     import keras
 
     x, y = digit_images(32 * STEPS, 128)
-    warm_up = keras.Sequential([keras.layers.Dense(1)])  # The first fit loads more libraries.
-    warm_up.compile("sgd", "mse")
-    warm_up.fit(np.ones((2, 1)), np.ones((2, 1)), verbose=0)
+    keras.utils.set_random_seed(0)  # This loads libraries, which should not count as the step.
 
     def variant(trains_statistics: bool) -> Train:
         def train(callbacks: list) -> list[np.ndarray]:
