@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-all test-gpu lint
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal --durations 15 -m "not exhaustive"
+
+test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 
 test-gpu: $(VENV)/.dev
