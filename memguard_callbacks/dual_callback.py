@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 _CALLBACK_MODULES = (
     "keras.callbacks",
+    "tf_keras.callbacks",
     "lightning.pytorch.callbacks",
     "pytorch_lightning.callbacks",
 )

@@ -1,5 +1,7 @@
 """Giving up on a step, with the reason."""
 
+from memguard_callbacks.run import Run
+
 
 class Refusal(Exception):
     """The guard can't recover this step safely. Users get the original error with these words."""
@@ -15,3 +17,12 @@ SMALLER_BATCH = "Lower the batch size, with gradient accumulation to keep the sa
 
 def unsupported(what: str) -> str:
     return f"the guard can't retry a step {what}. {SMALLER_BATCH}"
+
+
+def announce_no_retry(run: Run, what: str) -> None:
+    """Say as a run starts that `unsupported(what)` would end it. Only the first time is loud."""
+    if run.settings.retry_oom:
+        kept = "logged and saves are guarded" if run.settings.check_disk else "logged"
+        message = f"the guard can't retry a step {what}. Memory is still {kept}."
+        repeated = any(event.message == message for event in run.log.events)
+        run.log.record("no_retry", message, quiet=repeated)
