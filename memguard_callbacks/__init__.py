@@ -1,11 +1,38 @@
 """Keep Keras and PyTorch Lightning runs alive when memory runs out."""
 
-from memguard_callbacks.diagnosis import explain
-from memguard_callbacks.events import Event
-from memguard_callbacks.guard import MemGuard
-from memguard_callbacks.storage.helper import guarded_save
-from memguard_callbacks.tpu.connect import connect_tpu
-from memguard_callbacks.tpu.errors import TpuError
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from memguard_callbacks.diagnosis import explain
+    from memguard_callbacks.events import Event
+    from memguard_callbacks.guard import MemGuard
+    from memguard_callbacks.storage.helper import guarded_save
+    from memguard_callbacks.tpu.connect import connect_tpu
+    from memguard_callbacks.tpu.errors import TpuError
 
 __version__ = "0.1.0"
 __all__ = ["Event", "MemGuard", "TpuError", "connect_tpu", "explain", "guarded_save"]
+
+# Each name loads with its first use, to keep the import quick.
+_HOMES = {
+    "Event": "events",
+    "MemGuard": "guard",
+    "TpuError": "tpu.errors",
+    "connect_tpu": "tpu.connect",
+    "explain": "diagnosis",
+    "guarded_save": "storage.helper",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # A checker that saw this would accept any name.
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]

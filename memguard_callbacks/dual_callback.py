@@ -1,50 +1,46 @@
-"""One object that Keras and Lightning both accept as a callback, without importing either."""
+"""One class that Keras and Lightning both accept as a callback, without importing either."""
 
-import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-_CALLBACK_MODULES = (
-    "keras.callbacks",
-    "tf_keras.callbacks",
-    "lightning.pytorch.callbacks",
-    "pytorch_lightning.callbacks",
-)
-_set_class = vars(object)["__class__"].__set__
+from memguard_callbacks.events import contained
+
+_PACKAGES = ("keras", "tf_keras", "lightning.pytorch", "pytorch_lightning")
 
 
-class DualCallback:
-    """Becomes a subclass of each framework's `Callback` as that framework is imported.
+class _Root:
+    """Python refuses new bases to a class that derives directly from `object`."""
 
-    A guard may be older than its framework's import. A framework's first contact is then an
-    `isinstance` check, which reads `__class__`, or a hook that is still missing.
-    """
+
+if TYPE_CHECKING:  # A framework that isn't installed is `Any` to a checker.
+    import keras  # type: ignore[import-not-found,import-untyped,unused-ignore]
+    import lightning.pytorch  # type: ignore[import-not-found,unused-ignore]
+    import pytorch_lightning  # type: ignore[import-not-found,unused-ignore]
+
+    class _Callbacks(  # type: ignore[misc,unused-ignore]
+        lightning.pytorch.Callback, pytorch_lightning.Callback, keras.callbacks.Callback
+    ): ...
+
+else:
+
+    class _Callbacks(_Root):
+        """Its bases are the `Callback` classes of the frameworks imported so far."""
+
+
+class DualCallback(_Callbacks):
+    """A subclass of each framework's `Callback`, from the moment that framework is imported."""
 
     # Keras dispatches batch-end hooks in the background only if every callback allows it.
     async_safe = True
 
-    def _join_frameworks(self) -> None:
-        _set_class(self, self.__class__)
-
-    def _own_class(self) -> type:
-        return vars(type(self)).get("_joined_from", type(self))
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        bases = (getattr(sys.modules.get(name), "Callback", None) for name in _CALLBACK_MODULES)
-        return _joined_class(self._own_class(), tuple(b for b in bases if isinstance(b, type)))
-
-    if not TYPE_CHECKING:  # A checker that saw this would accept any attribute.
-
-        def __getattr__(self, name: str) -> Any:
-            self._join_frameworks()
-            return object.__getattribute__(self, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (self._own_class(),), self.__getstate__()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+    @staticmethod
+    def _join_frameworks() -> None:
+        with contained("joining the frameworks' Callback classes"):
+            modules = (sys.modules.get(f"{package}.callbacks") for package in _PACKAGES)
+            found = (getattr(module, "Callback", None) for module in modules)
+            bases = (_Root, *dict.fromkeys(base for base in found if isinstance(base, type)))
+            if bases != _Callbacks.__bases__:
+                _Callbacks.__bases__ = bases
 
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -54,14 +50,23 @@ class DualCallback:
     on_train_end = on_test_end = on_predict_end = _ignore
 
 
-@functools.cache
-def _joined_class(own: type, bases: tuple[type, ...]) -> type:
-    missing = tuple(base for base in bases if not issubclass(own, base))
-    if not missing:
-        return own
-    namespace = {"_joined_from": own, "__module__": own.__module__, "__doc__": own.__doc__}
-    return type(own.__name__, (own, *missing), namespace)
+class _ImportWatcher:
+    """Finds no module, but sees a framework being imported after this package.
+
+    `issubclass`, which `LightningCLI` uses, calls nothing on the class, so it must be ready by
+    then. Each framework goes on to import more of its own modules once its `Callback` exists.
+    """
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name.startswith(_PACKAGES):
+            DualCallback._join_frameworks()
 
 
 def _blank(own: type) -> Any:
+    """Guards pickled by version 0.1.0 are rebuilt through this name."""
     return object.__new__(own)
+
+
+DualCallback._join_frameworks()
+sys.meta_path.insert(0, _ImportWatcher())

@@ -1,9 +1,15 @@
 """One name serves every framework, whatever the order of imports."""
 
+import copy
+import pickle
 import subprocess
 import sys
 
-from tests.support.children import stack_environment
+import pytest
+
+import memguard_callbacks
+from memguard_callbacks import MemGuard
+from tests.support.children import on_stacks, stack_environment
 
 
 def run(code):
@@ -45,9 +51,14 @@ def fit(pl):
     trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(4, 2)))
     assert trainer.callback_metrics["memguard/host_used_gib"] > 0
 
+class Mine(MemGuard):
+    pass
+
 import pytorch_lightning
+assert issubclass(Mine, pytorch_lightning.Callback)
 fit(pytorch_lightning)
 import keras
+assert issubclass(Mine, keras.callbacks.Callback)
 model = keras.Sequential([keras.layers.Dense(2)])
 model.compile("sgd", "mse")
 x = torch.ones(4, 2).numpy()
@@ -55,6 +66,38 @@ assert model.fit(x, x, callbacks=[guard]).history["memguard/host_used_gib"][0] >
 import importlib.util
 if importlib.util.find_spec("lightning"):
     import lightning.pytorch
+    assert issubclass(Mine, lightning.pytorch.Callback)
     fit(lightning.pytorch)
-assert isinstance(guard, (MemGuard, keras.callbacks.Callback))
+assert type(guard) is MemGuard
 """)
+
+
+def test_each_public_name_loads_only_with_its_first_use():
+    run("""
+import sys
+import memguard_callbacks
+assert set(memguard_callbacks.__all__) <= set(dir(memguard_callbacks))
+assert not [name for name in sys.modules if name.startswith("memguard_callbacks.")]
+from memguard_callbacks import MemGuard
+assert not {"memguard_callbacks.storage", "memguard_callbacks.tpu"} & sys.modules.keys()
+from memguard_callbacks import *
+assert all(globals()[name].__name__ == name for name in memguard_callbacks.__all__)
+""")
+    with pytest.raises(AttributeError, match="has no attribute 'Memguard'"):
+        memguard_callbacks.Memguard  # noqa: B018
+
+
+class Counting(MemGuard):
+    def __init__(self, start):
+        super().__init__(log_dir=None, min_batch_size=2)
+        self.count = start
+
+
+@on_stacks("jax", "lightning")
+def test_a_subclass_is_the_frameworks_callback_and_can_be_copied(stack):
+    framework = sys.modules["pytorch_lightning" if stack == "lightning" else "keras"]
+    assert issubclass(Counting, framework.callbacks.Callback)
+    both = type("Both", (Counting, framework.callbacks.Callback), {})
+    assert both(1).state_key == "MemGuard"
+    for twin in (copy.deepcopy(Counting(7)), pickle.loads(pickle.dumps(Counting(7)))):
+        assert (type(twin), twin.count, twin.settings.min_batch_size) == (Counting, 7, 2)
