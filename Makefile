@@ -1,19 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+EXTRA ?= dev
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 
-.PHONY: demo test test-all test-gpu lint
+# pip compiles nothing, which saves minutes; Python compiles the few files that are used, once.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all test-kaggle test-gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal --durations 15 -m "not exhaustive"
+test: $(VENV)/.$(EXTRA)
+	$(PYTEST) -m "not exhaustive"
 
-test-all: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
+test-all: $(VENV)/.$(EXTRA)
+	$(PYTEST)
 
-test-gpu: $(VENV)/.dev
+test-kaggle:
+	$(MAKE) test PYTHON=python3.12 VENV=.venv-kaggle CONSTRAINTS=constraints-kaggle.txt EXTRA=test
+
+test-gpu: $(VENV)/.$(EXTRA)
 	$(BIN)/python -m pytest -m gpu
 
 lint: $(VENV)/.dev
@@ -21,8 +30,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks
+
 # One stamp file for each extra that has been installed.
-$(VENV)/.%: setup.cfg constraints.txt
+$(VENV)/.%: setup.cfg $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable ".[$*]"
 	touch $@

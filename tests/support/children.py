@@ -10,10 +10,12 @@ threads, and forks a child for each test.
 """
 
 import atexit
+import contextlib
 import faulthandler
 import functools
 import gc
 import importlib
+import importlib.metadata
 import inspect
 import os
 import pickle
@@ -25,6 +27,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 KERAS_STACKS = ("tensorflow", "jax", "torch")
 STACKS = (*KERAS_STACKS, "lightning")
@@ -46,9 +49,9 @@ def stack_environment(stack, gpu=False):
         "JAX_COMPILATION_CACHE_DIR": str(ROOT / ".pytest_cache" / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "TPU_SKIP_MDS_QUERY": "1",
-        # Without this, the CPU's fusions make a large activation vanish.
-        "XLA_FLAGS": "--xla_cpu_experimental_ynn_fusion_type= --xla_backend_optimization_level=0",
+        "XLA_FLAGS": _xla_flags(),
     }
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Each child would compile the package again.
     if gpu:
         environment.update(
             XLA_FLAGS="",
@@ -59,6 +62,17 @@ def stack_environment(stack, gpu=False):
     else:
         environment.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
     return environment
+
+
+@functools.cache
+def _xla_flags():
+    flags = "--xla_backend_optimization_level=0"
+    # The CPU's fusions make a large activation vanish. An XLA without them dies of the flag.
+    for package, has_fusions in (("jaxlib", "0.10"), ("tensorflow", "2.22")):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            if Version(importlib.metadata.version(package)) < Version(has_fusions):
+                return flags
+    return f"--xla_cpu_experimental_ynn_fusion_type= {flags}"
 
 
 def run_in_child(stack, function, kwargs, folder, timeout=180, gpu=False):
