@@ -1,0 +1,142 @@
+"""The TensorFlow variables and the optimizers in whatever the user passed."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from memguard_callbacks.accelerators import loaded
+from memguard_callbacks.keras import optimizer_state
+from memguard_callbacks.keras.libraries import loaded_keras, loaded_libraries
+
+
+class Gathered:
+    """Variables are plain ones or single shards, each once, under `key`.
+
+    Attributes:
+        trainable: The keys of those that an optimizer would train.
+        of_models: The keys of those that a model or module owns, which are no slots.
+        of_optimizers: The keys of those that an optimizer owns.
+        compiled: The optimizers that were given to `compile`, each with the keys that it trains.
+    """
+
+    def __init__(self, subject: Any) -> None:
+        self.variables: dict[str, Any] = {}
+        self.trainable: set[str] = set()
+        self.of_models: set[str] = set()
+        self.of_optimizers: set[str] = set()
+        self.optimizers: dict[int, Any] = {}
+        self.compiled: dict[int, set[str]] = {}
+        self._seen: dict[int, Any] = {}
+        self._add(subject)
+
+    def _add(self, thing: Any) -> None:
+        if id(thing) in self._seen:
+            return
+        self._seen[id(thing)] = thing
+        if _is_variable(thing):
+            keys = self._keep([thing])
+            self.trainable |= {key for key in keys if self.variables[key].trainable}
+        elif optimizer_state.is_optimizer(thing):
+            self.optimizers[id(thing)] = thing
+            self.of_optimizers |= self._keep(optimizer_state.variables_of(thing))
+        elif _is_layer(thing):
+            self._add_layer(thing)
+        elif _is_module(thing):
+            self.of_models |= self._keep(thing.variables)
+            self.trainable |= self._keep(thing.trainable_variables)
+            self._add_attributes(thing)
+        elif isinstance(thing, Iterable) and not _is_data(thing):
+            for item in thing.values() if isinstance(thing, Mapping) else thing:
+                self._add(item)
+        else:
+            raise TypeError(
+                "parameter_server_report takes a tf-keras or Keras model, a tf.Module, or a list"
+                f" of TensorFlow variables. Received: {reprlib.repr(thing)}, of type"
+                f" {type(thing).__name__}"
+            )
+
+    def _add_layer(self, layer: Any) -> None:
+        if not is_built(layer):
+            raise ValueError(
+                f"{layer.name!r} is not built, so its variables don't exist yet. Inside"
+                " `strategy.scope()`, give it an `Input`, or call `build` or the model itself."
+            )
+        metrics = [variable for metric in layer.metrics for variable in metric.variables]
+        self.of_models |= self._keep([*layer.variables, *metrics])
+        trainable = self._keep(layer.trainable_variables)
+        self.trainable |= trainable
+        if optimizer_state.is_optimizer(optimizer := getattr(layer, "optimizer", None)):
+            self.compiled.setdefault(id(optimizer), set()).update(trainable)
+            self._add(optimizer)
+        for value in list(vars(layer).values()):
+            if optimizer_state.is_optimizer(value):
+                self._add(value)
+
+    def _add_attributes(self, module: Any) -> None:
+        """A module's `variables` leaves out its optimizers and its Keras 3 layers."""
+        for value in loaded("tensorflow").nest.flatten(list(vars(module).values())):
+            is_holder = _is_module(value) or _is_layer(value)
+            if optimizer_state.is_optimizer(value) or (is_holder and is_built(value)):
+                self._add(value)
+
+    def _keep(self, variables: Iterable[Any]) -> set[str]:
+        found = {key(part): part for variable in variables for part in _parts(variable)}
+        self.variables |= found
+        return set(found)
+
+
+def key(variable: Any) -> str:
+    """The same through any wrapper. It ends in a number that rises with each variable made."""
+    return variable._unique_id
+
+
+def whole_of(part: Any) -> Any:
+    """The `ShardedVariable` that this is a shard of, or None."""
+    container = getattr(part, "_sharded_container", None)
+    return container and container()
+
+
+def is_built(layer: Any) -> bool:
+    """A model that makes its variables in `__init__` need not have been called."""
+    if getattr(layer, "built", True):
+        return True
+    try:
+        return bool(layer.variables) and all(map(is_built, getattr(layer, "layers", ())))
+    except ValueError:  # tf-keras's way to say that there are none yet.
+        return False
+
+
+def _parts(variable: Any) -> Iterator[Any]:
+    if (keras := loaded_keras()) and isinstance(variable, keras.Variable):
+        variable = variable._value
+    if _is_sharded(variable):
+        yield from variable.variables
+    elif (tf := loaded("tensorflow")) and isinstance(variable, tf.Variable):
+        whole = whole_of(variable)
+        yield from (variable,) if whole is None else whole.variables
+
+
+def _is_sharded(thing: Any) -> bool:
+    tf = loaded("tensorflow")
+    return tf is not None and isinstance(thing, tf.__internal__.distribute.ShardedVariable)
+
+
+def _is_variable(thing: Any) -> bool:
+    kinds = tuple(module.Variable for module in (loaded("tensorflow"), loaded_keras()) if module)
+    return isinstance(thing, kinds) or _is_sharded(thing)
+
+
+def _is_layer(thing: Any) -> bool:
+    return isinstance(thing, tuple(library.layers.Layer for library in loaded_libraries()))
+
+
+def _is_module(thing: Any) -> bool:
+    tf = loaded("tensorflow")
+    return tf is not None and isinstance(thing, tf.Module)
+
+
+def _is_data(thing: Any) -> bool:
+    """Iterable, but not over variables; iterating a tensor or a data set would read it."""
+    return isinstance(thing, (str, bytes)) or any(
+        hasattr(thing, name) for name in ("shape", "element_spec")
+    )
