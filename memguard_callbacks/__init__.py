@@ -7,12 +7,21 @@ if TYPE_CHECKING:
     from memguard_callbacks.diagnosis import explain
     from memguard_callbacks.events import Event
     from memguard_callbacks.guard import MemGuard
+    from memguard_callbacks.parameter_servers import parameter_server_report
     from memguard_callbacks.storage.helper import guarded_save
     from memguard_callbacks.tpu.connect import connect_tpu
     from memguard_callbacks.tpu.errors import TpuError
 
 __version__ = "0.1.0"
-__all__ = ["Event", "MemGuard", "TpuError", "connect_tpu", "explain", "guarded_save"]
+__all__ = [
+    "Event",
+    "MemGuard",
+    "TpuError",
+    "connect_tpu",
+    "explain",
+    "guarded_save",
+    "parameter_server_report",
+]
 
 # Each name loads with its first use, to keep the import quick.
 _HOMES = {
@@ -22,6 +31,7 @@ _HOMES = {
     "connect_tpu": "tpu.connect",
     "explain": "diagnosis",
     "guarded_save": "storage.helper",
+    "parameter_server_report": "parameter_servers",
 }
 
 
