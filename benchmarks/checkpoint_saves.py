@@ -41,7 +41,7 @@ def keras_runner(layers):
         hook = keras.callbacks.LambdaCallback(
             on_train_end=lambda logs: measure(getattr(model, method))
         )
-        model.fit(x, x, verbose=0, callbacks=[hook, guard])
+        model.fit(x, x, verbose=0, callbacks=[hook, guard] if guard else [hook])
 
     return run
 
@@ -66,7 +66,8 @@ def lightning_runner(layers):
 
     def run(name, guard, measure):
         hook = pl.callbacks.LambdaCallback(on_train_end=lambda t, _: measure(t.save_checkpoint))
-        trainer = pl.Trainer(max_epochs=1, callbacks=[hook, guard], barebones=True)
+        callbacks = [hook, guard] if guard else [hook]
+        trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=callbacks, barebones=True)
         trainer.fit(module, torch.utils.data.DataLoader(torch.zeros(1, WIDTH)))
 
     return run

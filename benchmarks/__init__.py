@@ -1,0 +1,1 @@
+"""What the guard costs, beside the alternatives. `python -m benchmarks --help` lists the cases."""

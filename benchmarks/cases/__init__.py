@@ -1,0 +1,41 @@
+"""The list of cases. A case's function takes a `Setting`, and returns the rows of its table."""
+
+from dataclasses import dataclass
+
+from tests.support.children import STACKS
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    function: str
+    stacks: tuple[str, ...] = STACKS
+    """Empty if it needs no framework."""
+    needs_machine: bool = False
+    """Nothing may run beside it."""
+    needs_cpu: bool = False
+
+
+CASES = {
+    "healthy": Case("Healthy run, steps of 10 ms or more", "healthy:ordinary_steps"),
+    "tiny": Case("Healthy run, tiny MLP", "healthy:tiny_steps"),
+    "host-limit": Case("Healthy run with `host_limit`", "healthy:under_host_limit", needs_cpu=True),
+    "too-large": Case("Every batch is too large", "splitting:every_batch"),
+    "one-in-50": Case("One batch in 50 is too large", "peers:one_in_fifty"),
+    "recovery": Case("One recovery, in healthy steps", "splitting:one_recovery"),
+    "at-risk": Case("XLA steps at risk", "protection:steps_at_risk", ("tensorflow", "jax")),
+    "saves": Case("Saving 500 MB", "saves:large_saves", needs_machine=True),
+    "import": Case("Importing", "imports:import_time", stacks=(), needs_machine=True),
+    "many-steps": Case("Many steps", "scale:many_steps"),
+    "many-layers": Case("Many layers", "scale:many_layers"),
+    "many-folds": Case("Many folds", "scale:many_folds"),
+    "many-splits": Case("Many splits", "scale:many_splits"),
+    "many-shapes": Case("A new length on every step", "scale:many_shapes"),
+}
+
+# These take minutes each and have no goal of speed, so they run only when they are named.
+STUDIES = {
+    "exactness": "How far split runs end from unsplit ones",
+    "folds": "Growth of memory from fold to fold",
+    "leaks": "False alarms and lead time of the leak warning",
+}

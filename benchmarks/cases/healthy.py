@@ -1,0 +1,96 @@
+"""What the guard costs a run that never fails."""
+
+from dataclasses import replace
+
+from benchmarks.harness.figures import (
+    MIB,
+    Figure,
+    mebibytes,
+    milliseconds,
+    paired_ratio,
+    verdict,
+)
+from benchmarks.harness.turns import in_rounds
+from benchmarks.training import Job
+from benchmarks.training.paced import PEAK_STEPS, PacedFit, steady
+
+TEN_MILLISECONDS = Job(width=256, hidden=768, rows=384)
+TINY = Job(width=32, hidden=64)
+# A turn should take some tens of milliseconds.
+_TINY_STEPS_A_TURN = {"tensorflow": 32, "jax": 64, "torch": 8, "lightning": 50}
+
+
+def ordinary_steps(setting):
+    rounds, step = _compare(setting, TEN_MILLISECONDS, 10, 2, setting.size(80, 10))
+    time = _ratio(rounds, "guard")
+    peak = Figure([r["guard"].result.peak / r["plain"].result.peak for r in rounds], "{:.2f}")
+    host = Figure([_more_host(r) / MIB for r in rounds], "{:+.1f}", " MiB")
+    return [
+        {
+            "Step": milliseconds(step),
+            "Time": time,
+            "A/A": _ratio(rounds, "again"),
+            "≤ 1.01": time.at_most(1.01),
+            "Peak memory": peak,
+            "= 1.00": verdict(round(peak.median, 2) <= 1),
+            "Host memory": host,
+            "≤ 20 MiB": host.at_most(20),
+        }
+    ]
+
+
+def tiny_steps(setting):
+    every = _TINY_STEPS_A_TURN[setting.stack]
+    rows = [_tiny_row(setting, TINY, every)]
+    if setting.stack != "lightning":
+        rows.append(_tiny_row(setting, TINY.but(steps_per_execution=16), max(every // 8, 1)))
+    return rows
+
+
+def under_host_limit(setting):
+    fit = _paced(TEN_MILLISECONDS, 10, 2, setting.size(30, 5))
+    arms = {"plain": fit, "guard": replace(fit, callback="guard", host_limit="1TiB")}
+    rounds = in_rounds(setting, arms, 3)
+    return [
+        {"Time": _ratio(rounds, "guard"), "Host memory": mebibytes(map(_more_host, rounds), "+")}
+    ]
+
+
+def _tiny_row(setting, job, every):
+    has_monitor = setting.stack == "lightning"
+    turns = setting.size(30 if has_monitor else 50, 5)
+    rounds, call = _compare(setting, job, 4 * every, every, turns, has_monitor)
+    time = _ratio(rounds, "guard")
+    row = {
+        "Steps a call": job.steps_per_execution,
+        "Call": milliseconds(call),
+        "Time": time,
+        "A/A": _ratio(rounds, "again"),
+        "≤ 1.03": time.at_most(1.03),
+    }
+    if has_monitor:
+        against = _ratio(rounds, "guard", "monitor")
+        row.update({"Against DeviceStatsMonitor": against, "< 1": against.at_most(1)})
+    return row
+
+
+def _paced(job, first, every, turns):
+    calls = first + every * turns + PEAK_STEPS + 1
+    return PacedFit(job.but(steps=calls * job.steps_per_execution), None, first, every, turns)
+
+
+def _compare(setting, job, first, every, turns, with_monitor=False):
+    fit = _paced(job, first, every, turns)
+    arms = {"plain": fit, "guard": replace(fit, callback="guard"), "again": fit}
+    if with_monitor:
+        arms["monitor"] = replace(fit, callback="monitor")
+    rounds = in_rounds(setting, arms, 5)
+    return rounds, [sum(steady(r["plain"])) / turns / every for r in rounds]
+
+
+def _ratio(rounds, arm, baseline="plain"):
+    return Figure([paired_ratio(steady(r[arm]), steady(r[baseline])) for r in rounds])
+
+
+def _more_host(records):
+    return records["guard"].result.host[-1] - records["plain"].result.host[-1]

@@ -1,0 +1,52 @@
+"""What guarding a large save costs."""
+
+import os
+from dataclasses import dataclass
+
+from benchmarks.checkpoint_saves import WIDTH, keras_runner, lightning_runner
+from benchmarks.harness.figures import Figure, milliseconds
+from benchmarks.harness.turns import alternate
+from memguard_callbacks import MemGuard
+
+_TARGETS = ("new", "overwritten")
+
+
+@dataclass(frozen=True)
+class _Saves:
+    name: str
+    guarded: bool
+    count: int
+
+    def __call__(self, turns):
+        layers = turns.setting.size(500, 20) * 10**6 // (4 * WIDTH * WIDTH)
+        run = (lightning_runner if self.name.endswith(".ckpt") else keras_runner)(layers)
+
+        def settle(target):
+            if target == "new":
+                os.remove(self.name)
+            os.sync()
+
+        def save_in_turns(save):
+            save(self.name)
+            for target in _TARGETS * self.count:
+                turns.end(lambda target=target: settle(target))
+                save(self.name)
+            turns.end(os.sync)
+
+        run(self.name, MemGuard() if self.guarded else None, save_in_turns)
+
+
+def large_saves(setting):
+    # Keras's two formats are written by the same code on every backend.
+    name = {"lightning": "model.ckpt", "jax": "model.weights.h5"}.get(setting.stack, "model.keras")
+    count = setting.round_count(5)
+    records = alternate(
+        setting, {"plain": _Saves(name, False, count), "guard": _Saves(name, True, count)}
+    )
+    rows = []
+    for turn, target in enumerate(_TARGETS, 1):
+        plain, guard = (records[arm].seconds[turn:-1:2] for arm in ("plain", "guard"))
+        time = Figure([a / b for a, b in zip(guard, plain, strict=True)], "{:.2f}")
+        row = {"File": f"`{name}`, {target}", "Unguarded": milliseconds(plain), "Time": time}
+        rows.append({**row, "≤ 1.05": time.at_most(1.05)})
+    return rows

@@ -1,0 +1,1 @@
+"""Running arms side by side, and turning their times into tables."""

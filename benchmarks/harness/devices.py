@@ -1,0 +1,74 @@
+"""Starting a stack's device, waiting for it, and reading memory on it and on the host."""
+
+import ctypes
+import importlib
+import sys
+from pathlib import Path
+
+from memguard_callbacks.accelerators.memory import device_memory
+from memguard_callbacks.probes.held import own_memory
+from tests.support.limits import MIB, prepare_device
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def start(setting):
+    if setting.stack != "tensorflow":
+        sys.modules["tensorflow"] = None  # Keras and TensorBoard would import it, which is slow.
+    framework = importlib.import_module(setting.backend)
+    prepare_device(setting.stack, setting.device)
+    if setting.device == "gpu" and setting.backend == "torch":
+        framework.zeros(1, device="cuda")
+    if setting.device == "gpu" and not device_memory(setting.backend):
+        raise RuntimeError(f"{setting.backend} can't use the GPU. Pass --device cpu.")
+
+
+def wait_for_steps(setting):
+    """A turn must not end with its steps still running in the background."""
+    framework = sys.modules[setting.backend]
+    if setting.backend == "jax":
+        framework.block_until_ready([a for a in framework.live_arrays() if not a.is_deleted()])
+    elif setting.device == "gpu" and setting.backend == "torch":
+        framework.cuda.synchronize()
+    elif setting.device == "gpu":
+        framework.test.experimental.sync_devices()
+
+
+def host_memory():
+    """Resident bytes, without mapped files or the heap's free pages."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return own_memory().held
+
+
+def map_blocks_above(size=MIB):
+    """Have glibc give such blocks back when they are freed, as the guard does under a limit."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, size)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
+
+
+class Peak:
+    """The most memory that training takes.
+
+    On a GPU that is the allocator's own peak. A CPU's resident memory also holds code and
+    compilers, so there it is the model's state plus the rise during a few steps.
+    """
+
+    def __init__(self, setting):
+        self._setting = setting
+        self._base = self._device().used if setting.device == "gpu" else 0
+
+    def begin_steps(self):
+        if self._setting.device == "cpu":
+            host_memory()
+            Path("/proc/self/clear_refs").write_text("5")  # Resets this process's VmHWM.
+            self._base = own_memory().resident
+
+    def read(self, state_bytes):
+        if self._setting.device == "gpu":
+            return self._device().peak - self._base
+        status = Path("/proc/self/status").read_text()
+        return state_bytes + (int(status.split("VmHWM:")[1].split()[0]) << 10) - self._base
+
+    def _device(self):
+        return device_memory(self._setting.backend)[0]

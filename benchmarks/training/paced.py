@@ -1,0 +1,94 @@
+"""An arm that trains a `Job`, and ends its turn every so many steps."""
+
+import itertools
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import memguard_callbacks
+from benchmarks.harness import devices
+from benchmarks.training import Job, new_training
+from tests.support.limits import limited
+
+PEAK_STEPS = 2
+"""The updates after the last turn, in which the peak of memory is read."""
+
+
+@dataclass
+class Outcome:
+    host: list[int] = field(default_factory=list)
+    """Host memory at the end of each turn, if the arm `watches_host`, else of the last."""
+    peak: int = 0
+    gradient_bytes: int = 0
+    steps_begun: int = 0
+    events: list = field(default_factory=list)
+
+    @property
+    def piece_rows(self):
+        return min(e.details["piece_rows"] for e in self.events if e.kind == "split")
+
+
+@dataclass(frozen=True)
+class PacedFit:
+    """Attributes:
+    callback: "guard", "monitor" or None.
+    first, every, turns: The steps of the first turn and of each later one, and the number of those.
+    headroom: The bytes that the arm may allocate; None for no limit.
+    host_limit: The guard's argument.
+    """
+
+    job: Job
+    callback: str | None
+    first: int
+    every: int
+    turns: int
+    headroom: int | None = None
+    host_limit: str | None = None
+    watches_host: bool = False
+
+    def __call__(self, turns):
+        setting, outcome = turns.setting, Outcome()
+        last = self.first + self.every * self.turns
+        counter, callbacks = itertools.count(), self._callbacks()
+        peak_ends = last + PEAK_STEPS * self.job.accumulate
+
+        def read_host():
+            outcome.host.append(devices.host_memory())
+
+        def before_step():
+            step = outcome.steps_begun = next(counter)
+            if self.first <= step <= last and (step - self.first) % self.every == 0:
+                turns.end(read_host if self.watches_host or step == last else None)
+            if step == last:
+                devices.map_blocks_above()
+                peak.begin_steps()
+            elif step == peak_ends:
+                outcome.peak = peak.read(training.state_bytes())
+
+        with memory_limit(setting, self.headroom):
+            peak, training = devices.Peak(setting), new_training(setting, self.job)
+            training.fit(callbacks, before_step)
+        outcome.steps_begun += 1
+        outcome.gradient_bytes = training.gradient_bytes()
+        if self.callback == "guard":
+            outcome.events = callbacks[0].events
+        return outcome
+
+    def _callbacks(self):
+        if self.callback == "monitor":
+            from pytorch_lightning.callbacks import DeviceStatsMonitor
+
+            return [DeviceStatsMonitor()]
+        return [memguard_callbacks.MemGuard(host_limit=self.host_limit)] if self.callback else []
+
+
+def memory_limit(setting, headroom):
+    if headroom is None:
+        return nullcontext()
+    # The guard does this under a host limit. The limit stands in for a device's, so all arms do.
+    devices.map_blocks_above()
+    return limited(setting.stack, setting.device, headroom)
+
+
+def steady(record):
+    """The turns between the first, which compiles, and the last."""
+    return record.seconds[1:-1]
