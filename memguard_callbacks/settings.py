@@ -32,11 +32,16 @@ class Settings:
 
     @classmethod
     def checked(cls, **arguments: Any) -> "Settings":
-        settings = cls(**{name: _CHECKS[name](value, name) for name, value in arguments.items()})
+        settings = cls(**{name: checked(name, value) for name, value in arguments.items()})
         if (settings.count_rows is None) != (settings.take_rows is None):
             given = "count_rows" if settings.count_rows else "take_rows"
             raise ValueError(f"count_rows and take_rows go together. Received only {given}.")
         return settings
+
+
+def checked(name: str, value: object) -> Any:
+    """One argument of `MemGuard`, in the form in which it is kept."""
+    return _CHECKS[name](value, name)
 
 
 def _flag(value: object, name: str) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from memguard_callbacks.probes import kernel_files
+
 # v1 writes "no limit" as a number just under 2**63.
 _UNLIMITED = 1 << 62
 
@@ -18,13 +20,15 @@ class CgroupMemory:
 class _Layout:
     limit_file: str
     usage_file: str
-    reclaimable: tuple[str, ...]
+    reclaimable: tuple[bytes, ...]
 
 
 _V1 = _Layout(
-    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    (b"total_active_file ", b"total_inactive_file "),
 )
-_V2 = _Layout("memory.max", "memory.current", ("active_file", "inactive_file"))
+_V2 = _Layout("memory.max", "memory.current", (b"active_file ", b"inactive_file "))
 
 
 class Cgroup:
@@ -43,27 +47,27 @@ class Cgroup:
             return None
         limit, folder = min(limits)
         try:
-            used = int((folder / self._layout.usage_file).read_text())
+            used = int(kernel_files.read(f"{folder}/{self._layout.usage_file}"))
         except (OSError, ValueError):
             return CgroupMemory(limit, 0)
         return CgroupMemory(limit, max(used - self._reclaimable(folder), 0))
 
-    def _limit(self, folder: Path) -> int | None:
+    def _limit(self, folder: str) -> int | None:
         try:
-            limit = int((folder / self._layout.limit_file).read_text())
+            limit = int(kernel_files.read(f"{folder}/{self._layout.limit_file}"))
         except (OSError, ValueError):  # v2 writes "max"
             return None
         return limit if 0 < limit < _UNLIMITED else None
 
-    def _reclaimable(self, folder: Path) -> int:
+    def _reclaimable(self, folder: str) -> int:
         try:
-            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            return sum(int(stat.get(name, 0)) for name in self._layout.reclaimable)
+            stat = kernel_files.read(f"{folder}/memory.stat")
+            return sum(kernel_files.figure(stat, name, 0) for name in self._layout.reclaimable)
         except (OSError, ValueError):
             return 0
 
 
-def _locate(root: Path) -> tuple[_Layout, list[Path]]:
+def _locate(root: Path) -> tuple[_Layout, list[str]]:
     groups = {}
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)
@@ -79,5 +83,5 @@ def _locate(root: Path) -> tuple[_Layout, list[Path]]:
             inside = own.is_relative_to(mounted_group)
             below = own.relative_to(mounted_group) if inside else PurePosixPath()
             top = root / mount_point.lstrip("/")
-            return (_V1 if is_v1 else _V2), [top / part for part in (below, *below.parents)]
+            return (_V1 if is_v1 else _V2), [str(top / part) for part in (below, *below.parents)]
     return _V2, []

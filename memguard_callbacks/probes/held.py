@@ -9,6 +9,10 @@ from typing import NamedTuple
 
 import psutil
 
+from memguard_callbacks.probes.kernel_files import figure, read
+
+_STATUS_LABELS = b"VmRSS:", b"VmData:", b"VmSize:"
+
 
 class OwnMemory(NamedTuple):
     held: int
@@ -20,9 +24,9 @@ class OwnMemory(NamedTuple):
 
 def own_memory() -> OwnMemory:
     try:
-        status = _kilobytes("/proc/self/status", b"Vm", b"RssFile")
-        held = status[b"VmRSS"] - status.get(b"RssFile", 0)
-        return OwnMemory(held, status[b"VmRSS"], status[b"VmData"], status[b"VmSize"])
+        status = read("/proc/self/status")
+        resident, data, virtual = (figure(status, label) << 10 for label in _STATUS_LABELS)
+        return OwnMemory(resident - (figure(status, b"RssFile:", 0) << 10), resident, data, virtual)
     except (FileNotFoundError, KeyError):
         info = psutil.Process().memory_info()
         return OwnMemory(info.rss, info.rss, 0, info.vms)
@@ -30,14 +34,13 @@ def own_memory() -> OwnMemory:
 
 def workers_memory() -> int:
     """What this process's descendants hold beyond it. Takes milliseconds for each GiB."""
-    if not _has_children():
+    if not (workers := descendants()):
         return 0
-    workers = psutil.Process().children(recursive=True)
     try:
-        own = _kilobytes("/proc/self/smaps_rollup", b"Pss_")
-        own_share = own[b"Pss_Anon"] + own[b"Pss_Shmem"]
+        own = read("/proc/self/smaps_rollup")
+        own_share = (figure(own, b"Pss_Anon:") + figure(own, b"Pss_Shmem:")) << 10
     except (FileNotFoundError, KeyError):  # Not Linux, or older than 5.3.
-        return sum(map(_unshared, workers))
+        return sum(map(unshared, workers))
     shares, privates = zip((0, 0), *map(_share_and_private, workers), strict=True)
     # Proportional shares add up to each page once. They fall short where this process was itself
     # forked and shares pages with its own parent; the workers' private pages are then the floor.
@@ -46,31 +49,26 @@ def workers_memory() -> int:
 
 def _share_and_private(worker: psutil.Process) -> tuple[int, int]:
     try:
-        sizes = _kilobytes(f"/proc/{worker.pid}/smaps_rollup", b"Pss_", b"Private_Dirty")
+        sizes = read(f"/proc/{worker.pid}/smaps_rollup")
     except OSError:  # It has exited, or isn't ours to read.
         return 0, 0
-    share = sizes.get(b"Pss_Anon", 0) + sizes.get(b"Pss_Shmem", 0)
-    return share, min(share, sizes.get(b"Private_Dirty", 0))
+    share = (figure(sizes, b"Pss_Anon:", 0) + figure(sizes, b"Pss_Shmem:", 0)) << 10
+    return share, min(share, figure(sizes, b"Private_Dirty:", 0) << 10)
 
 
-def _unshared(worker: psutil.Process) -> int:
+def unshared(worker: psutil.Process) -> int:
+    """Pages that a forked worker still shares with its parent are the parent's."""
     try:
         return worker.memory_full_info().uss
     except (psutil.Error, OSError):
         return 0
 
 
-def _has_children() -> bool:
-    """Listing them reads all of /proc; this is one system call, and reaps nothing."""
+def descendants() -> list[psutil.Process]:
+    """Listing them reads all of /proc. Finding none takes one system call, which reaps nothing."""
     if sys.platform == "linux":
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
-            return False
-    return True
-
-
-def _kilobytes(path: str, *prefixes: bytes) -> dict[bytes, int]:
-    with open(path, "rb", buffering=0) as file:
-        lines = [line.split() for line in file.read().splitlines() if line.startswith(prefixes)]
-    return {name[:-1]: int(size) << 10 for name, size, *_ in lines}
+            return []
+    return psutil.Process().children(recursive=True)

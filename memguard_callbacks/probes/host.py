@@ -1,15 +1,21 @@
 """Host memory of this process and its workers, against the limit that really applies."""
 
+import functools
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
 
 from memguard_callbacks.probes.cgroup import Cgroup
+from memguard_callbacks.probes.held import descendants, own_memory, unshared
+from memguard_callbacks.probes.kernel_files import figure, read
 
 # Listing and measuring workers takes milliseconds, too much to repeat for very short epochs.
 _WORKERS_MAX_AGE_SECONDS = 1.0
+# Finding the cgroup costs more than reading it.
+_own_cgroup = functools.cache(Cgroup)
 
 
 @dataclass(frozen=True)
@@ -27,26 +33,35 @@ class HostMemory:
 
 class HostProbe:
     def __init__(self, cgroup: Cgroup | None = None) -> None:
-        self._cgroup = cgroup or Cgroup()
+        self._cgroup = cgroup
         self._workers = 0
         self._workers_read_at = -math.inf
 
     def read(self) -> HostMemory:
-        machine = psutil.virtual_memory()
-        limit, available = machine.total, machine.available
-        if group := self._cgroup.read():
-            limit = min(limit, group.limit)
-            available = min(available, max(group.limit - group.used, 0))
-        process = psutil.Process()
         if time.monotonic() - self._workers_read_at > _WORKERS_MAX_AGE_SECONDS:
-            self._workers = sum(map(_own_bytes, process.children(recursive=True)))
+            self._workers = sum(map(unshared, descendants()))
             self._workers_read_at = time.monotonic()
-        return HostMemory(process.memory_info().rss, self._workers, limit, available)
+        return HostMemory(own_memory().resident, self._workers, *limit_and_available(self._cgroup))
 
 
-def _own_bytes(worker: psutil.Process) -> int:
-    """Pages that a forked worker still shares with its parent are the parent's."""
-    try:
-        return worker.memory_full_info().uss
-    except (psutil.Error, OSError):  # It has exited, or isn't ours to read.
-        return 0
+def available() -> int:
+    """`HostMemory.available`, without measuring any process."""
+    return limit_and_available()[1]
+
+
+def limit_and_available(cgroup: Cgroup | None = None) -> tuple[int, int]:
+    limit, room = _machine()
+    if group := (cgroup or _own_cgroup()).read():
+        return min(limit, group.limit), min(room, max(group.limit - group.used, 0))
+    return limit, room
+
+
+def _machine() -> tuple[int, int]:
+    # psutil parses every line, and works out what is available where the kernel doesn't say.
+    with suppress(OSError, KeyError, ValueError):
+        figures = read("/proc/meminfo")
+        total, room = figure(figures, b"MemTotal:") << 10, figure(figures, b"MemAvailable:") << 10
+        if 0 < room <= total:
+            return total, room
+    machine = psutil.virtual_memory()
+    return machine.total, machine.available

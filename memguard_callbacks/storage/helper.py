@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from memguard_callbacks.events import EventLog
-from memguard_callbacks.settings import _CHECKS
+from memguard_callbacks.settings import checked
 from memguard_callbacks.sizes import parse_size
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
 from memguard_callbacks.storage.run_saves import report_skip, report_spill, write_once
@@ -46,9 +46,9 @@ def guarded_save(
         raise ValueError(f"path must end in a file's name. Received: {path!r}")
     if not callable(write):
         raise TypeError(f"write must be a function that takes a path. Received: {write!r}")
-    _CHECKS["on_disk_full"](on_disk_full, "on_disk_full")
+    checked("on_disk_full", on_disk_full)
     log = EventLog(verbose=True)
-    writer = Writer(log, _CHECKS["spill_dir"](spill_dir, "spill_dir"))
+    writer = Writer(log, checked("spill_dir", spill_dir))
     name = glob.escape(os.path.basename(path))
     save = Save(
         path,

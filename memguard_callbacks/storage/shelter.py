@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from memguard_callbacks.events import contained
-from memguard_callbacks.probes.host import HostProbe
+from memguard_callbacks.probes.host import available
 from memguard_callbacks.storage.files import (
     copy_file,
     copy_permissions,
@@ -36,7 +36,7 @@ def shelter_places(spill_dir: str | None) -> Iterator[str]:
 
 def memory_can_spare(size: int) -> bool:
     with contained("reading free memory"):
-        return HostProbe().read().available > 2 * size
+        return available() > 2 * size
     return False
 
 

@@ -4,7 +4,9 @@ import psutil
 import pytest
 
 from memguard_callbacks.probes.cgroup import Cgroup, CgroupMemory
-from memguard_callbacks.probes.host import HostProbe
+from memguard_callbacks.probes.held import own_memory
+from memguard_callbacks.probes.host import HostProbe, limit_and_available
+from memguard_callbacks.probes.kernel_files import figure
 
 V2_MOUNT = "30 24 0:26 / /sys/fs/cgroup rw,relatime shared:4 - cgroup2 cgroup2 rw"
 V1_MOUNT = "40 36 0:36 {} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory"
@@ -53,3 +55,20 @@ def test_without_a_limit_the_machine_is_the_limit(tmp_path):
     for cgroup in (unlimited, Cgroup(tmp_path / "nothing")):
         assert cgroup.read() is None
         assert HostProbe(cgroup).read().limit == psutil.virtual_memory().total
+
+
+def test_the_quick_readers_agree_with_psutil(tmp_path):
+    limit, room = limit_and_available(Cgroup(tmp_path / "nothing"))
+    machine, own, expected = psutil.virtual_memory(), own_memory(), psutil.Process().memory_info()
+    assert limit == machine.total
+    assert room == pytest.approx(machine.available, abs=machine.total / 10)  # Others run too.
+    assert (own.resident, own.virtual) == pytest.approx((expected.rss, expected.vms), abs=16 << 20)
+    assert 0 < own.held < own.resident
+
+
+def test_a_figure_is_found_only_at_the_start_of_a_line():
+    content = b"first 1\ninactive_file 2\nactive_file 3"
+    assert [figure(content, label) for label in (b"first ", b"active_file ")] == [1, 3]
+    assert figure(content, b"file ", default=0) == 0
+    with pytest.raises(KeyError):
+        figure(content, b"file ")
