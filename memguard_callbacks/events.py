@@ -26,13 +26,17 @@ class EventLog:
     def __init__(self, verbose: bool) -> None:
         self.events: list[Event] = []
         self.listeners: list[Callable[[Event], None]] = []
+        self.rank: int | None = None
+        """Set while this process is one of several."""
         self._verbose = verbose
 
     def record(self, kind: str, message: str, *, quiet: bool = False, **details: Any) -> Event:
         """Keep an event and tell the user; a `quiet` one is logged at INFO and not at WARNING."""
-        event = Event(kind, message, details)
+        event, line = Event(kind, message, details), message
+        if self.rank is not None:
+            details["rank"], line = self.rank, f"[rank {self.rank}] {message}"
         self.events.append(event)
-        tell(message, logging.WARNING if self._verbose and not quiet else logging.INFO)
+        tell(line, logging.WARNING if self._verbose and not quiet else logging.INFO)
         for listener in tuple(self.listeners):
             with contained("recording an event"):
                 listener(event)

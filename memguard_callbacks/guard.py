@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.events import Event, EventLog, contained
-from memguard_callbacks.folds import Folds
-from memguard_callbacks.journal import Recorder
-from memguard_callbacks.run import Run, close_abandoned_runs
 from memguard_callbacks.settings import Settings
 
 if TYPE_CHECKING:
+    from memguard_callbacks.journal.mailbox import Address
     from memguard_callbacks.lightning.session import LightningSession
+    from memguard_callbacks.run import Run
 
 T = TypeVar("T")
 # Lightning gives each callback these methods of the module, which would keep it alive.
@@ -84,7 +83,12 @@ class MemGuard(DualCallback):
         )
         self._start_afresh()
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, copied_from: "tuple[Address, int | None] | None" = None) -> None:
+        # Not at the top, to keep the import quick.
+        from memguard_callbacks.folds import Folds
+        from memguard_callbacks.journal import Recorder
+
+        self._copied_from = copied_from
         self._log = EventLog(self.settings.verbose)
         self._recorder = Recorder(self.settings, self._log)
         self._folds = Folds(self._log)
@@ -94,6 +98,7 @@ class MemGuard(DualCallback):
     @property
     def events(self) -> list[Event]:
         """What the guard has done or noticed, oldest first, over all its runs."""
+        self._recorder.collect_from_ranks()
         return self._log.events
 
     def folds(self, iterable: Iterable[T]) -> Iterable[T]:
@@ -106,28 +111,48 @@ class MemGuard(DualCallback):
 
     def report(self) -> Any:
         """This guard's runs. Prints as text, shows as HTML in a notebook, and can be saved."""
-        close_abandoned_runs()
         return self._recorder.report()
 
-    def _new_run(self, subject: Any, *, framework: str, backend: str, task: str) -> Run:
+    def _new_run(
+        self,
+        subject: Any,
+        *,
+        framework: str,
+        backend: str,
+        task: str,
+        place: tuple[int, int] | None = None,
+    ) -> "Run":
+        """`place` is the rank and the world's size, in a job of several processes."""
+        from memguard_callbacks.run import Run, close_abandoned_runs
+
         close_abandoned_runs()
         run = Run(self.settings, self._log, framework=framework, backend=backend, task=task)
         with contained("following the folds"):
             self._folds.attach(run, subject)
+        parent = None
+        if place:
+            run.take_place(*place)
+            # A forked rank has the guard itself, and a spawned one a copy.
+            for address, fold in filter(None, (self._origin(), self._copied_from)):
+                if address.is_parents():
+                    parent, run.fold = address, fold
         with contained("starting the journal"):
-            self._recorder.attach(run)
+            self._recorder.attach(run, parent)
         return run
+
+    def _origin(self) -> "tuple[Address, int | None]":
+        return self._recorder.mailbox.address, self._folds._series.fold
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy keeps the settings and events. Runs and folds under way stay with the original.
         left_behind = ("_log", "_recorder", "_folds", "_lightning", *_LIGHTNING_ADDS)
         kept = {name: value for name, value in vars(self).items() if name not in left_behind}
-        return {**kept, "events": list(self.events)}
+        return {**kept, "events": list(self.events), "_copied_from": self._origin()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start_afresh()
-        self.events.extend(vars(self).pop("events"))
+        self.__dict__.update(state)
+        self._start_afresh(state.get("_copied_from"))
+        self._log.events += self.__dict__.pop("events")
 
     # Keras. The adapter attaches to the whole callback list, so one hook is enough.
 
@@ -160,13 +185,13 @@ class MemGuard(DualCallback):
         if session := self._lightning.pop(id(trainer), None):
             session.close(error)
         for name in _LIGHTNING_ADDS:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _begin_step(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if session := self._lightning.get(id(trainer)):
-            session.begin_step(batch_idx)
+            session.begin_step()
 
     def _end_epoch(self, trainer: Any, pl_module: Any) -> None:
         if session := self._lightning.get(id(trainer)):

@@ -24,6 +24,7 @@ class Run:
         backend: "tensorflow", "jax" or "torch".
         task: "fit", "evaluate" or "predict".
         fold: The fold under way, from 1; None outside a fold loop.
+        rank, world_size: This process's place in a job of several; None outside one.
         epoch: The epoch under way, from 0.
         step: Steps begun in this run; during a fit, training steps only.
         split_steps: Steps that ran in pieces, by phase.
@@ -31,6 +32,7 @@ class Run:
         error: The exception that ends the run, where known. Set only while `cleanup` unwinds.
         cleanup: Unwound when the run ends, however it ends, perhaps on the watcher thread.
         on_sample: Called with each sample, often on the watcher thread.
+        on_tick: Called on the watcher thread, four times a second.
         on_step: Called on the training thread before each step.
         on_epoch_end: Called on the training thread, before the user's callbacks.
     """
@@ -44,6 +46,8 @@ class Run:
         self.backend = backend
         self.task = task
         self.fold: int | None = None
+        self.rank: int | None = None
+        self.world_size: int | None = None
         self.epoch = 0
         self.step = 0
         self.split_steps: dict[str, int] = {}
@@ -51,6 +55,7 @@ class Run:
         self.error: BaseException | None = None
         self.cleanup = ExitStack()
         self.on_sample: list[Callable[[Sample], None]] = []
+        self.on_tick: list[Callable[[], None]] = []
         self.on_step: list[Callable[[], None]] = []
         self.on_epoch_end: list[Callable[[], None]] = []
         self._still_running: Callable[[], bool] | None = None
@@ -60,6 +65,12 @@ class Run:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._pid = os.getpid()
+
+    def take_place(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        if world_size > 1:
+            self.log.rank = rank
+            self.cleanup.callback(setattr, self.log, "rank", None)
 
     def start(self, still_running: Callable[[], bool] | None = None) -> None:
         """Begin sampling. `still_running` is for a framework that can leave without a word."""
@@ -107,7 +118,7 @@ class Run:
                 self.cleanup.close()
             # All of these may hold the user's model.
             self.error = self._still_running = None
-            self.on_sample, self.on_step, self.on_epoch_end = [], [], []
+            self.on_sample, self.on_tick, self.on_step, self.on_epoch_end = [], [], [], []
             _open_runs.discard(self)
 
     def close_if_abandoned(self) -> None:
@@ -124,6 +135,7 @@ class Run:
                 if self.status == "running" and time.monotonic() >= due:
                     due = time.monotonic() + interval
                     self._unlogged = self.sample()
+            _notify(self.on_tick)
 
 
 def close_abandoned_runs() -> None:

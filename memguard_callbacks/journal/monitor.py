@@ -21,7 +21,6 @@ from memguard_callbacks.probes.identity import kernel_memory_kills, process_tabl
 from memguard_callbacks.reasons import MARK, add_reason
 from memguard_callbacks.run import Run, close_abandoned_runs
 
-_TICK_SECONDS = 0.25
 _DENSE_STEPS = 1000
 _LONGEST_TEXT = 1000
 
@@ -38,7 +37,7 @@ class Monitor:
         self._on_fault = on_fault
         self._file: JournalFile | None = None
         self._lock = threading.RLock()
-        self._closed = threading.Event()
+        self._is_closed = False
         self._began = self._sampled_at = time.monotonic()
         self._time_due = self._step_due = 0.0
 
@@ -57,8 +56,8 @@ class Monitor:
         monitors[run] = self
         run.cleanup.callback(self._close)
         run.on_step.append(self._before_step)
+        run.on_tick.append(self._within_step)
         self._before_step()
-        threading.Thread(target=self._watch, name="memguard-journal", daemon=True).start()
 
     def add_event(self, event: Event) -> None:
         self._add({**event_record(event), "step": self._run.step, "epoch": self._run.epoch})
@@ -76,12 +75,10 @@ class Monitor:
             self._step_due = int(run.step * 1.05) + 1 if is_dense else math.inf
             self._sample()
 
-    def _watch(self) -> None:
-        while not self._closed.wait(min(_TICK_SECONDS, self._run.settings.sample_seconds)):
-            with contained("sampling within a step"):
-                self.readings.refresh_workers()
-                if time.monotonic() - self._sampled_at >= 1.2 * self._spacing() or self._jumped():
-                    self._sample(in_step=True)
+    def _within_step(self) -> None:
+        self.readings.refresh_workers()
+        if time.monotonic() - self._sampled_at >= 1.2 * self._spacing() or self._jumped():
+            self._sample(in_step=True)
 
     def _jumped(self) -> bool:
         """The last sample before a kill must show how close the limit was."""
@@ -91,7 +88,7 @@ class Monitor:
 
     def _sample(self, **marks: Any) -> None:
         with self._lock:
-            if self._closed.is_set():
+            if self._is_closed:
                 return
             self._sampled_at = time.monotonic()
             self._add({"type": "sample", **self._position(), **marks, **self.readings.everything()})
@@ -126,7 +123,7 @@ class Monitor:
             with contained("taking the last sample"):
                 self._sample()
         with self._lock, contained("closing the journal"):
-            self._closed.set()
+            self._is_closed = True
             del monitors[run]
             self.history.add({**end, **self._position()})
             file, self._file = self._file, None
@@ -156,6 +153,8 @@ def event_record(event: Event) -> Record:
 
 def _start_record(run: Run) -> Record:
     rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or ""
+    rank = rank if run.rank is None else str(run.rank)
+    port = os.environ.get("MASTER_PORT") if rank else None
     return {
         "type": "start",
         "format": FORMAT,
@@ -166,6 +165,8 @@ def _start_record(run: Run) -> Record:
         "task": run.task,
         "fold": run.fold,
         "rank": int(rank) if rank.isdecimal() else None,
+        "world_size": run.world_size,
+        "rendezvous": port and f"{os.environ.get('MASTER_ADDR', '')}:{port}",
         "host": platform.node(),
         "pid": os.getpid(),
         "process_start": start_time(os.getpid()),

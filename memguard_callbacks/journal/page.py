@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
+from memguard_callbacks.journal.jobs import Job
 from memguard_callbacks.journal.summary import Peak, RunSummary
 from memguard_callbacks.journal.timeline import Timeline
 from memguard_callbacks.journal.wording import position, printable
@@ -68,11 +69,15 @@ def fragment(report: "Report") -> str:
     parts = ["<h1>MemGuard report</h1>"]
     if advice := report.advice:
         parts += ["<h2>What to change</h2><ul>", *(_tag("li", line) for line in advice), "</ul>"]
+    fullest = {job.fullest for job in report.jobs}
+    sections = {job.fullest: job for job in shown}
     for runs in report.processes:
+        if fullest.isdisjoint(runs):  # Another rank speaks for each of its jobs.
+            continue
         start = runs[0].history.start
         parts.append(_tag("h2", f"Process {start['pid']} on {start['host']}"))
         parts += _timelines(runs)
-        parts += [_section(run) for run in runs if run in shown]
+        parts += [_section(sections[run]) for run in runs if run in sections]
     parts += [_tag("p", note) for note in notes]
     return f'<div class="memguard"><style>{_STYLE}</style>{"".join(parts)}</div>'
 
@@ -87,12 +92,13 @@ def _timelines(runs: list[RunSummary]) -> Iterator[str]:
         yield f"<figure>{Timeline(runs, gauge).svg()}</figure>"
 
 
-def _section(run: RunSummary) -> str:
-    task, events = run.history.start["task"], run.history.events
+def _section(job: Job) -> str:
+    run = job.fullest
+    task, events = run.history.start["task"], job.events
     figures: list[tuple[str, ...]] = [
         (_text(peak.gauge.label), _bar(peak), _text(f"peak {peak}")) for peak in run.peaks
     ]
-    figures += [(_text(label), _text(value)) for label, value in run.counts]
+    figures += [(_text(label), _text(value)) for label, value in job.counts]
     happenings = [
         (
             _tag("b", event["kind"]),
@@ -101,11 +107,11 @@ def _section(run: RunSummary) -> str:
         )
         for event in events
     ]
-    more = run.history.event_counts.total() - len(events)
+    more = job.event_count - len(events)
     return (
-        f'<section><h3>{_text(run.title)} <span class="status {_text(run.status)}">'
-        f"{_text(run.status)}</span> {_tag('small', run.started)}</h3>"
-        f"{_tag('p', ' '.join(run.story))}{_table(figures)}{_table(happenings)}"
+        f'<section><h3>{_text(job.title)} <span class="status {_text(job.status)}">'
+        f"{_text(job.status)}</span> {_tag('small', run.started)}</h3>"
+        f"{_tag('p', ' '.join(job.story))}{_table(figures)}{_table(happenings)}"
         f"{_tag('p', f'{more:,} more events were not kept.') if more else ''}</section>"
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard_callbacks.journal.history import History
+from memguard_callbacks.journal.jobs import Job, jobs_of
 from memguard_callbacks.journal.loading import load_folder
 from memguard_callbacks.journal.page import fragment, page
 from memguard_callbacks.journal.readings import Record
@@ -23,7 +24,8 @@ class Report:
     """Prints as text, shows as HTML in a notebook, and can be saved.
 
     Attributes:
-        runs: A summary of each run, oldest first.
+        runs: A summary of each run, oldest first. Each rank has its own.
+        jobs: The same runs, with the ranks of each job together.
         notes: What was left out, and why.
         later_events: Those since the last run.
     """
@@ -35,6 +37,7 @@ class Report:
         later_events: Sequence[Record] = (),
     ) -> None:
         self.runs = [RunSummary(history) for history in histories]
+        self.jobs = jobs_of(self.runs)
         self.notes = list(notes) if histories else ["No runs to report.", *notes]
         self.later_events = list(later_events)
 
@@ -61,19 +64,24 @@ class Report:
         advice += filter(None, map(_growth_between_fits, self.processes))
         return list(dict.fromkeys(advice))
 
-    def shown(self) -> tuple[list[RunSummary], list[str]]:
-        """The runs worth a paragraph each, and the notes that go under them."""
-        routine = [r for r in self.runs if r.history.start["task"] != "fit" and r.is_uneventful]
+    def shown(self) -> tuple[list[Job], list[str]]:
+        """The jobs worth a paragraph each, and the notes that go under them."""
+        routine = [
+            job
+            for job in self.jobs
+            if all(run.history.start["task"] != "fit" and run.is_uneventful for run in job.ranks)
+        ]
         hidden = set(routine[:-_ROUTINE_RUNS_SHOWN])
         notes = [f"Since then: {event['message']}" for event in self.later_events] + self.notes
         if hidden:
             notes.append(f"{len(hidden):,} uneventful evaluations and predictions are not listed.")
-        return [run for run in self.runs if run not in hidden], notes
+        return [job for job in self.jobs if job not in hidden], notes
 
     def to_dict(self) -> dict[str, Any]:
         runs = [run.to_dict() for run in self.runs]
         rest = {"advice": self.advice, "notes": self.notes, "later_events": self.later_events}
-        return {"runs": runs, **rest}
+        jobs = [job.to_dict(self.runs) for job in self.jobs if len(job.ranks) > 1]
+        return {"runs": runs, "jobs": jobs, **rest}
 
     def to_html(self) -> str:
         """One page that needs no other file."""
@@ -98,25 +106,26 @@ class Report:
         return fragment(self)
 
     def __repr__(self) -> str:
-        runs, notes = self.shown()
-        paragraphs = [list(_run_lines(run)) for run in runs]
+        jobs, notes = self.shown()
+        paragraphs = [list(_job_lines(job)) for job in jobs]
         if advice := self.advice:
             paragraphs.append(["What to change", *(f"  - {line}" for line in advice)])
         paragraphs += [notes] if notes else []
         return "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs)
 
 
-def _run_lines(run: RunSummary) -> Iterator[str]:
-    yield f"{run.started}  {run.title}: {run.status}"
-    yield from (f"  {sentence}" for sentence in run.story)
-    rows = [*((peak.gauge.label, f"peak {peak}") for peak in run.peaks), *run.counts]
+def _job_lines(job: Job) -> Iterator[str]:
+    run = job.fullest
+    yield f"{run.started}  {job.title}: {job.status}"
+    yield from (f"  {sentence}" for sentence in job.story)
+    rows = [*((peak.gauge.label, f"peak {peak}") for peak in run.peaks), *job.counts]
     width = max((len(label) for label, _ in rows), default=0)
     yield from (f"  {label:{width}}  {value}" for label, value in rows)
-    events = run.history.events[:_EVENTS_SHOWN]
+    events = job.events[:_EVENTS_SHOWN]
     for event in events:
         where = f" at {position(event, run.history.start['task'])}" if event.get("step") else ""
         yield f"  [{event['kind']}{where}] {event['message']}"
-    if more := run.history.event_counts.total() - len(events):
+    if more := job.event_count - len(events):
         yield f"  ... and {more:,} more events"
 
 

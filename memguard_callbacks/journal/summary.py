@@ -69,11 +69,19 @@ class RunSummary:
         return self.last["time"] - self.history.start["time"]
 
     @property
+    def rank(self) -> int | None:
+        rank = self.history.start.get("rank")
+        return rank if isinstance(rank, int) else None
+
+    @property
     def title(self) -> str:
+        return self.title_with(None if self.rank is None else f"rank {self.rank}")
+
+    def title_with(self, ranks: str | None) -> str:
         start = self.history.start
         stack = f"Keras on {start['backend']}" if start["framework"] == "keras" else "Lightning"
-        places = [f"{key} {start[key]}" for key in ("fold", "rank") if start.get(key) is not None]
-        return ", ".join((start["task"], *places, stack))
+        fold = None if start.get("fold") is None else f"fold {start['fold']}"
+        return ", ".join(filter(None, (start["task"], fold, ranks, stack)))
 
     @property
     def is_uneventful(self) -> bool:

@@ -1,6 +1,6 @@
 """Keeping the pieces' gradients apart from those of earlier accumulated batches."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,15 @@ import torch
 from memguard_callbacks.retry.refusal import Refusal, unsupported
 from memguard_callbacks.torch_support.arrays import sketch
 from memguard_callbacks.torch_support.snapshot import version
+
+
+def add_gradient(parameter: Any, gradient: Any) -> None:
+    if parameter.grad is None:
+        parameter.grad = gradient
+    elif parameter.grad.is_sparse:
+        parameter.grad = gradient + parameter.grad
+    else:
+        parameter.grad += gradient
 
 
 class Gradients:
@@ -29,14 +38,31 @@ class Gradients:
     def note_after_backward(self) -> None:
         self._before = {}
 
-    def undo_failed_backward(self) -> None:
-        """What was added to an earlier batch's gradient can't be taken out. It is the whole
-        batch's gradient for that parameter, though, so it stays and the pieces' is dropped.
+    def undo_failed_backward(self, keep_all: bool) -> None:
+        """What was added to an earlier batch's gradient, or sent to other ranks (`keep_all`), can't
+        be taken back. It is the whole batch's gradient for that parameter, though, so it stays and
+        the pieces' is dropped.
         """
-        self._finished = self._additions()
+        self._finished, before, self._before = self._additions(), self._before, {}
+        storages = [g.untyped_storage().data_ptr() for g, _ in before.values() if not g.is_sparse]
+        if self._finished and len(set(filter(None, storages))) < sum(map(bool, storages)):
+            # Views of one tensor share their count of changes.
+            raise Refusal(
+                unsupported(
+                    "that failed in backward while adding to gradients that are views of one "
+                    "buffer; let zero_grad set them to None"
+                )
+            )
         for parameter in self.parameters:
-            parameter.grad = self._before.get(id(parameter), (None,))[0]
-        self._before = {}
+            earlier = before.get(id(parameter), (None,))[0]
+            if not keep_all:
+                parameter.grad = earlier
+            elif parameter.grad is not earlier:
+                self._finished.setdefault(id(parameter), 1)
+
+    @property
+    def has_finished_some(self) -> bool:
+        return bool(self._finished)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -84,23 +110,15 @@ class Gradients:
                 )
             )
 
-    def deliver(self) -> None:
-        collected, finished, self._collected, self._finished = (
-            self._collected,
-            self._finished,
-            [],
-            {},
-        )
+    def deliver(self) -> Container[int]:
+        """Add the pieces' gradients. Returns the ids of the parameters that had theirs already."""
+        collected, self._collected = self._collected, []
+        finished, self._finished = self._finished, {}
         with torch.no_grad():
             for parameter, gradient in zip(self.parameters, collected, strict=False):
-                if gradient is None or id(parameter) in finished:
-                    continue
-                if parameter.grad is None:
-                    parameter.grad = gradient
-                elif parameter.grad.is_sparse:
-                    parameter.grad = gradient + parameter.grad
-                else:
-                    parameter.grad += gradient
+                if gradient is not None and id(parameter) not in finished:
+                    add_gradient(parameter, gradient)
+        return finished
 
     def _additions(self) -> dict[int, int]:
         counts = {key: version(grad) - before for key, (grad, before) in self._before.items()}

@@ -1,8 +1,8 @@
 """One pass of a Lightning step over some pieces."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ class Step:
     inventory: Inventory
     call: Callable[[Any], Any]
     limit: HostLimit
+    alone: Callable[[], AbstractContextManager[Any]]
+    """Keeps a piece from the other ranks."""
+    shared_logs: dict[str, int] = field(default_factory=dict)
+    """How often the failed attempt has logged each name to all ranks."""
     gradients: Gradients | None = None
     backward: Callable[[Any], None] | None = None
     """Given a piece's loss as the user computed it, so without loss scaling."""
@@ -49,7 +53,7 @@ def run_piece(
     findings: Findings,
 ) -> None:
     piece = batch.take(rows)
-    with uncompiled(), step.limit:
+    with uncompiled(), step.limit, step.alone():
         with recorder.piece(len(rows)) as tape:
             output = step.call(piece)
         if len(rows) > 1 and len(rows) in tape.permutations and step.training:

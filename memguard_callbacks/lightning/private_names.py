@@ -14,6 +14,6 @@ def check(trainer: Any) -> None:
     require(trainer._logger_connector, "_current_fx")
     require(trainer.strategy, "batch_to_device", "optimizer_step")
     require(trainer.lightning_module, "_current_fx_name", "_buffers")
-    require(torchmetrics.SumMetric(), "_defaults", "_forward_cache")
+    require(torchmetrics.SumMetric(), "_defaults", "_forward_cache", "_to_sync", "_update_count")
     with torch.inference_mode(False):
-        require(torch.empty(0, device="cpu"), "_version")
+        require(torch.empty(0, device="cpu"), "_version", "_backward_hooks")

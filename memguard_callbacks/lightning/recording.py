@@ -95,12 +95,17 @@ class Recorder:
         per_row = [sum(record.target_counts) / record.rows for record in self.records]
         return max(per_row) - min(per_row) > 1e-6 * max(per_row)
 
-    def replay(self, whole: Callable[[Key, Any], Any]) -> None:
-        """Make the held calls, with `whole(key, reduce_fx)` for each scalar argument."""
+    def replay(self, whole: Callable[[Key, Any], Any], logged: dict[str, int]) -> None:
+        """Make the held calls, with `whole(key, reduce_fx)` for each scalar argument.
+
+        `logged` counts the calls of `self.log` that have been made for this batch already.
+        """
         values = {key: self._batch_value(metric) for key, metric in self._called.items()}
         for identity, metric in self._called.items():
             MetricState.set_batch_value(metric, values[identity])
         for key, call in sorted(self._held.items(), key=lambda item: item[0][1] == "log"):
+            if key[1] == "log" and key[2] < logged.get(key[0], 0):
+                continue
             reduce_fx = call.kwargs.get("reduce_fx")
 
             def filled(place: Any, value: Any, key: Key = key, reduce_fx: Any = reduce_fx) -> Any:
@@ -172,6 +177,7 @@ class Recorder:
                     self._batch_states[id(metric)].restore()
                 else:
                     metric.reset()
+                    MetricState.keep_local(family)
                 yield
                 self._batch_states[id(metric)] = MetricState(family)
         finally:

@@ -1,23 +1,31 @@
 """Wraps a trainer's strategy so that steps that run out of memory are retried."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sized
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from memguard_callbacks.events import contained
+from memguard_callbacks.lightning.collectives import COMMUNICATES, collectives_so_far
+from memguard_callbacks.lightning.ddp import IN_COMMUNICATION, Replica, replica_of
 from memguard_callbacks.lightning.gradients import Gradients
+from memguard_callbacks.lightning.obstacles import obstacle
 from memguard_callbacks.lightning.passes import Step
 from memguard_callbacks.lightning.splitter import LightningSplitter
 from memguard_callbacks.lightning.state import Inventory, StepState
 from memguard_callbacks.patching import wrapped
 from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.halving import Plan, Retry
-from memguard_callbacks.retry.refusal import TORN_WEIGHTS, UPDATE_DOES_NOT_FIT, Refusal, unsupported
+from memguard_callbacks.retry.refusal import (
+    TORN_WEIGHTS,
+    UPDATE_DOES_NOT_FIT,
+    Refusal,
+    announce_no_retry,
+    unsupported,
+)
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_support.arrays import TorchArrays
 from memguard_callbacks.torch_support.graphs import free_graph
@@ -35,6 +43,9 @@ _LOADERS = {
     "test": "test_dataloaders",
     "prediction": "predict_dataloaders",
 }
+_UNRECORDED = "whose state it could not record beforehand"
+# `sync_dist=True` is a barrier and a sum.
+_COLLECTIVES_PER_LOG = 2
 
 
 @dataclass
@@ -55,19 +66,20 @@ class _Attempt:
     call: Callable[[Any], Any]
     batch: Any
     undo: Callable[[], None]
+    shared_logs: Callable[[], dict[str, int]] = field(default=dict)
 
 
 class LightningRunner:
-    def __init__(self, run: Run, trainer: Any, is_listed: Callable[[], bool]) -> None:
-        """`is_listed` is false while Lightning's Tuner, which needs the errors, has the trainer."""
-        self.batch_index = 0
+    def __init__(self, run: Run, trainer: Any) -> None:
         self._trainer = trainer
-        self._is_listed = is_listed
         self._retries = run.settings.retry_oom
         self._retry = Retry(run, TorchArrays(has_row_lists=True))
         self._retry.expected_rows = self._loaders_batch_sizes
         self._splitters = {phase: LightningSplitter(self._retry) for phase in _HOOKS}
         self._reasons: dict[str, str | None] = {}
+        self._announced: set[str] = set()
+        self._unheard_phases = set(_HOOKS) if trainer.world_size > 1 else set()
+        self._replica: Replica | None = None
         self._inventory: Inventory | None = None
         self._gradients: Gradients | None = None
         self._transfer: _Transfer | None = None
@@ -87,7 +99,7 @@ class LightningRunner:
 
     def forget_model(self) -> None:
         """Callbacks may add layers, metrics or parameters between epochs."""
-        self._inventory = self._gradients = None
+        self._inventory = self._gradients = self._replica = None
 
     # The seams
 
@@ -124,15 +136,16 @@ class LightningRunner:
         def call(piece: Any) -> Any:
             return original(transfer.to_device(piece) if transfer else piece, *rest, **kwargs)
 
-        if transfer and transfer.error:
-            attempt = _Attempt(phase, call, transfer.batch, lambda: None)
-            return self._as_step_output(self._recover(attempt, transfer.error))
-        if plan := (transfer.plan if transfer else self._retry.plan(phase, batch)):
-            return self._as_step_output(self._in_pieces(phase, call, self._retry.follow, plan))
-        attempt = self._begin_attempt(phase, call, transfer.batch if transfer else batch)
+        replica = self._current_replica()
+        attempt = _Attempt(phase, call, transfer.batch if transfer else batch, lambda: None)
+        plan = transfer.plan if transfer else self._retry.plan(phase, batch)
+        if plan or (transfer and transfer.error):
+            self._retry.refusing(IN_COMMUNICATION, replica.begin_forward)
+            if transfer and transfer.error:
+                return self._as_step_output(self._recover(attempt, transfer.error))
+            return self._as_step_output(self._in_pieces(attempt, self._retry.follow, plan))
         try:
-            with self._retry.limit:
-                output = original(*args, **kwargs)
+            output = self._try_whole(attempt, functools.partial(original, *args, **kwargs))
         except Exception as error:
             if not self._retry.ran_out(error):
                 raise
@@ -148,7 +161,7 @@ class LightningRunner:
         attempt, self._awaiting_backward = self._awaiting_backward, None
         if self._has_piece_gradients:
             self._has_piece_gradients = False
-            return self._current_gradients().deliver()
+            return self._retry.refusing(IN_COMMUNICATION, self._deliver)
         if attempt is None:
             with self._retry.limit:
                 return original(loss, *args, **kwargs)
@@ -165,13 +178,19 @@ class LightningRunner:
             return gradients.note_after_backward()
 
         def undo() -> None:
+            replica = self._current_replica()
+            replica.note_failed_backward(loss)
             free_graph(loss)
-            gradients.undo_failed_backward()
+            gradients.undo_failed_backward(keep_all=replica.watches_backward)
             attempt.undo()
 
         # Lightning keeps the output of the forward pass, which had all the rows.
-        self._recover(_Attempt(attempt.phase, attempt.call, attempt.batch, undo), failure, False)
-        gradients.deliver()
+        self._recover(replace(attempt, undo=undo), failure, in_forward=False)
+        try:
+            return self._deliver()
+        except Refusal as refusal:
+            reason = str(refusal)
+        self._retry.refuse(failure, reason)
 
     def _optimizer_step(
         self, original: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any
@@ -198,38 +217,71 @@ class LightningRunner:
 
     def _must_run_whole(self, phase: str) -> bool:
         if phase not in self._reasons:
-            self._reasons[phase] = _unsupported_reason(self._trainer, phase)
-        return not self._retries or bool(self._reasons[phase]) or not self._is_listed()
+            self._reasons[phase] = found = obstacle(self._trainer, _HOOKS[phase])
+            if found:
+                self._announce(found)
+        # Lightning's batch size finder, which needs the errors, takes all callbacks away.
+        return not self._retries or bool(self._reasons[phase]) or not self._trainer.callbacks
 
     def _whole_only(self, phase: str | None, original: Any, *args: Any, **kwargs: Any) -> Any:
         reason = self._reasons.get(phase or "") if self._retries else None
         with self._retry.limit:
             if reason:
-                return self._retry.refusing(reason, original, *args, **kwargs)
+                return self._retry.refusing(unsupported(reason), original, *args, **kwargs)
             return original(*args, **kwargs)
 
-    def _begin_attempt(self, phase: str, call: Callable[[Any], Any], batch: Any) -> _Attempt:
+    def _announce(self, what: str) -> None:
+        if what not in self._announced and self._trainer.is_global_zero:
+            self._announced.add(what)
+            announce_no_retry(self._retry.run, what)
+
+    def _try_whole(self, attempt: _Attempt, step: Callable[[], Any]) -> Any:
+        listens, before = attempt.phase in self._unheard_phases, None
+
+        def on_entry() -> None:
+            nonlocal before
+            self._note_state(attempt)
+            if listens:
+                with contained("counting collectives"):
+                    before = collectives_so_far()
+
+        attempt.undo = functools.partial(_refuse, IN_COMMUNICATION)
+        with self._retry.limit:
+            output = self._current_replica().run_whole(on_entry, step)
+        if before is not None:
+            self._unheard_phases.remove(attempt.phase)
+            for_logs = _COLLECTIVES_PER_LOG * sum(attempt.shared_logs().values())
+            if collectives_so_far() - before > for_logs:
+                self._announce(COMMUNICATES)
+        return output
+
+    def _note_state(self, attempt: _Attempt) -> None:
         with contained("noting the state before a step"):
-            backup, state = BatchBackup(batch), StepState(self._current_inventory(), self._trainer)
+            backup = BatchBackup(attempt.batch)
+            state = StepState(self._current_inventory(), self._trainer)
 
             def undo() -> None:
                 state.restore()
                 backup.check()
 
-            return _Attempt(phase, call, backup.batch, undo)
-        return _Attempt(phase, call, batch, _refuse_without_snapshot)
+            attempt.batch, attempt.undo, attempt.shared_logs = backup.batch, undo, state.shared_logs
+            return
+        attempt.undo = functools.partial(_refuse, unsupported(_UNRECORDED))
+        self._announce(_UNRECORDED)
 
     # Steps in pieces
 
     def _recover(self, attempt: _Attempt, error: BaseException, in_forward: bool = True) -> Any:
         recover = functools.partial(self._retry.recover, error=error, undo=attempt.undo)
-        return self._in_pieces(attempt.phase, attempt.call, recover, attempt.batch, in_forward)
+        return self._in_pieces(attempt, recover, attempt.batch, in_forward)
 
     def _in_pieces(
-        self, phase: str, call: Any, method: Any, subject: Any, in_forward: bool = True
+        self, attempt: _Attempt, method: Any, subject: Any, in_forward: bool = True
     ) -> Any:
-        module, splitter = self._trainer.lightning_module, self._splitters[phase]
-        step = Step(self._trainer, self._current_inventory(), call, self._retry.limit)
+        phase, trainer, alone = attempt.phase, self._trainer, self._current_replica().alone
+        module, splitter = trainer.lightning_module, self._splitters[phase]
+        step = Step(trainer, self._current_inventory(), attempt.call, self._retry.limit, alone)
+        step.shared_logs = attempt.shared_logs()
         if phase == "training":
             step.gradients, step.backward = self._current_gradients(), self._backward_piece
             if in_forward:
@@ -253,15 +305,22 @@ class LightningRunner:
         trainer, module = self._trainer, self._trainer.lightning_module
         hooks = (module.optimizer_zero_grad, module.on_before_zero_grad)
         is_default = all(hook.__module__.split(".")[-2:-1] == ["core"] for hook in hooks)
-        if is_default and self.batch_index % trainer.accumulate_grad_batches == 0:
+        batch_index = trainer.fit_loop.epoch_loop.batch_idx
+        if is_default and batch_index % trainer.accumulate_grad_batches == 0:
             trainer.optimizers[0].zero_grad()
 
     def _as_step_output(self, output: Any) -> Any:
         """Lightning will call backward on the loss. That call then delivers the gradients."""
+        parameters = []
         if self._trainer.training and output is not None:
             (output["loss"] if isinstance(output, Mapping) else output).requires_grad_()
             self._has_piece_gradients = True
+            parameters = self._current_gradients().parameters
+        self._current_replica().end_forward(parameters)
         return output
+
+    def _deliver(self) -> None:
+        self._current_replica().end_backward(finished=self._current_gradients().deliver())
 
     # The trainer
 
@@ -272,6 +331,10 @@ class LightningRunner:
         if trainer.validating or trainer.sanity_checking:
             return "validation"
         return "test" if trainer.testing else "prediction" if trainer.predicting else None
+
+    def _current_replica(self) -> Replica:
+        self._replica = self._replica or replica_of(self._trainer.strategy)
+        return self._replica
 
     def _current_inventory(self) -> Inventory:
         self._inventory = self._inventory or Inventory(self._trainer.lightning_module)
@@ -292,18 +355,5 @@ class LightningRunner:
         return [size, *(len(x.sampler) % size for x in loaders if isinstance(x.sampler, Sized))]
 
 
-def _unsupported_reason(trainer: Any, phase: str) -> str | None:
-    module, lineage = trainer.lightning_module, [c.__name__ for c in type(trainer.strategy).__mro__]
-    if "SingleDeviceStrategy" not in lineage or trainer.strategy.root_device.type == "xla":
-        return unsupported(f"under {lineage[0]}")
-    if "dataloader_iter" in inspect.signature(getattr(module, _HOOKS[phase])).parameters:
-        return unsupported("that fetches its own batches from dataloader_iter")
-    if phase == "training" and not module.automatic_optimization:
-        return unsupported(
-            "under manual optimisation, which may have several optimizers and updates"
-        )
-    return None
-
-
-def _refuse_without_snapshot() -> None:
-    raise Refusal(unsupported("whose state it could not record beforehand"))
+def _refuse(reason: str) -> None:
+    raise Refusal(reason)

@@ -1,27 +1,28 @@
 """Follows a Lightning `fit`, `validate`, `test` or `predict`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from memguard_callbacks.events import contained
-from memguard_callbacks.lightning import checkpoints, rescue
-from memguard_callbacks.lightning.runner import LightningRunner
+from memguard_callbacks.lightning import alarm, checkpoints, private_names, rescue, spawned
+from memguard_callbacks.retry.refusal import announce_no_retry
 from memguard_callbacks.run import Run
 from memguard_callbacks.sampling import Sample
+
+if TYPE_CHECKING:
+    from memguard_callbacks.lightning.runner import LightningRunner
 
 _TASKS = {"fit": "fit", "validate": "evaluate", "test": "evaluate", "predict": "predict"}
 
 
 class LightningSession:
-    def __init__(self, guard: Any, trainer: Any, run: Run) -> None:
+    def __init__(self, trainer: Any, run: Run) -> None:
         self._trainer = trainer
         self._run = run
-        self._runner: LightningRunner | None = None
+        self._runner = _new_runner(run, trainer)
         self._epoch_under_way: tuple[int, bool] | None = None
-        if run.settings.retry_oom or run.settings.host_limit is not None:
-            self._runner = LightningRunner(run, trainer, lambda: guard in trainer.callbacks)
 
     @classmethod
     def open(
@@ -32,20 +33,25 @@ class LightningSession:
         if next(guards, guard) is not guard:
             return None
         task = _TASKS[getattr(stage, "value", stage)]
-        run = new_run(trainer, framework="lightning", backend="torch", task=task)
+        is_a_rank = trainer.world_size > 1 or trainer.strategy.launcher is not None
+        place = (trainer.global_rank, trainer.world_size) if is_a_rank else None
+        run = new_run(trainer, framework="lightning", backend="torch", task=task, place=place)
+        with contained("listening to the other ranks"):
+            alarm.attach(run, trainer)
+        with contained("watching for a spawned rank's errors"):
+            spawned.attach(run, trainer)
         with contained("guarding saves"):
             checkpoints.attach(run, trainer)
         rescue.attach(run, trainer)
         run.start()
-        return cls(guard, trainer, run)
+        return cls(trainer, run)
 
-    def begin_step(self, batch_index: int) -> None:
+    def begin_step(self) -> None:
         self._run.epoch = self._trainer.current_epoch
-        if self._runner:
-            self._runner.batch_index = batch_index
-            if (now := (self._run.epoch, self._trainer.training)) != self._epoch_under_way:
-                self._epoch_under_way = now
-                self._runner.forget_model()
+        now = self._run.epoch, self._trainer.training
+        if self._runner and now != self._epoch_under_way:
+            self._epoch_under_way = now
+            self._runner.forget_model()
         if sample := self._run.begin_step(counted=not self._validating_within_fit()):
             self._publish(sample)
 
@@ -72,3 +78,16 @@ class LightningSession:
             with contained("logging memory"):
                 step = trainer.global_step
                 logger.log_metrics({**logs, "epoch": trainer.current_epoch}, step=step)
+
+
+def _new_runner(run: Run, trainer: Any) -> "LightningRunner | None":
+    if not run.settings.retry_oom and run.settings.host_limit is None:
+        return None
+    try:
+        from memguard_callbacks.lightning.runner import LightningRunner
+
+        private_names.check(trainer)
+    except (AttributeError, ImportError) as error:
+        announce_no_retry(run, f"with these versions of Lightning and torch ({error!r})")
+        return None
+    return LightningRunner(run, trainer)

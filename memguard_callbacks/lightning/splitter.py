@@ -1,5 +1,6 @@
 """Runs a Lightning step in pieces."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -35,6 +36,10 @@ _TRIAL_SIZES = [(2, 3), (1, 2), (1, 1)]
 _HIDDEN_COUNT = (
     "its loss is a mean over a count that the guard can't follow, so pieces are weighted by their "
     "rows; see loss_weight"
+)
+_TWO_DRAWS = (
+    "it failed in backward after some gradients were final, so those come from another draw of "
+    "its dropout than the rest"
 )
 _EXTREMES = {"max": max, torch.max: max, "min": min, torch.min: min}
 
@@ -84,10 +89,12 @@ class LightningSplitter:
                 recorder = self._run_weighted(batch, pieces, state)
             if step.gradients:
                 step.gradients.check_finished_are_whole()
+                if step.gradients.has_finished_some and self.findings.draws_random_numbers:
+                    self.findings.other_causes.add(_TWO_DRAWS)
             knowledge = self._knowledge or Knowledge()
             output = self._joined_output(recorder, knowledge)
             self.findings.per_piece_attributes |= state.changed_attributes()
-            recorder.replay(lambda key, how: self._whole(recorder, knowledge, key, how))
+            recorder.replay(functools.partial(self._whole, recorder, knowledge), step.shared_logs)
         except BaseException as error:
             if self._retry.ran_out(error):
                 release(error)

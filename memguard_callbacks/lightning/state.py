@@ -48,6 +48,12 @@ class MetricState:
         """What Lightning logs for a step when it is given the metric itself."""
         metric._forward_cache = value
 
+    @staticmethod
+    def keep_local(metrics: Iterable[Any]) -> None:
+        """`compute` would gather from all ranks, which a value for one step doesn't."""
+        for metric in metrics:
+            metric._to_sync = False
+
 
 class StepState:
     """Taken before every step, so it copies only what is small."""
@@ -77,7 +83,9 @@ class StepState:
         self._tensors.restore()
         if self._metrics:
             self._metrics.restore()
-        for key in list(self._results or ()):
+        for key, entry in list((self._results or {}).items()):
+            if _is_shared(entry):
+                continue
             if key in self._logged:
                 vars(self._results[key]).update(self._logged[key])
             else:
@@ -85,6 +93,18 @@ class StepState:
         self._connector._current_fx = self._logging_hook
         if self._tensors.lost():
             raise Refusal(unsupported("that changes a large buffer in place"))
+
+    def shared_logs(self) -> dict[str, int]:
+        """How often each name has since been logged to all ranks, which can't be undone."""
+        counts = (
+            (
+                entry.meta.name,
+                entry._update_count - self._logged.get(key, {}).get("_update_count", 0),
+            )
+            for key, entry in (self._results or {}).items()
+            if _is_shared(entry)
+        )
+        return {name: count for name, count in counts if count}
 
     def changed_buffers(self) -> dict[str, Any]:
         """Copies of the buffers that differ from this snapshot, by name."""
@@ -102,3 +122,9 @@ class StepState:
         changed = {id(tensor) for tensor, _ in self._tensors.differences()}
         names.update(key for key, t in self._attributes.tensors if id(t) in changed)
         return {f"self.{name}" for name in names}
+
+
+def _is_shared(entry: Any) -> bool:
+    """Whether logging to this entry is a collective, as with `sync_dist=True` on a step."""
+    sync = entry.meta.sync
+    return entry.is_tensor and entry.meta.on_step and sync.should and not sync.rank_zero_only

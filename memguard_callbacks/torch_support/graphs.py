@@ -1,18 +1,23 @@
-"""Freeing an autograd graph that others still point to."""
+"""Walking an autograd graph, and freeing one that others still point to."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+
+def nodes_of(loss: Any) -> Iterator[Any]:
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
 
 
 def free_graph(loss: Any) -> None:
     """Drop the activations saved for a backward pass that will never finish."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
+    for node in nodes_of(loss):
         for name in dir(node):
             if name.startswith("_raw_saved_"):
                 with contextlib.suppress(RuntimeError):  # Backward has freed it already.

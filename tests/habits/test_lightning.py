@@ -120,9 +120,7 @@ def test_the_batch_size_finder_stays_under_host_limit(stack):
     assert Tuner(new_trainer([guard])).scale_batch_size(tunable(2)) == 8
 
 
-@pytest.mark.parametrize(
-    "splits", [False, pytest.param(True, marks=pytest.mark.xfail(strict=True))]
-)
+@pytest.mark.parametrize("splits", [False, True])
 @on_lightning
 def test_the_learning_rate_finder_draws_the_same_curve(stack, splits):
     from pytorch_lightning.tuner import Tuner

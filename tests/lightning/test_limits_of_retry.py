@@ -158,21 +158,6 @@ def test_manual_optimisation_is_refused_while_evaluation_is_guarded(stack):
     assert "validation" in message(guard, "split")
 
 
-@on_stacks("lightning")
-def test_a_distributed_strategy_is_refused(stack):
-    import os
-
-    from tests.support.lightning_jobs import job
-
-    os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    import torch
-
-    torch.distributed.init_process_group(
-        "gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1
-    )
-    assert_refuses(job(strategy="ddp"), stack, "under DDPStrategy")
-
-
 @on_stacks("lightning", gpu_too=True)
 def test_optimizer_state_that_does_not_fit_is_refused(stack, device):
     import torch

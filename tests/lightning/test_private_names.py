@@ -52,3 +52,33 @@ def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
     assert saved() is not None
     free_graph(loss)
     assert saved() is None
+
+
+@on_stacks("lightning")
+def test_ddp_and_synced_logs_behave_as_the_adapter_expects(stack):
+    import inspect
+
+    import torch
+
+    from memguard_callbacks.lightning import ddp
+    from memguard_callbacks.lightning.collectives import collectives_so_far
+    from tests.lightning.ddp_cases import Classifier, ddp_job
+    from tests.support.ranks import on_ranks
+
+    source = inspect.getsource(torch.nn.parallel.DistributedDataParallel)
+    for name in (*ddp._OPTIONS_THAT_FIX_FORWARD, *ddp._OPTIONS_THAT_FIX_BACKWARD):
+        assert f"self.{name} =" in source or f"self.{name}:" in source, name
+
+    class Module(Classifier):
+        def training_step(self, batch, batch_idx):
+            before = collectives_so_far()
+            self.log("seen", 1.0, sync_dist=True)
+            assert collectives_so_far() - before == 2
+            entry = self.trainer._results["training_step.seen"]
+            assert entry.meta.sync.should
+            assert entry._update_count == batch_idx + 1
+            assert ddp.ddp_obstacle(self.trainer.model, training=True) is None
+            return self.loss(batch)
+
+    job = ddp_job(lambda: Module(fails_in=None), max_epochs=1)
+    assert on_ranks(lambda rank: job([]).steps) == [4, 4]
