@@ -1,9 +1,15 @@
 """Recovery under DDP. A hang would show as the child's timeout."""
 
+import contextlib
+
 import pytest
 
+from tests.lightning.test_exactness import EXACT as EXACT_ALONE
 from tests.support.children import on_stacks
 from tests.support.outcomes import assert_same, kinds, largest_difference, message, new_guard
+
+# DDP itself rejects lazy layers.
+NOT_FOR_DDP = ["lazy_layer_and_labels_masked_in_place"]
 
 
 def counting_collectives(job, callbacks):
@@ -52,6 +58,29 @@ def test_three_ranks_recover(stack):
 
     cases = [ddp_cases.all_at_different_sizes, ddp_cases.unused_parameters_in_backward]
     assert_ranks_recover(cases, world_size=3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [name for name in EXACT_ALONE if name not in NOT_FOR_DDP])
+@on_stacks("lightning")
+def test_what_is_exact_on_one_device_is_exact_on_two(stack, name):
+    from tests.lightning import cases
+    from tests.support import lightning_jobs
+    from tests.support.ranks import cluster, limited_rank, on_ranks
+
+    def main(rank):
+        alone, guard = lightning_jobs.new_trainer, new_guard()
+        lightning_jobs.new_trainer = lambda callbacks, **options: alone(
+            callbacks, **cluster(bucket_cap_mb=1e-6), **options
+        )
+        job = getattr(cases, name)()
+        expected = job([])
+        with limited_rank() if rank else contextlib.nullcontext():
+            found = job([guard])
+        assert_same(expected, found)
+        return set(kinds(guard))
+
+    assert on_ranks(main) == [set(), {"split"}]
 
 
 @on_stacks("lightning")
