@@ -14,6 +14,7 @@ from memguard_callbacks.folds.heap import trim_heap
 from memguard_callbacks.folds.holders import Holder, Survivors, describe, held_bytes
 from memguard_callbacks.folds.loop import fold_loop
 from memguard_callbacks.folds.reset import release_objects, return_memory
+from memguard_callbacks.keras import devices
 from memguard_callbacks.lightning import folds as lightning
 from memguard_callbacks.probes.host import HostProbe
 from memguard_callbacks.run import Run
@@ -51,10 +52,8 @@ class Folds:
         if run.fold is not None:  # A fold goes on to predict, without training's scratch memory.
             run.cleanup.callback(trim_heap)
         if run.framework == "keras":
-            from memguard_callbacks.keras import folds as keras
-
-            model, platform = subject, keras.platform(subject)
-            self._tpu_resolver = keras.tpu_resolver(model)
+            model, platform = subject, devices.platform(subject, run.backend)
+            self._tpu_resolver = devices.tpu_resolver(model, run.backend)
         else:
             model, platform = subject.lightning_module, lightning.platform(subject)
         self._trained[id(model)] = model

@@ -8,6 +8,7 @@ from typing import Any
 from memguard_callbacks.accelerators import Buffer, jax, loaded, tensorflow, torch
 from memguard_callbacks.events import contained
 from memguard_callbacks.folds.variables import Reached, Variable, reach, user_variables
+from memguard_callbacks.keras.libraries import is_tf_keras, loaded_keras, loaded_libraries
 from memguard_callbacks.lightning import folds as lightning
 
 
@@ -39,18 +40,13 @@ def live_instances(*classes: type) -> list[Any]:
     return [o for o in gc.get_objects() if issubclass(type(o), classes)] if classes else []
 
 
-def loaded_keras() -> Any:
-    """Keras 3 if it has been imported, else None."""
-    keras = loaded("keras")
-    return keras if hasattr(keras, "Operation") else None
-
-
 def model_in(thing: Any) -> Any:
     """The model that a found object is, or that it trains. None for a tensor or a layer."""
     if isinstance(thing, lightning.trainer_classes()):
         return thing.lightning_module
-    if (keras := loaded_keras()) and isinstance(thing, keras.Layer):
-        return thing if isinstance(thing, keras.Model) else None
+    for keras in loaded_libraries():
+        if isinstance(thing, keras.layers.Layer):
+            return thing if isinstance(thing, keras.Model) else None
     return thing if torch.is_module(type(thing)) else None
 
 
@@ -62,6 +58,10 @@ def buffers_of(thing: Any) -> set[Buffer]:
             from memguard_callbacks.keras import folds
 
             buffers.update(folds.buffers_of(thing))
+        elif is_tf_keras(thing):
+            from memguard_callbacks.tf_keras.folds import buffers_of as of_tf_keras
+
+            buffers.update(of_tf_keras(thing))
         elif (module := model_in(thing)) is not None:
             tensors = torch.tensors_of(module) + lightning.optimizer_state_of(module)
             buffers.update(map(torch.buffer, tensors))
@@ -79,7 +79,8 @@ def buffers_of(thing: Any) -> set[Buffer]:
 def _is_model_or_tensor(kind: type) -> bool:
     keras = loaded_keras()
     return (
-        issubclass(kind, (keras.Layer, keras.Variable) if keras else ())
+        issubclass(kind, tuple(library.layers.Layer for library in loaded_libraries()))
+        or issubclass(kind, keras.Variable if keras else ())
         or issubclass(kind, lightning.trainer_classes())
         or torch.is_module(kind)
         or _is_numpy_array(kind)

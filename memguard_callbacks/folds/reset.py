@@ -4,9 +4,10 @@ import gc
 from collections.abc import Callable
 
 from memguard_callbacks.accelerators import jax, torch, torch_xla
-from memguard_callbacks.folds.census import live_instances, loaded_keras, take_census
+from memguard_callbacks.folds.census import live_instances, take_census
 from memguard_callbacks.folds.heap import trim_heap
 from memguard_callbacks.folds.tracebacks import forget_last_error
+from memguard_callbacks.keras.libraries import loaded_keras, loaded_tf_keras
 from memguard_callbacks.lightning import folds as lightning
 from memguard_callbacks.run import close_abandoned_runs
 
@@ -23,6 +24,7 @@ def release_objects() -> list[str]:
         ("collecting garbage", _collect_garbage),
         # After the garbage, so that only layers still in use keep their names.
         ("clearing Keras's session", _clear_keras_session),
+        ("clearing tf-keras's session", _clear_tf_keras_session),
     )
 
 
@@ -64,3 +66,10 @@ def _clear_keras_session() -> None:
         from memguard_callbacks.keras.folds import clear_session
 
         clear_session(live_instances(keras.Operation))
+
+
+def _clear_tf_keras_session() -> None:
+    if tf_keras := loaded_tf_keras():
+        from memguard_callbacks.tf_keras.folds import clear_session
+
+        clear_session(live_instances(tf_keras.layers.Layer))

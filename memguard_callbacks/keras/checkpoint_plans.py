@@ -52,10 +52,10 @@ class Planner:
     def _checkpoint_plan(self, callback: Any, batches: int | None, end: float) -> Plan:
         template = callback.filepath
         fields = {field for _, field, _, _ in string.Formatter().parse(template) if field}
-        per_epoch = _saves_per_epoch(callback, batches)
+        per_epoch = self._saves_per_epoch(callback, batches)
         slots, remedy = math.inf, ""
         if not fields:
-            slots = 0 if os.path.exists(template) else 1
+            slots = 0 if self._files(template) else 1
         elif fields == {"batch"}:
             slots = math.ceil(per_epoch) if self._run.step == self._epoch_began_at == 0 else 0
         elif fields == {"epoch"}:
@@ -64,13 +64,10 @@ class Planner:
             names = " and ".join(f"{{{field}}}" for field in sorted(fields))
             best_only = "" if callback.save_best_only else " and set save_best_only=True"
             remedy = f"keep one file: drop {names} from ModelCheckpoint's filepath{best_only}"
-        form = next((f for f in (".keras", ".h5") if template.endswith(f)), ".keras")
         return Plan(
             id(callback),
-            _folder_of(template.split("{")[0]),
-            trained_checkpoint_size(
-                self._model, ".weights.h5" if callback.save_weights_only else form
-            ),
+            folder_of(template.split("{")[0]),
+            trained_checkpoint_size(self._model, self._form(callback)),
             per_epoch,
             slots,
             remedy,
@@ -78,34 +75,44 @@ class Planner:
             if_improving=bool(fields) and callback.save_best_only,
         )
 
+    def _form(self, callback: Any) -> str:
+        if callback.save_weights_only:
+            return ".weights.h5"
+        return ".h5" if callback.filepath.endswith(".h5") else ".keras"
+
+    def _files(self, path: str) -> list[str]:
+        """Those that an earlier save to `path` has left."""
+        return [path] if os.path.exists(path) else []
+
+    def _saves_per_epoch(self, callback: Any, batches: int | None) -> float:
+        if callback.save_freq == "epoch":
+            return 1
+        return (batches or 0) / max(callback.save_freq, 1)
+
     def _reused_bytes(self, callback: Any, end: float) -> int:
         """The size of an earlier run's files for the epochs that are still to come."""
         now = self._run.epoch
         if id(callback) not in self._earlier_files:
             epochs = range(now, int(min(end, now + _MAX_NAMES_TRIED)))
             paths = {epoch: callback.filepath.format(epoch=epoch + 1) for epoch in epochs}
-            sizes = {e: os.path.getsize(path) for e, path in paths.items() if is_real_file(path)}
-            self._earlier_files[id(callback)] = sizes
+            self._earlier_files[id(callback)] = {
+                epoch: sum(map(os.path.getsize, filter(is_real_file, self._files(path))))
+                for epoch, path in paths.items()
+            }
         return sum(size for e, size in self._earlier_files[id(callback)].items() if e >= now)
 
     def _backup_plan(self, callback: Any, batches: int | None) -> Plan:
-        folder = _folder_of(os.path.join(callback.backup_dir, ""))
+        folder = folder_of(os.path.join(callback.backup_dir, ""))
         present = len(glob.glob(os.path.join(glob.escape(folder), "*.weights.h5*")))
         return Plan(
             id(callback),
             folder,
             trained_checkpoint_size(self._model, ".weights.h5"),
-            _saves_per_epoch(callback, batches),
+            self._saves_per_epoch(callback, batches),
             slots=1 + callback.double_checkpoint - present,
             remedy="set double_checkpoint=False" if callback.double_checkpoint else "",
         )
 
 
-def _saves_per_epoch(callback: Any, batches: int | None) -> float:
-    if callback.save_freq == "epoch":
-        return 1
-    return (batches or 0) / max(callback.save_freq, 1)
-
-
-def _folder_of(path: str) -> str:
+def folder_of(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(os.path.dirname(path))

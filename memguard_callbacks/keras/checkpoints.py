@@ -1,18 +1,18 @@
 """Guards the saves of a Keras run."""
 
 import glob
+import math
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Any
-
-import keras
 
 from memguard_callbacks.events import contained
 from memguard_callbacks.keras import checkpoint_plans
 from memguard_callbacks.keras.checkpoint_sizes import checkpoint_size
+from memguard_callbacks.keras.libraries import library_of
 from memguard_callbacks.patching import replaced
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
@@ -26,11 +26,6 @@ BACKUP_PATHS = ("_weights_path", "_training_metadata_path")
 PREVIOUS_BACKUP_PATHS = ("_prev_weights_path", "_prev_training_metadata_path")
 
 
-def attach(run: Run, model: Any, callbacks: list[Any]) -> None:
-    if run.settings.check_disk:
-        KerasSaves(run, model, callbacks).attach()
-
-
 class _Saving(threading.local):
     callback: Any = None
 
@@ -40,9 +35,12 @@ _saving = _Saving()
 
 
 class KerasSaves:
+    planner = checkpoint_plans.Planner
+
     def __init__(self, run: Run, model: Any, callbacks: list[Any]) -> None:
         self._run = run
         self._model = model
+        self._keras = keras = library_of(model)
         self._saves = RunSaves(run)
         self._thread = threading.get_ident()
         self._checkpoints = [c for c in callbacks if isinstance(c, keras.callbacks.ModelCheckpoint)]
@@ -61,24 +59,28 @@ class KerasSaves:
                 run.cleanup.callback(self._finish)
                 run.cleanup.push(seams.pop_all())
         except Exception as error:
-            report_unguarded(run.log, f"Keras {keras.__version__}", error)
+            report_unguarded(run.log, f"Keras {self._keras.__version__}", error)
             return
         if run.task == "fit" and (self._checkpoints or self._backups):
-            planner = checkpoint_plans.Planner(run, self._model, self._checkpoints, self._backups)
+            planner = self.planner(run, self._model, self._checkpoints, self._backups)
             self._saves.outlook.follow(planner.schedule)
 
     def _open_seams(self, enter: Callable[[Any], Any]) -> None:
+        keras = self._keras
         enter(seam(keras.Model, "save", self._save_model))
         for module in (keras.saving, keras.models):
             enter(seam(module, "save_model", self._save_model))
         for owner in (keras.Model, keras.saving):
             enter(seam(owner, "save_weights", self._save_weights))
-        for kind in {type(callback) for callback in self._checkpoints}:
-            enter(seam(kind, SAVE_METHOD, self._run_checkpoint))
+        self._open_checkpoint_seams(enter)
         for callback in self._backups:
             require(callback, *BACKUP_PATHS, *PREVIOUS_BACKUP_PATHS)
         if self._backups:
             enter(seam(keras.callbacks.BackupAndRestore, SAVE_METHOD, self._run_backup))
+
+    def _open_checkpoint_seams(self, enter: Callable[[Any], Any]) -> None:
+        for kind in {type(callback) for callback in self._checkpoints}:
+            enter(seam(kind, SAVE_METHOD, self._run_checkpoint))
 
     # A model's saves
 
@@ -103,7 +105,7 @@ class KerasSaves:
                 ".keras",
                 companions=("config.json", "metadata.json"),
             )
-        if not is_legacy and not (path.endswith(".keras") and _has_folder(path)):
+        if not is_legacy and not (path.endswith(".keras") and has_folder(path)):
             return write(filepath)  # For Keras's own error.
         form = ".h5" if is_legacy else ".keras"
         return self._write(model, path, write, form, options.get("include_optimizer", True))
@@ -118,7 +120,7 @@ class KerasSaves:
         path = self._guarded_path(model, filepath, options)
         is_sharded = options.get("max_shard_size") is not None
         endings = ("weights.h5", "weights.json") if is_sharded else (".weights.h5",)
-        if path is None or not path.endswith(endings) or not _has_folder(path):
+        if path is None or not path.endswith(endings) or not has_folder(path):
             return write(filepath)
         stem = glob.escape(os.path.splitext(os.path.basename(path))[0])
         shards = (f"{stem}.json", stem.replace(".weights", "") + "_" + "[0-9]" * 5 + ".weights.h5")
@@ -151,11 +153,15 @@ class KerasSaves:
         with_optimizer: bool = True,
         **options: Any,
     ) -> None:
-        save = _request(model, path, write, form, with_optimizer, **options)
+        save = request(model, path, write, form, with_optimizer, **options)
+        self._unless_full(model, form, lambda series: self._saves.write(save, series))
+
+    def _unless_full(self, model: Any, form: str, write: Callable[[Hashable], object]) -> None:
+        """Have `write` save in the series of whoever asked for it, or note that it was skipped."""
         callback = _saving.callback
         series = id(callback) if callback is not None else ("model", id(model), form)
         try:
-            self._saves.write(save, series)
+            write(series)
         except DiskFull as full:
             if callback is not None:
                 raise
@@ -169,7 +175,7 @@ class KerasSaves:
         best, _saving.callback = callback.best, callback
         try:
             return original(callback, *args, **kwargs)
-        except OSError as error:
+        except Exception as error:  # TensorFlow's file errors are no OSError.
             if not is_disk_full(error):
                 raise
             score, callback.best = callback.best, best
@@ -203,7 +209,7 @@ class KerasSaves:
                 original(callback, *args, **kwargs)
 
         companions = (current[1], *(previous if callback.double_checkpoint else ()))
-        save = _request(
+        save = request(
             self._model,
             current[0],
             write,
@@ -221,7 +227,8 @@ class KerasSaves:
             with contained("reporting unsaved weights"):
                 skipped = self._best_skipped.get(id(callback))
                 if skipped is not None and _is_better(callback, skipped, callback.best):
-                    saved = None if callback.best is None else float(callback.best)
+                    has_saved = callback.best is not None and math.isfinite(callback.best)
+                    saved = float(callback.best) if has_saved else None
                     self._saves.report_best_unsaved(
                         id(callback), callback.monitor, float(skipped), saved
                     )
@@ -231,7 +238,7 @@ class KerasSaves:
         self._saves.finish()
 
 
-def _request(
+def request(
     model: Any,
     path: str,
     write: Callable[[str], Any],
@@ -245,11 +252,11 @@ def _request(
     return Save(path, surviving_a_full_disk(write), size, (id(model), form), **options)
 
 
-def _has_folder(path: str) -> bool:
+def has_folder(path: str) -> bool:
     return is_remote(path) or os.path.isdir(os.path.dirname(path) or ".")
 
 
-def _as_disk_full(error: OSError, path: str) -> DiskFull:
+def _as_disk_full(error: Exception, path: str) -> DiskFull:
     """The callback's own work, such as making a folder, may be what met the full disk."""
     return error if isinstance(error, DiskFull) else disk_full(path, None, room_at(path))
 

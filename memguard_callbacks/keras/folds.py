@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras.src.backend.common import global_state
 
-from memguard_callbacks.accelerators import Buffer, loaded, tensorflow, torch, torch_xla
+from memguard_callbacks.accelerators import Buffer, tensorflow, torch
 
 
 def clear_session(live_operations: Iterable[Any]) -> None:
@@ -43,26 +43,3 @@ def buffers_of(thing: Any) -> list[Buffer]:
     optimizer = getattr(thing, "optimizer", None)
     variables = [*thing.variables, *getattr(optimizer, "variables", ())]
     return [buffer for variable in variables for buffer in buffers_of(variable)]
-
-
-def tpu_resolver(model: Any) -> Any:
-    """The resolver of the TensorFlow TPU that the model trains on, or None."""
-    if keras.backend.backend() == "tensorflow":
-        return tensorflow.tpu_resolver(model.distribute_strategy)
-    return None
-
-
-def platform(model: Any) -> str | None:
-    """Where the model trains: "cpu", "tpu" or another name. None if that isn't known yet."""
-    backend = keras.backend.backend()
-    if backend == "tensorflow":
-        if tpu_resolver(model) is not None:
-            return "tpu"
-        # TensorFlow computes on a GPU that it can see, wherever the weights are.
-        return "gpu" if loaded("tensorflow").config.list_logical_devices("GPU") else "cpu"
-    if backend == "jax":
-        return loaded("jax").default_backend()
-    if backend == "torch" and model.weights:
-        device = model.weights[0].value.device.type
-        return torch_xla.platform() if device == "xla" else device
-    return None

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import keras
-
+from memguard_callbacks.accelerators import loaded
+from memguard_callbacks.keras.libraries import loaded_libraries
 from memguard_callbacks.patching import wrapped
 from memguard_callbacks.run import Run
 from memguard_callbacks.sampling import KEY_PREFIX, Sample
@@ -12,10 +12,9 @@ from memguard_callbacks.sampling import KEY_PREFIX, Sample
 class MemoryLogs:
     def __init__(self, run: Run, callbacks: list[Any]) -> None:
         self._run = run
-        self._boards = [c for c in callbacks if isinstance(c, keras.callbacks.TensorBoard)]
-        for callback in callbacks:
-            if isinstance(callback, keras.callbacks.ProgbarLogger):
-                run.cleanup.enter_context(wrapped(callback, "on_epoch_end", _without_memory))
+        self._boards = _of_class("TensorBoard", callbacks)
+        for callback in _of_class("ProgbarLogger", callbacks):
+            run.cleanup.enter_context(wrapped(callback, "on_epoch_end", _without_memory))
 
     def write_within_epoch(self, sample: Sample) -> None:
         """`History` and `CSVLogger` have one row an epoch; TensorBoard can take more."""
@@ -25,8 +24,14 @@ class MemoryLogs:
                 if hasattr(writer, "add_scalar"):  # tensorboardX, where TensorFlow is absent
                     writer.add_scalar(key, value, self._run.step)
                 else:
-                    with writer.as_default(), board.summary.record_if(True):
-                        board.summary.scalar(key, value, step=self._run.step)
+                    summary = getattr(board, "summary", None) or loaded("tensorflow").summary
+                    with writer.as_default(), summary.record_if(True):
+                        summary.scalar(key, value, step=self._run.step)
+
+
+def _of_class(name: str, callbacks: list[Any]) -> list[Any]:
+    kinds = tuple(getattr(library.callbacks, name) for library in loaded_libraries())
+    return [callback for callback in callbacks if isinstance(callback, kinds)]
 
 
 def _without_memory(on_epoch_end: Any, epoch: int, logs: Any = None) -> None:

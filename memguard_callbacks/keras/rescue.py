@@ -41,8 +41,8 @@ def attach(run: Run, model: Any) -> None:
 
 
 def _plan(model: Any) -> Plan:
-    params = model.history.params
-    steps = math.ceil(params["steps"] / model.steps_per_execution) if params["steps"] else math.inf
+    params, stride = model.history.params, int(model.steps_per_execution)
+    steps = math.ceil(params["steps"] / stride) if params["steps"] else math.inf
     return Plan(steps, params["epochs"])
 
 

@@ -9,14 +9,14 @@ import importlib
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
-
-import keras
+from typing import Any, Protocol
 
 from memguard_callbacks.events import contained, tell
-from memguard_callbacks.keras import checkpoints, rescue
+from memguard_callbacks.keras import rescue
+from memguard_callbacks.keras.checkpoints import KerasSaves
+from memguard_callbacks.keras.libraries import is_tf_keras, loaded_keras, loaded_libraries
 from memguard_callbacks.keras.logs import MemoryLogs
-from memguard_callbacks.keras.runner import Runner
+from memguard_callbacks.parameter_servers import warning
 from memguard_callbacks.run import Run
 
 _TASKS = {"train": "fit", "test": "evaluate", "predict": "predict"}
@@ -32,16 +32,35 @@ def attach(model: Any, new_run: Callable[..., Run]) -> None:
         return
     callbacks = _list_running_in(frame)
     if "_memguard" not in vars(callbacks):
-        callbacks._memguard = KerasSession(callbacks, new_run)
+        callbacks._memguard = _session_class(model)(callbacks, new_run)
     callbacks._memguard.model = model
+
+
+def _session_class(model: Any) -> type["KerasSession"]:
+    if not is_tf_keras(model):
+        return KerasSession
+    from memguard_callbacks.tf_keras.session import TfKerasSession
+
+    return TfKerasSession
 
 
 def _list_running_in(frame: FrameType) -> Any:
     owner = frame.f_locals.get("self")
-    return owner if isinstance(owner, keras.callbacks.CallbackList) else None
+    lists = tuple(library.callbacks.CallbackList for library in loaded_libraries())
+    return owner if isinstance(owner, lists) else None
+
+
+class Runner(Protocol):
+    def arm(self, phase: str) -> None:
+        """Stand in for the next call of this phase's step function."""
+
+    def check_finished_steps(self) -> None:
+        """Raise the error of a step that failed in the background."""
 
 
 class KerasSession:
+    saves = KerasSaves
+
     def __init__(self, callbacks: Any, new_run: Callable[..., Run]) -> None:
         self.model: Any = None
         self._callbacks = callbacks
@@ -56,6 +75,13 @@ class KerasSession:
             self._wrap(f"on_{phase}_end", functools.partial(self._end, phase))
             self._wrap(f"on_{phase}_batch_begin", functools.partial(self._begin_step, phase))
             self._wrap(f"on_{phase}_batch_end", lambda run, hook, *a, **k: hook(*a, **k))
+
+    def backend(self) -> str:
+        return loaded_keras().backend.backend()
+
+    def new_runner(self, run: Run) -> Runner:
+        module = importlib.import_module(f"memguard_callbacks.keras.{run.backend}_backend")
+        return module.RUNNER(run, self.model)
 
     def _wrap(self, name: str, around: Callable[..., None], opens: bool = False) -> None:
         hook = getattr(self._callbacks, name)
@@ -83,14 +109,20 @@ class KerasSession:
         hook(logs)
 
     def _open(self, phase: str, caller: FrameType) -> None:
-        backend = keras.backend.backend()
+        backend = self.backend()
         run = self._new_run(self.model, framework="keras", backend=backend, task=_TASKS[phase])
         self._run, self._outer_phase = run, phase
         self._logs = MemoryLogs(run, self._callbacks.callbacks)
-        with contained("guarding saves"):
-            checkpoints.attach(run, self.model, self._callbacks.callbacks)
+        if run.settings.check_disk:
+            with contained("guarding saves"):
+                self.saves(run, self.model, self._callbacks.callbacks).attach()
         rescue.attach(run, self.model)
-        self._runner = _new_runner(run, self.model)
+        try:
+            self._runner = self.new_runner(run)
+        except Exception as error:
+            tell(f"steps can't be retried with this Keras and its {backend} backend: {error!r}")
+        with contained("checking the parameter servers"):
+            warning.attach(run, self.model)
         run.cleanup.callback(setattr, self, "_runner", None)
         # A loop of the user's own may begin and end a run from different functions.
         is_keras_loop = caller.f_code.co_name == run.task
@@ -119,15 +151,6 @@ class KerasSession:
         hook(batch, logs)
         if self._runner:
             self._runner.arm(phase)
-
-
-def _new_runner(run: Run, model: Any) -> Runner | None:
-    try:
-        module = importlib.import_module(f"memguard_callbacks.keras.{run.backend}_backend")
-        return module.RUNNER(run, model)
-    except Exception as error:
-        tell(f"steps can't be retried with this Keras and its {run.backend} backend: {error!r}")
-        return None
 
 
 def _is_executing(frame: FrameType) -> bool:

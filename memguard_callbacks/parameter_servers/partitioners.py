@@ -9,7 +9,7 @@ from memguard_callbacks.parameter_servers.layout import BALANCED, Layout, Variab
 USUAL_SHARD_BYTES = 256 << 10
 # Aiming below the limit leaves room for variables that the report didn't see.
 _AIM = 1.05
-_WORTH_A_CHANGE = 0.98
+_WORTH_A_CHANGE = 0.95
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,9 @@ def advise(layout: Layout) -> Advice | None:
 
 
 def _is_clearly_better(loads: tuple[int, ...], than: tuple[int, ...]) -> bool:
-    if (imbalance(loads) <= BALANCED) != (imbalance(than) <= BALANCED):
-        return imbalance(loads) <= BALANCED
+    for limit in (_AIM, BALANCED):
+        if (imbalance(loads) <= limit) != (imbalance(than) <= limit):
+            return imbalance(loads) <= limit
     return max(loads) < _WORTH_A_CHANGE * max(than)
 
 

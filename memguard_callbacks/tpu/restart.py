@@ -4,7 +4,8 @@ import gc
 from typing import Any
 
 from memguard_callbacks.accelerators import loaded, tensorflow
-from memguard_callbacks.folds.census import live_instances, loaded_keras, take_census
+from memguard_callbacks.folds.census import live_instances, take_census
+from memguard_callbacks.keras.libraries import is_tf_keras, loaded_keras
 from memguard_callbacks.tpu.errors import TpuError
 
 
@@ -69,6 +70,10 @@ def _holders_of_bare_tpu_tensors() -> list[str]:
             movable.update(map(id, (value, *getattr(value, "values", ()))))
 
     def would_be_lost(thing: Any) -> bool:
+        if is_tf_keras(thing):
+            from memguard_callbacks.tf_keras.folds import variables_of
+
+            return any(map(would_be_lost, variables_of(thing)))
         is_data = tensorflow.is_tensor(type(thing)) and thing.dtype not in (tf.resource, tf.variant)
         return is_data and id(thing) not in movable and tensorflow.is_on_tpu(thing)
 

@@ -378,10 +378,11 @@ def test_a_rerun_over_its_own_files_is_not_warned(stack):
 def test_sizes_are_estimated_within_five_percent(stack):
     import keras
 
-    from memguard_callbacks.keras.checkpoint_sizes import _SLOTS, trained_checkpoint_size
+    from memguard_callbacks.keras.checkpoint_sizes import trained_checkpoint_size
+    from memguard_callbacks.keras.optimizer_state import SLOTS
 
     stock = keras.optimizers
-    optimizers = [getattr(stock, name)() for name in _SLOTS]
+    optimizers = [getattr(stock, name)() for name in SLOTS]
     optimizers += [
         stock.SGD(momentum=0.9, use_ema=True),
         stock.RMSprop(momentum=0.5, centered=True),
