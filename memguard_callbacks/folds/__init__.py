@@ -43,6 +43,11 @@ class Folds:
         self._tpu_resolver: Any = None
         self._warned_of: set[str | None] = set()
 
+    @property
+    def fold(self) -> int | None:
+        """The fold under way, from 1."""
+        return self._series.fold
+
     def attach(self, run: Run, subject: Any) -> None:
         """`subject` is the run's Keras model or Lightning trainer."""
         run.fold = self._series.fold

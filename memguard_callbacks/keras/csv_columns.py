@@ -7,18 +7,16 @@ Keras sorts each run's keys and never reads the header, so memory figures would 
 import csv
 from typing import Any
 
-import keras
-
 from memguard_callbacks.events import contained
+from memguard_callbacks.keras.libraries import callbacks_of_class
 from memguard_callbacks.patching import wrapped
 from memguard_callbacks.run import Run
 from memguard_callbacks.sampling import KEY_PREFIX
 
 
 def attach(run: Run, callbacks: list[Any]) -> None:
-    for callback in callbacks:
-        if isinstance(callback, keras.callbacks.CSVLogger):
-            run.cleanup.enter_context(wrapped(callback, "on_epoch_end", _Columns(callback).choose))
+    for callback in callbacks_of_class("CSVLogger", callbacks):
+        run.cleanup.enter_context(wrapped(callback, "on_epoch_end", _Columns(callback).choose))
 
 
 class _Columns:

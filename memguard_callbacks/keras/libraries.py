@@ -25,5 +25,10 @@ def is_tf_keras(layer: Any) -> bool:
     return tf_keras is not None and isinstance(layer, tf_keras.layers.Layer)
 
 
+def callbacks_of_class(name: str, callbacks: list[Any]) -> list[Any]:
+    kinds = tuple(getattr(library.callbacks, name) for library in loaded_libraries())
+    return [callback for callback in callbacks if isinstance(callback, kinds)]
+
+
 def library_of(model: Any) -> Any:
     return loaded_tf_keras() if is_tf_keras(model) else loaded_keras()

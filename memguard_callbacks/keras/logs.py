@@ -3,7 +3,8 @@
 from typing import Any
 
 from memguard_callbacks.accelerators import loaded
-from memguard_callbacks.keras.libraries import loaded_libraries
+from memguard_callbacks.keras import csv_columns
+from memguard_callbacks.keras.libraries import callbacks_of_class
 from memguard_callbacks.patching import wrapped
 from memguard_callbacks.run import Run
 from memguard_callbacks.sampling import KEY_PREFIX, Sample
@@ -12,9 +13,10 @@ from memguard_callbacks.sampling import KEY_PREFIX, Sample
 class MemoryLogs:
     def __init__(self, run: Run, callbacks: list[Any]) -> None:
         self._run = run
-        self._boards = _of_class("TensorBoard", callbacks)
-        for callback in _of_class("ProgbarLogger", callbacks):
+        self._boards = callbacks_of_class("TensorBoard", callbacks)
+        for callback in callbacks_of_class("ProgbarLogger", callbacks):
             run.cleanup.enter_context(wrapped(callback, "on_epoch_end", _without_memory))
+        csv_columns.attach(run, callbacks)
 
     def write_within_epoch(self, sample: Sample) -> None:
         """`History` and `CSVLogger` have one row an epoch; TensorBoard can take more."""
@@ -27,11 +29,6 @@ class MemoryLogs:
                     summary = getattr(board, "summary", None) or loaded("tensorflow").summary
                     with writer.as_default(), summary.record_if(True):
                         summary.scalar(key, value, step=self._run.step)
-
-
-def _of_class(name: str, callbacks: list[Any]) -> list[Any]:
-    kinds = tuple(getattr(library.callbacks, name) for library in loaded_libraries())
-    return [callback for callback in callbacks if isinstance(callback, kinds)]
 
 
 def _without_memory(on_epoch_end: Any, epoch: int, logs: Any = None) -> None:

@@ -17,6 +17,7 @@ from memguard_callbacks.keras.checkpoints import KerasSaves
 from memguard_callbacks.keras.libraries import is_tf_keras, loaded_keras, loaded_libraries
 from memguard_callbacks.keras.logs import MemoryLogs
 from memguard_callbacks.parameter_servers import warning
+from memguard_callbacks.retry.refusal import announce_no_retry
 from memguard_callbacks.run import Run
 
 _TASKS = {"train": "fit", "test": "evaluate", "predict": "predict"}
@@ -80,6 +81,9 @@ class KerasSession:
         return loaded_keras().backend.backend()
 
     def new_runner(self, run: Run) -> Runner:
+        from memguard_callbacks.keras import private_names
+
+        private_names.check(self.model, run.backend)
         module = importlib.import_module(f"memguard_callbacks.keras.{run.backend}_backend")
         return module.RUNNER(run, self.model)
 
@@ -120,7 +124,7 @@ class KerasSession:
         try:
             self._runner = self.new_runner(run)
         except Exception as error:
-            tell(f"steps can't be retried with this Keras and its {backend} backend: {error!r}")
+            announce_no_retry(run, f"with this Keras and its {backend} backend ({error!r})")
         with contained("checking the parameter servers"):
             warning.attach(run, self.model)
         run.cleanup.callback(setattr, self, "_runner", None)

@@ -60,7 +60,6 @@ def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack):
         assert tags == expected_tags
 
 
-@pytest.mark.xfail(strict=True)
 @pytest.mark.parametrize("validates", [True, False])
 @on_stacks("torch")
 def test_a_csv_file_stays_aligned_when_only_one_half_of_a_run_is_guarded(stack, validates):
