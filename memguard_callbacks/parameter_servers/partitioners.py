@@ -60,6 +60,9 @@ def advise(layout: Layout) -> Advice | None:
     """The plainest settings that balance, or else the best; None if none beats the present."""
     best: Advice | None = None
     tried = set()
+    # No setting can go below the largest row.
+    floor = max(map(_row_size, layout.placed), default=0)
+    is_hopeless = floor * layout.servers > BALANCED * sum(layout.loads())
     for partitioner in _candidates(layout):
         counts = tuple(map(partitioner.shards, layout.placed))
         if counts in tried:
@@ -68,9 +71,14 @@ def advise(layout: Layout) -> Advice | None:
         advice = Advice(partitioner, layout.predict(counts))
         if best is None or _is_clearly_better(advice.server_bytes, best.server_bytes):
             best = advice
-        if best.imbalance <= _AIM:
+        if best.imbalance <= _AIM or (is_hopeless and max(best.server_bytes) <= _AIM * floor):
             break
     return best if best and _is_clearly_better(best.server_bytes, layout.loads()) else None
+
+
+def _row_size(variable: Variable) -> int:
+    slots = variable.slot_size if variable.slots_follow_shards else 0
+    return (variable.size + slots) // max(variable.rows, 1)
 
 
 def _is_clearly_better(loads: tuple[int, ...], than: tuple[int, ...]) -> bool:

@@ -55,7 +55,7 @@ class ParameterServerReport:
         if advice := self.advice:
             lines += [
                 "",
-                f"Built again under this strategy, the fullest server would hold"
+                f"With this partitioner, the fullest server would hold"
                 f" {format_size(max(advice.server_bytes))}, {advice.imbalance:.2f}x the mean:",
                 "",
                 f"    partitioner = {advice.code}",

@@ -147,3 +147,26 @@ def test_spilling_raising_and_the_best_score(stack):
     assert model.optimizer is not None
     assert not os.path.exists(disk / "bare")
     assert shutil.disk_usage(disk).free > 80_000
+
+
+@pytest.mark.exhaustive
+@on_stacks("tensorflow")
+def test_saves_that_cannot_be_guarded_go_ahead_and_say_so(stack):
+    from tests.tf_keras.models import build, tf, tf_keras
+
+    def saver(path, **options):
+        return tf_keras.callbacks.ModelCheckpoint(path, save_weights_only=True, **options)
+
+    no_cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
+    with tf.distribute.MultiWorkerMirroredStrategy(no_cluster).scope():
+        model = build()
+    guard, _, biases = train(saver("shared"), epochs=1, model=model)
+    assert "under MultiWorkerMirroredStrategy" in of_kind(guard, "unguarded")[0].message
+    assert holds(model, "shared", biases[0])
+
+    later = saver("later", options=tf.train.CheckpointOptions(enable_async=True))
+    guard, model, biases = train(later, epochs=2)
+    (event,) = of_kind(guard, "unguarded")
+    assert "asynchronous" in event.message
+    model._checkpoint.sync()
+    assert holds(model, "later", biases[1])
