@@ -20,7 +20,8 @@ def recommender(optimizer="adam", has_input=True, extra=()):
     from tf_keras import layers
 
     stack = [layers.Embedding(20_000, 8, name="items"), layers.Flatten(), *extra, layers.Dense(4)]
-    model = tf_keras.Sequential([tf_keras.Input((2,), dtype="int32")] * has_input + stack)
+    first = tf_keras.Input((2,), dtype="int32") if has_input else layers.Activation("linear")
+    model = tf_keras.Sequential([first, *stack])
     model.compile(optimizer, "mse", metrics=["mae"])
     return model
 
@@ -53,6 +54,7 @@ def test_the_guard_warns_and_its_advice_balances_a_real_fit(stack):
     assert history["memguard/host_used_gib"][0] > 0
     assert [event.kind for event in seen] == ["no_retry", "imbalance"]
     assert guard.events == seen
+    assert "retry a step under ParameterServerStrategy" in seen[0].message
     warning = seen[1]
     assert json.loads(json.dumps(warning.details))["variables"] == ["items/embeddings"]
     assert "MinSizePartitioner gives at most 1 for 3 servers" in warning.message
@@ -116,8 +118,9 @@ def test_most_servers_at_2_two_at_16_and_one_at_70(stack):
 
     # With the long axes first, it is the partitioner that allows too few shards.
     shapes = {name: sorted(shape, reverse=True) for name, shape in shapes.items()}
-    report = parameter_server_report(build(stock("MinSizePartitioner(max_shards=2)"), shapes))
+    report = parameter_server_report(build(stock("FixedShardsPartitioner(2)"), shapes))
     assert report.causes[0].reasons == ("too_few_shards",)
+    assert "FixedShardsPartitioner gives at most 2 for 8 servers" in str(report)
     held = cluster.measure(*build(report.advice.code, shapes).tables)
     assert held == report.advice.server_bytes
     assert max(held) <= 1.1 * sum(held) / 8
@@ -182,7 +185,7 @@ def test_every_optimizers_slots_are_foreseen_without_reading_a_value(stack):
         makers += [
             lambda f=family: f.SGD(momentum=0.9),
             lambda f=family: f.RMSprop(momentum=0.5, centered=True),
-            lambda f=family: tf_keras.mixed_precision.LossScaleOptimizer(f.Adam(amsgrad=True)),
+            lambda f=family: f.Adam(amsgrad=True),
         ]
     strategy = cluster.strategy(stock("MinSizePartitioner(max_shards=2)"))
     for number, make in enumerate(makers):
@@ -193,12 +196,14 @@ def test_every_optimizers_slots_are_foreseen_without_reading_a_value(stack):
             with intercepted(gen_resource_variable_ops, "read_variable_op", reads.append):
                 foreseen = parameter_server_report(model)
             assert (reads, strategy.extended._variable_count) == ([], turns)
-            inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-            (getattr(inner, "_create_all_weights", None) or inner.build)(model.trainable_variables)
-        held = cluster.measure(*model.variables, *inner.variables())
+            optimizer = model.optimizer
+            (getattr(optimizer, "_create_all_weights", None) or optimizer.build)(
+                model.trainable_variables
+            )
+        held = cluster.measure(*model.variables, *optimizer.variables())
         slack = 90_000 if make is optimizers.Adafactor else 64  # Its factors aren't foreseen.
-        assert foreseen.server_bytes == pytest.approx(held, abs=slack), inner
-        assert parameter_server_report(model).server_bytes == pytest.approx(held, abs=64), inner
+        assert foreseen.server_bytes == pytest.approx(held, abs=slack), optimizer
+        assert parameter_server_report(model).server_bytes == pytest.approx(held, abs=64), optimizer
         assert foreseen.causes[0].shards == 2
 
     with strategy.scope():
@@ -229,6 +234,8 @@ def test_a_late_model_validation_backups_and_a_worker_out_of_memory(stack):
     assert int(model.optimizer.iterations) == 4
     assert os.path.exists(cluster.disk / "saved" / "variables" / "variables.index")
 
+    guard.new_fold()
+    assert guard.events[-1].details["failures"] == []
     with strategy.scope():
         model = recommender(extra=[ballast(per_row=1 << 30)])
     with (

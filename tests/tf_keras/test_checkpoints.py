@@ -90,8 +90,9 @@ def test_healthy_saves_are_tf_keras_own_and_their_sizes_are_foreseen(stack):
     from memguard_callbacks.tf_keras.checkpoint_plans import model_form, weights_form
     from tests.tf_keras.models import build, fit, tf_keras
 
-    for optimizer in (tf_keras.optimizers.SGD, tf_keras.optimizers.legacy.Adam):
-        model = build(optimizer())
+    scaled = tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.Adam())
+    for optimizer in (tf_keras.optimizers.SGD(), scaled, tf_keras.optimizers.legacy.Adam()):
+        model = build(optimizer)
         forms = {n: (weights_form if only else model_form)(n) for n, only in FORMS.items()}
         sizes = {name: trained_checkpoint_size(model, form) for name, form in forms.items()}
         guard, _, biases = train(*savers("guarded"), epochs=2, model=model)

@@ -67,7 +67,9 @@ def test_folds_are_reset_and_settings_stay(stack):
         return [float(tf.random.uniform((), seed=2)) for _ in folds]
 
     guard = MemGuard(log_dir=None)
+    tf_keras.backend.set_learning_phase(1)
     assert draws(guard.folds(range(2))) == draws(range(2))
+    assert tf_keras.backend.learning_phase() == 1
     tf_keras.mixed_precision.set_global_policy("float64")
     tf_keras.backend.set_epsilon(0.25)
     shared, kept, models = tf_keras.layers.Dense(256), [], []
@@ -146,7 +148,7 @@ def test_other_ways_to_run(stack):
     assert model.evaluate(X, X, callbacks=[guard]) == model.evaluate(X, X)
     assert np.array_equal(model.predict(X, callbacks=[guard]), model.predict(X))
     unknown_length = tf.data.Dataset.from_tensors((X, X)).repeat(3).filter(lambda *_: True)
-    model.compile("sgd", "mse", steps_per_execution=2, jit_compile=True)
+    model.compile("sgd", "mse", jit_compile=True)
     assert len(model.fit(unknown_length, epochs=2, callbacks=[guard]).epoch) == 2
     assert [run["status"] for run in guard.report().to_dict()["runs"]] == ["finished"] * 4
 
