@@ -141,7 +141,7 @@ class MemGuard(DualCallback):
         return run
 
     def _origin(self) -> "tuple[Address, int | None]":
-        return self._recorder.mailbox.address, self._folds._series.fold
+        return self._recorder.mailbox.address, self._folds.fold
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy keeps the settings and events. Runs and folds under way stay with the original.

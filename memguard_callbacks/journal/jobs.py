@@ -133,9 +133,10 @@ def _meeting(start: Record) -> str:
     return repr([start.get(key) for key in ("rendezvous", "world_size", "framework", "task")])
 
 
-def _fullness(run: RunSummary) -> tuple[float, int]:
+def _fullness(run: RunSummary) -> tuple[float, float]:
     shares = [peak.share for peak in run.peaks if peak.gauge.kind == "device"]
-    return max(shares, default=0.0), _own_host_peak(run)
+    limit = next((peak.limit for peak in run.peaks if peak.gauge.kind == "host"), None)
+    return max(shares, default=0.0), _own_host_peak(run) / (limit or 1)
 
 
 def _own_host_peak(run: RunSummary) -> int:
