@@ -12,7 +12,7 @@ from typing import Any
 import fsspec  # type: ignore[import-untyped,import-not-found,unused-ignore]
 
 from memguard_callbacks.events import contained
-from memguard_callbacks.lightning import checkpoint_plans
+from memguard_callbacks.lightning import checkpoint_plans, shards
 from memguard_callbacks.lightning.checkpoint_plans import LAST, TOP_K
 from memguard_callbacks.lightning.checkpoint_rotation import Entry, Rotation
 from memguard_callbacks.lightning.checkpoint_sizes import checkpoint_size
@@ -28,7 +28,6 @@ from memguard_callbacks.storage.spill import free
 PRIVATE_NAMES = (TOP_K, LAST, "_last_global_step_saved", "_last_checkpoint_saved")
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _STOCK_PLUGINS = ("lightning.fabric.", "lightning_fabric.")
-_SHARDING_STRATEGIES = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 _RECORD_WAIT_SECONDS = 5.0
 
 # The guards of failed runs, which stay for the saves that follow the error.
@@ -87,7 +86,7 @@ class LightningSaves:
             return
         self._seams.callback(self._finish)
         run.cleanup.callback(self._close)
-        is_sharded = _SHARDING_STRATEGIES & {k.__name__ for k in type(trainer.strategy).__mro__}
+        is_sharded = shards.splits_the_model(trainer.strategy)
         saves_here = trainer.is_global_zero and not trainer.fast_dev_run and not is_sharded
         if run.task == "fit" and self._callbacks and saves_here:
             self._saves.outlook.follow(self._schedule)
@@ -95,6 +94,11 @@ class LightningSaves:
     def _open_seams(self, enter: Callable[[Any], Any]) -> None:
         enter(seam(self._pl.Trainer, "save_checkpoint", self._save_on_all_ranks))
         enter(seam(type(self._trainer.strategy), "remove_checkpoint", self._remove))
+        if shards.saves_shards(strategy := self._trainer.strategy):
+            if not (reason := shards.why_unguarded(strategy)):
+                enter(seam(type(strategy), "save_checkpoint", self._write_shards))
+            elif self._run.task == "fit" and self._trainer.is_global_zero:
+                self._run.log.record("unguarded", f"saves are not guarded: {reason}.")
         plugin = type(self._io)
         if not plugin.save_checkpoint.__module__.startswith(_STOCK_PLUGINS):
             enter(seam(plugin, "save_checkpoint", self._write_by_own_plugin))
@@ -186,6 +190,27 @@ class LightningSaves:
                 raise full
             self._skip(full, "trainer")
         return result
+
+    def _write_shards(
+        self,
+        original: Any,
+        strategy: Any,
+        checkpoint: Any,
+        filepath: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        def write(path: Any) -> None:
+            original(strategy, checkpoint, path, *args, **kwargs)
+
+        if strategy is not self._trainer.strategy or not self._call.is_collecting:
+            return write(filepath)
+        try:
+            shards.write_shards(write, _local(filepath), strategy.is_global_zero)
+        except DiskFull as full:
+            self._call.full = full
+        else:
+            self._saves.forget(self._call.rotation.series if self._call.rotation else "trainer")
 
     def _write_by_own_plugin(self, original: Any, io: Any, *args: Any, **kwargs: Any) -> Any:
         if io is not self._io or self._io_calls_stock_plugin or is_writing():

@@ -7,6 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from memguard_callbacks.lightning.ddp import ddp_obstacle
+from memguard_callbacks.lightning.shards import lineage_of
 
 
 def obstacle(trainer: Any, hook: str) -> str | None:
@@ -24,8 +25,7 @@ def obstacle(trainer: Any, hook: str) -> str | None:
 
 
 def _in_strategy(strategy: Any, training: bool) -> str | None:
-    # By name, as Lightning has two packages. DeepSpeed and XLA derive from DDP.
-    lineage = [ancestor.__name__ for ancestor in type(strategy).__mro__]
+    lineage = lineage_of(strategy)  # DeepSpeed's and XLA's derive from DDP's.
     if strategy.root_device.type != "xla" and "DeepSpeedStrategy" not in lineage:
         if "SingleDeviceStrategy" in lineage:
             return None
