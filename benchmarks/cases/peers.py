@@ -81,7 +81,7 @@ def one_in_fifty(setting):
             raise ModuleNotFoundError(f'this case needs {peer}: pip install ".[bench]"')
     period = setting.size(_PERIOD, 6)
     lengths = tuple(LENGTH if index == period // 2 else _SHORT for index in range(period))
-    job = TOO_LARGE.but(lengths=lengths * setting.size(4, 2))
+    job = TOO_LARGE.but(lengths=lengths * setting.size(3, 2))
     ways = {name: Way(name, job) for name in ("guard", "small batch", "accelerate", "toma")}
     rounds, rows = in_rounds(setting, ways, 2), []
     last_period = -max(period // _GROUPS_A_TURN, 1)

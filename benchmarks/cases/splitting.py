@@ -11,15 +11,13 @@ from benchmarks.training.paced import PEAK_STEPS, PacedFit, steady
 ROWS, LENGTH, HEADROOM = 48, 64, 2048 * MIB
 # 16 long rows fit and 24 don't. So the best size is a third of the batch, which halving misses.
 BEST_ROWS = 16
-TOO_LARGE = Job(
-    width=256, hidden=1024, blocks=2, rows=ROWS, group_rows=ROWS, ballast=90 * MIB // LENGTH
-)
+TOO_LARGE = Job(width=256, hidden=1024, rows=ROWS, group_rows=ROWS, ballast=90 * MIB // LENGTH)
 # The guard checks its pieces on these split steps, counted from 1.
 _CHECKED_STEPS = (1, 4, 16, 64)
 
 
 def every_batch(setting):
-    updates = setting.size(48, 5)
+    updates = setting.size(40, 5)
     guard, parts = _each_step_a_turn(TOO_LARGE, updates), ROWS // BEST_ROWS
     by_hand = replace(
         guard,
@@ -29,7 +27,7 @@ def every_batch(setting):
         every=parts,
     )
     _check_dies(setting, replace(by_hand, job=by_hand.job.but(rows=ROWS // (parts - 1))))
-    rounds = in_rounds(setting, {"by hand": by_hand, "guard": guard}, 3)
+    rounds = in_rounds(setting, {"by hand": by_hand, "guard": guard}, 2)
     pairs = [(r["guard"], r["by hand"]) for r in rounds]
     time = Figure([sum(steady(ours)) / sum(steady(theirs)) for ours, theirs in pairs])
     gradients = pairs[0][0].result.gradient_bytes
@@ -56,7 +54,7 @@ def one_recovery(setting):
     job = TOO_LARGE.but(ballast=TOO_LARGE.ballast * BEST_ROWS * 2 // ROWS)  # Halves fit.
     guard = _each_step_a_turn(job, _CHECKED_STEPS[2] - 2)
     healthy = replace(guard, job=guard.job.but(ballast=job.ballast // 2), callback=None)
-    rounds = in_rounds(setting, {"healthy": healthy, "guard": guard}, 3)
+    rounds = in_rounds(setting, {"healthy": healthy, "guard": guard}, 2)
     steps, first, failure, check, pieces = ([] for _ in range(5))
     for records in rounds:
         steps.append(step := statistics.median(steady(records["healthy"])))

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+from benchmarks.harness.figures import markdown
 from tests.support.children import stack_environment
 
 
@@ -39,12 +40,15 @@ def run_all(lanes, tasks):
     def run(task):
         (name, function, setting), lane, began = task, free.get(), time.monotonic()
         try:
-            return lane.measure(function, setting)
+            result = lane.measure(function, setting)
         except Exception as error:
-            return error
-        finally:
-            print(name, setting.stack or "", f"{time.monotonic() - began:.0f} s", file=sys.stderr)
-            free.put(lane)
+            result = error
+        free.put(lane)
+        # So that an interrupted run loses nothing.
+        heading = f"{name} {setting.stack or ''} ({time.monotonic() - began:.0f} s)"
+        shown = markdown(result) if isinstance(result, list) else result
+        print(f"{heading}\n{shown}\n", file=sys.stderr)
+        return result
 
     with ThreadPoolExecutor(len(lanes)) as threads:
         return list(threads.map(run, tasks))
