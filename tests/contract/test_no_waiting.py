@@ -42,7 +42,7 @@ def noting_waits(backend, waits):
             stack.callback(sys.setprofile, None)
         if backend == "jax":  # As on a device that is always behind the host.
             array = type(sys.modules["jax"].numpy.zeros(1))
-            stack.enter_context(mock.patch.object(array, "is_ready", lambda _: False))
+            stack.enter_context(mock.patch.object(array, "is_ready", return_value=False))
         yield
 
 
