@@ -1,7 +1,7 @@
 """TensorFlow's devices, tensors and caches."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from memguard_callbacks.accelerators import Buffer, DeviceMemory, loaded
@@ -16,7 +16,10 @@ def is_started() -> bool:
 def memory() -> list[DeviceMemory]:
     config = loaded("tensorflow").config
     devices = [d for d in config.list_logical_devices() if d.device_type in ("GPU", "TPU")]
-    figures = [config.experimental.get_memory_info(device.name) for device in devices]
+    figures = []
+    for device in devices:
+        with suppress(ValueError):  # It belongs to another worker, which logs it.
+            figures.append(config.experimental.get_memory_info(device.name))
     return [DeviceMemory(i, f["current"], f["peak"]) for i, f in enumerate(figures)]
 
 

@@ -21,10 +21,12 @@ class Mode:
 
 @dataclass
 class PieceRun:
-    outputs: Any
+    """`outputs` and `readings` have an item for each shard of the piece."""
+
+    outputs: list[Any]
     gradients: list[Any] | None
     """The weighted sum over the pieces so far."""
-    readings: Readings
+    readings: list[Readings]
     facts: Facts
 
 
@@ -54,12 +56,21 @@ class Engine(abc.ABC):
     def restore(self, saved: Any) -> None: ...
 
     @abc.abstractmethod
-    def run_piece(self, piece: Any, knobs: Any, mode: Mode, total: list[Any] | None) -> PieceRun:
-        """Run the step under a `Ledger`, and add its gradients to `total`."""
+    def run_piece(
+        self, shards: list[Any], knobs: Any, mode: Mode, total: list[Any] | None
+    ) -> PieceRun:
+        """Run the step under a `Ledger`, and add its gradients to `total`.
+
+        Only TensorFlow's replicas have a shard each. `knobs` has a vector for each shard.
+        """
 
     @abc.abstractmethod
     def update(self, gradients: list[Any], facts: Facts) -> None:
         """Apply the gradients. If memory runs out, raise `Refusal`."""
+
+    def merged(self, outputs: list[Any]) -> Any:
+        """What Keras makes of the shards' outputs."""
+        return outputs[0]
 
     def has_stock_step(self) -> bool:
         names = f"{self.phase}_step", "compute_loss"

@@ -4,7 +4,8 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -14,18 +15,21 @@ import numpy as np
 from jax.experimental import sparse
 from keras.src.trainers.data_adapters import data_adapter_utils
 
+from memguard_callbacks.keras import jax_devices
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
 from memguard_callbacks.keras.ledger import Facts, Ledger
 from memguard_callbacks.keras.runner import INPUT_PIPELINE, Runner
 from memguard_callbacks.keras.terms import Readings
 from memguard_callbacks.patching import replaced
-from memguard_callbacks.retry.batches import Arrays, load_of
+from memguard_callbacks.retry.batches import Arrays, Batch, load_of
 from memguard_callbacks.retry.halving import Retry
 from memguard_callbacks.retry.refusal import UPDATE_DOES_NOT_FIT, Refusal, unsupported
-from memguard_callbacks.retry.rollback import STATE_LOST, Risk, RollbackCopy
+from memguard_callbacks.retry.replicas import SpreadBatch
+from memguard_callbacks.retry.rollback import STATE_LOST, Rollback
 from memguard_callbacks.retry.shares import Reading
 from memguard_callbacks.retry.sizing import Sizer
 from memguard_callbacks.run import Run
+from memguard_callbacks.settings import Settings
 
 _GROUPS = {
     "train": ("trainable", "non_trainable", "optimizer", "metrics"),
@@ -40,11 +44,19 @@ class JaxArrays(Arrays):
     def take(self, array: Any, rows: Sequence[int]) -> Any:
         if isinstance(array, sparse.BCOO) and not isinstance(rows, range):
             return self.join([array[row : row + 1] for row in rows])
+        if jax_devices.is_spread(array):
+            # By way of the host: slicing on the devices would gather the batch on each of them.
+            return jax_devices.placed_like(super().take(np.asarray(array), rows), array)
         return super().take(array, rows)
+
+    def batch(self, data: Any, settings: Settings, expected_rows: Sequence[int]) -> Batch:
+        return SpreadBatch(data, self, settings, jax_devices.replicas_of(data))
 
     def join(self, arrays: list[Any]) -> Any:
         if isinstance(arrays[0], sparse.BCOO):
             return sparse.bcoo_concatenate(arrays, dimension=0)
+        if jax_devices.is_spread(arrays[0]):
+            return jax_devices.placed_like(np.concatenate(arrays), arrays[0])
         return jnp.concatenate(arrays)
 
 
@@ -58,10 +70,12 @@ class JaxRunner(Runner):
     def new_engine(self, phase: str) -> Engine:
         return JaxEngine(self.model, phase, self.retry)
 
-    def unsupported_reason(self) -> str | None:
+    def obstacle(self) -> str | None:
         if getattr(keras.config, "is_nnx_enabled", bool)():
-            return unsupported("with NNX enabled")
-        return super().unsupported_reason()
+            return "with NNX enabled"
+        if jax.process_count() > 1:
+            return "that spans several JAX processes, whose others wait inside the step"
+        return None
 
     def ran_out(self, error: BaseException) -> str | None:
         resource = super().ran_out(error)
@@ -111,7 +125,8 @@ class JaxRunner(Runner):
         arrays = [x for x in arrays if isinstance(x, jax.Array) and not x.is_deleted()]
         if wait or all(array.is_ready() for array in arrays):
             self._unfinished = None
-            self.retry.refusing(self._unsupported or STATE_LOST, jax.block_until_ready, arrays)
+            reason = unsupported(self._obstacle) if self._obstacle else STATE_LOST
+            self.retry.refusing(reason, jax.block_until_ready, arrays)
 
     def _fetch(self, iterator: Any) -> list[Any]:
         count = 1 if _BatchList else self.model.steps_per_execution
@@ -155,8 +170,10 @@ class JaxEngine(Engine):
     def __init__(self, model: Any, phase: str, retry: Retry) -> None:
         super().__init__(model, phase, retry)
         self.state: Any = None
-        self._risk = Risk("jax", retry.limit)
-        self._copy: tuple[RollbackCopy, list[Any]] | None = None
+        self.reservations = jax_devices.Reservations(retry.limit)
+        self._rollback = Rollback("jax", retry.limit)
+        self._places: list[Any] = []
+        self._is_spread = False
         self._pieces: dict[Any, _CompiledPiece] = {}
         self._update: Any = None
         self._function: Any = None
@@ -168,46 +185,44 @@ class JaxEngine(Engine):
     def attempt_fused(self, function: Any, fetched: list[Any]) -> Any:
         if function is not self._function:  # A callback may compile the model again.
             self._function, self._pieces, self._update = function, {}, None
-        return self._protected(signature(fetched), lambda: function(self.state, iter(fetched)))
+            self._is_spread = any(
+                map(jax_devices.is_spread, jax.tree.leaves((self.state, fetched)))
+            )
 
-    def _protected(self, shapes: Any, step: Callable[[], tuple[Any, Any]]) -> Any:
-        """Run something that consumes the state, with a copy of it if the step is at risk."""
-        at_risk = self._risk.threatens(shapes)
-        if at_risk:
-            self._risk.note_failed(shapes)
-            self._copy = self._take_copy()
-        try:
-            with self._limit:
-                outputs, state = step()
-                if at_risk or self._limit.is_set:
-                    jax.block_until_ready((outputs, state))
-        except Exception:
-            self._risk.note_failed(shapes)
-            raise
-        self.state, self._copy = state, None
-        if at_risk:
-            self._risk.note_passed(shapes)
+        def step(reserving: bool) -> tuple[Any, Any]:
+            with self.reservations.within(function) if reserving else nullcontext():
+                return function(self.state, iter(fetched))
+
+        return self._protected(signature(fetched), step)
+
+    def _protected(self, shapes: Any, step: Callable[[bool], tuple[Any, Any]]) -> Any:
+        """Run something that consumes the state. It is told whether to reserve memory first."""
+        with self._rollback.protecting(shapes, self._to_copy) as at_risk, self._limit:
+            reserving = self._is_spread and (at_risk or self.reservations.host_is_limited())
+            outputs, state = step(reserving)
+            if at_risk or reserving or self._limit.is_set:
+                jax.block_until_ready((outputs, state))
+        self.state = state
         return outputs
 
-    def _take_copy(self) -> tuple[RollbackCopy, list[Any]] | None:
+    def _to_copy(self) -> tuple[Iterable[Any], int] | None:
         if self.model.run_eagerly or not self.model.jit_compile:
             return None
         arrays = jax.tree.leaves(self.state)
         self._retry.refusing(STATE_LOST, jax.block_until_ready, arrays)
-        copy = RollbackCopy.take(arrays, sum(array.nbytes for array in arrays), self._limit)
         # Placing an array that JAX was free to place would make the step compile again.
-        places = [array.sharding if array.committed else None for array in arrays]
-        return (copy, places) if copy else None
+        self._places = [array.sharding if array.committed else None for array in arrays]
+        return map(jax_devices.on_host, arrays), sum(array.nbytes for array in arrays)
 
     def undo_attempt(self) -> None:
-        held, self._copy = self._copy, None
+        copy = self._rollback.hand_over()
         arrays, structure = jax.tree.flatten(self.state)
         if any(array.is_deleted() for array in arrays):
-            if held is None:
+            if copy is None:
                 raise Refusal(STATE_LOST)
             arrays = [
                 jax.device_put(value, sharding) if array.is_deleted() else array
-                for array, value, sharding in zip(arrays, *held, strict=True)
+                for array, value, sharding in zip(arrays, copy, self._places, strict=True)
             ]
         try:
             self.state = jax.block_until_ready(jax.tree.unflatten(structure, arrays))
@@ -234,7 +249,10 @@ class JaxEngine(Engine):
     def metric_values(self) -> list[Any]:
         return [] if self.phase == "predict" else self.state[-1]
 
-    def run_piece(self, piece: Any, knobs: Any, mode: Mode, total: list[Any] | None) -> PieceRun:
+    def run_piece(
+        self, shards: list[Any], knobs: Any, mode: Mode, total: list[Any] | None
+    ) -> PieceRun:
+        (piece,), (knobs,) = shards, knobs
         if mode.gradients and total is None:
             total = [jnp.zeros_like(array) for array in self.state[0]]
         arguments = (total if mode.gradients else None, self.state, piece, knobs)
@@ -248,7 +266,7 @@ class JaxEngine(Engine):
             [changes.get((g, i), array) for i, array in enumerate(group)]
             for g, group in enumerate(self.state)
         )
-        return PieceRun(outputs, total, readings, compiled.facts)
+        return PieceRun([outputs], total, [readings], compiled.facts)
 
     def update(self, gradients: list[Any], facts: Facts) -> None:
         def apply(state: Any, gradients: list[Any]) -> tuple[None, Any]:
@@ -257,9 +275,18 @@ class JaxEngine(Engine):
             return None, (trainable, others, slots, metrics)
 
         if self._update is None:
-            self._update = jax.jit(apply, donate_argnums=0) if self.model.jit_compile else apply
+            self._update = apply
+            if self.model.jit_compile:
+                places = None, jax_devices.places_of(self.state)
+                self._update = jax.jit(apply, donate_argnums=0, out_shardings=places)
+
+        def step(reserving: bool) -> tuple[Any, Any]:
+            if reserving and self.model.jit_compile:
+                return self.reservations.call(self._update, self.state, gradients)
+            return self._update(self.state, gradients)
+
         try:
-            self._protected("update", lambda: self._update(self.state, gradients))
+            self._protected("update", step)
         except Exception as error:
             if not self._retry.ran_out(error):
                 raise
@@ -285,13 +312,17 @@ class _CompiledPiece:
         self._engine = engine
         self._mode = mode
         self._readings: Readings = {}
+        self._places = jax_devices.places_of(arguments[1])
         self._function: Any = self._step
+        self._need: jax_devices.Need | None = None
         if engine.model.jit_compile:
             # Compiled here, outside `host_limit`: the compiler aborts when memory is refused.
-            self._function = jax.jit(self._step, donate_argnums=0).lower(*arguments).compile()
+            lowered = jax.jit(self._step, donate_argnums=0).lower(*arguments)
+            self._function, self._need = engine.reservations.compile(lowered, arguments)
 
     def __call__(self, arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, Readings]:
         self._readings = {}
+        self._engine.reservations.check(self._need)
         outputs, total, changes = jax.block_until_ready(self._function(*arguments))
         jax.effects_barrier()
         return outputs, total, changes, self._readings
@@ -325,6 +356,7 @@ class _CompiledPiece:
             if total is not None:
                 pairs = zip(total, gradients, strict=True)
                 total = [t if g is None else t + (weight * g).astype(t.dtype) for t, g in pairs]
+                total = list(map(jax_devices.kept_at, total, self._places[0]))
         return (
             outputs,
             total,
@@ -345,7 +377,7 @@ class _CompiledPiece:
                     continue
                 if name != "metrics" and id(variable) not in self.facts.assigned:
                     self.facts.changed_state.add(variable.path)
-                changes[g, i] = new
+                changes[g, i] = jax_devices.kept_at(new, self._places[g][i])
         return changes
 
 

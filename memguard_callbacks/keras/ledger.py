@@ -15,6 +15,7 @@ import keras
 from keras import ops
 from keras.src.losses import loss as loss_module
 
+from memguard_callbacks import patching
 from memguard_callbacks.keras.stillness import watching_randomness
 from memguard_callbacks.keras.terms import GRADIENT_WEIGHT, ROW_SHARE, Kind, Terms
 from memguard_callbacks.keras.updates import intercepting_optimizers
@@ -51,15 +52,26 @@ class Facts:
     changed_state: set[str] = field(default_factory=set)
     optimizer: Any = None
     variables: Any = None
+    gradient_count: int = 0
 
 
 class Ledger:
     """Args:
     knobs: This piece's vector from `Terms.knobs`, as a tensor.
     trial: Switch off dropout and BatchNorm's coupling, and export values as well as counts.
+    may_be_empty: The piece may have no rows, as on a replica whose shard is short.
     """
 
-    def __init__(self, model: Any, terms: Terms, tracing: Tracing, knobs: Any, trial: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        terms: Terms,
+        tracing: Tracing,
+        knobs: Any,
+        trial: bool,
+        may_be_empty: bool = False,
+    ) -> None:
+        self._may_be_empty = may_be_empty
         self.facts = Facts()
         self._model = model
         self._terms = terms
@@ -128,6 +140,7 @@ class Ledger:
         if any(v.overwrite_with_gradient for v in self._model.trainable_variables):
             raise Refusal(unsupported("whose gradients overwrite variables, as in float8"))
         self._gradients = list(grads)
+        self.facts.gradient_count = len(self._gradients)
         self.facts.optimizer = optimizer
         self.facts.variables = None if trainable_variables is None else list(trainable_variables)
 
@@ -200,6 +213,8 @@ class Ledger:
         if self._in_metric or not ops.is_tensor(value) or not _is_scalar(value):
             return None
         caller = sys._getframe(3)
+        while caller.f_back and caller.f_globals is vars(patching):  # Another replica's ledger.
+            caller = caller.f_back
         in_library = caller.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
         if in_library or not self._tracing.reachable():
             return None
@@ -245,6 +260,8 @@ class Ledger:
     def _assign(self, original: Callable[..., Any], variable: Any, value: Any) -> Any:
         self.facts.assigned.add(id(variable))
         is_seed = variable.name == "seed_generator_state"
+        if self._in_batch_norm and self._may_be_empty:  # Statistics of no rows are NaN.
+            value = ops.where(ops.equal(self._knobs[ROW_SHARE], 0), variable, value)
         if is_seed or self._in_batch_norm or self._belongs_to_metric(variable):
             return original(variable, value)
         if not self._tracing.reachable():

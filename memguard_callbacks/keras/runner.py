@@ -11,7 +11,7 @@ from memguard_callbacks.keras.splitter import KerasSplitter
 from memguard_callbacks.retry.batches import Arrays
 from memguard_callbacks.retry.failures import memory_that_ran_out
 from memguard_callbacks.retry.halving import Retry
-from memguard_callbacks.retry.refusal import unsupported
+from memguard_callbacks.retry.refusal import announce_no_retry, unsupported
 from memguard_callbacks.run import Run
 
 INPUT_PIPELINE = (
@@ -23,13 +23,18 @@ INPUT_PIPELINE = (
 class Runner(abc.ABC):
     """One for each run. The stand-in removes itself when called, so none outlives an error."""
 
+    damage = ""
+    """What a failed training step that wasn't retried has done to the model."""
+
     def __init__(self, run: Run, model: Any, arrays: Arrays) -> None:
         self.model = model
         self.retry = Retry(run, arrays, self.ran_out)
         self._run = run
         self._phases: dict[str, tuple[Engine, KerasSplitter]] = {}
         self._armed: tuple[str, Any, Any] | None = None
-        self._unsupported = self.unsupported_reason()
+        self._announced: set[str] = set()
+        self._obstacle = self.obstacle()
+        self._announce(self._obstacle)
         run.cleanup.callback(self.disarm)
 
     def arm(self, phase: str) -> None:
@@ -37,6 +42,8 @@ class Runner(abc.ABC):
         attributes, name = vars(self.model), f"{phase}_function"
         if (function := attributes.get(name)) is None:
             return
+        obstacle = self._obstacle or self.obstacle_in(phase, function)
+        self._announce(obstacle)
 
         def stand_in(*args: Any) -> Any:
             self.disarm()
@@ -44,7 +51,8 @@ class Runner(abc.ABC):
                 if not self._run.settings.retry_oom:
                     with self.retry.limit:
                         return function(*args)
-                if reason := self._unsupported or _replaced(function):
+                if obstacle:
+                    reason = self.reason_for(obstacle, phase)
                     return self.call_without_retry(reason, function, *args)
                 return self.call(phase, function, *args)
             except StopIteration:
@@ -77,10 +85,23 @@ class Runner(abc.ABC):
     def ran_out(self, error: BaseException) -> str | None:
         return memory_that_ran_out(error)
 
-    def unsupported_reason(self) -> str | None:
-        if (distribution := keras.distribution.distribution()) is not None:
-            return unsupported(f"under {type(distribution).__name__}")
+    def obstacle(self) -> str | None:
+        """What rules out retrying any step of this run, as in "can't retry a step ..."."""
         return None
+
+    def obstacle_in(self, phase: str, function: Any) -> str | None:
+        """The same for one phase. Asked before each step, since a callback may compile again."""
+        if getattr(function, "__module__", "").startswith("keras."):
+            return None
+        return "whose function is not Keras's own (make_train_function or its kin)"
+
+    def reason_for(self, obstacle: str, phase: str) -> str:
+        return f"{unsupported(obstacle)} {self.damage if phase == 'train' else ''}".rstrip()
+
+    def _announce(self, obstacle: str | None) -> None:
+        if obstacle and obstacle not in self._announced:
+            self._announced.add(obstacle)
+            announce_no_retry(self._run, obstacle)
 
     def ends_epoch(self, error: BaseException) -> bool:
         """Whether Keras takes this error as the end of the data."""
@@ -119,9 +140,3 @@ class Runner(abc.ABC):
         if phase != "predict" or len(outputs) == 1:
             return outputs[-1]
         return keras.tree.map_structure(lambda *x: self.retry.arrays.join(list(x)), *outputs)
-
-
-def _replaced(function: Any) -> str | None:
-    if getattr(function, "__module__", "").startswith("keras."):
-        return None
-    return unsupported("whose function is not Keras's own (make_train_function or its kin)")

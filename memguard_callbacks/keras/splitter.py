@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun
-from memguard_callbacks.keras.terms import GRADIENT_WEIGHT
+from memguard_callbacks.keras.terms import GRADIENT_WEIGHT, Readings
 from memguard_callbacks.retry import trials
 from memguard_callbacks.retry.batches import Batch
 from memguard_callbacks.retry.failures import release
@@ -61,10 +61,11 @@ class KerasSplitter:
     def prepare(self, batch: Batch) -> None:
         if self._trials.due:
             checked = self._trials.run(
-                lambda parts, gradients: self._compare(batch, parts, gradients),
+                lambda parts, gradients: self._compare(batch.evened(), parts, gradients),
                 _TRIAL_SIZES,
                 batch.rows,
                 self._training,
+                batch.replicas,
             )
             self._recut_is_due = checked and self._engine.phase != "predict"
             if not checked:
@@ -78,7 +79,7 @@ class KerasSplitter:
         engine, saved = self._engine, self._engine.save()
         try:
             runs = self._run_weighted(batch, pieces, saved)
-            outputs = self._outputs(runs, [len(piece) for piece in pieces])
+            outputs = engine.merged(self._outputs(runs, _shard_rows(batch, pieces)))
         except BaseException as error:
             if self._retry.ran_out(error):
                 runs = []
@@ -110,10 +111,11 @@ class KerasSplitter:
 
     def _run_all(self, batch: Batch, pieces: Pieces, knobs: Any, mode: Mode) -> list[PieceRun]:
         runs, total = [], None
-        for rows, vector in zip(pieces, knobs, strict=True):
+        for rows, vectors in zip(pieces, knobs.swapaxes(0, 1), strict=True):
             # A piece without weight still counts in the metrics, but its gradient may be NaN.
-            piece_mode = mode if vector[GRADIENT_WEIGHT] else Mode(mode.trial, gradients=False)
-            run = self._engine.run_piece(batch.take(rows), vector, piece_mode, total)
+            has_weight = vectors[:, GRADIENT_WEIGHT].any()
+            piece_mode = mode if has_weight else Mode(mode.trial, gradients=False)
+            run = self._engine.run_piece(batch.take_shards(rows), vectors, piece_mode, total)
             total, run.gradients = run.gradients or total, None
             runs.append(run)
             self.findings.batch_norms |= run.facts.batch_norms
@@ -123,21 +125,31 @@ class KerasSplitter:
         return runs
 
     def _knobs(self, batch: Batch, pieces: Pieces, runs: list[PieceRun] | None = None) -> Any:
+        """By shard, then by piece. Keras reduces each replica's loss over its own shard."""
         loss_weight = self._settings.loss_weight if self._engine.phase != "predict" else None
-        return self._terms.knobs(
-            [len(piece) for piece in pieces],
-            self._gradient_rule,
-            [run.readings for run in runs] if runs else None,
-            users_shares(loss_weight, map(batch.take, pieces)) if loss_weight else None,
+        taken = [batch.take_shards(piece) for piece in pieces] if loss_weight else []
+        return np.stack(
+            [
+                self._terms.knobs(
+                    rows,
+                    self._gradient_rule,
+                    _readings(runs, shard) if runs else None,
+                    users_shares(loss_weight, (t[shard] for t in taken)) if loss_weight else None,
+                )
+                for shard, rows in enumerate(_shard_rows(batch, pieces))
+            ]
         )
 
-    def _outputs(self, runs: list[PieceRun], rows: list[int]) -> Any:
-        outputs = [run.outputs for run in runs]
+    def _outputs(self, runs: list[PieceRun], shard_rows: list[list[int]]) -> list[Any]:
+        return [self._shards_output(runs, shard, rows) for shard, rows in enumerate(shard_rows)]
+
+    def _shards_output(self, runs: list[PieceRun], shard: int, rows: list[int]) -> Any:
+        outputs = [run.outputs[shard] for run in runs]
         if self._engine.phase == "predict":
             return self.join_predictions(outputs, rows)
         if not isinstance(outputs[-1], dict):
             return outputs[-1]
-        logs = dict(outputs[-1])
+        logs, rows = dict(outputs[-1]), rows if any(rows) else [1] * len(rows)
         for key in _plain_logs(runs[-1]):
             weights = shares(self._log_rules.get(key, Rule.MEAN), rows)
             logs[key] = weighted_sum((self._number(piece[key]) for piece in outputs), weights)
@@ -169,7 +181,7 @@ class KerasSplitter:
             if np.allclose(used, knobs, rtol=1e-6, atol=0):
                 break
             parts = self._try(batch, pieces, mode, parts.runs)
-        mismatch = self._mismatch(whole, parts, sizes, tolerance)
+        mismatch = self._mismatch(whole, parts, _shard_rows(batch, pieces), tolerance)
         self.findings.mismatch = self.findings.mismatch or mismatch
 
     def _compare_cuts(self, batch: Batch, pieces: list[range]) -> None:
@@ -182,12 +194,20 @@ class KerasSplitter:
                 tried = self._try(batch, cut, mode)
                 if not np.allclose(tried.knobs, self._knobs(batch, cut, tried.runs), rtol=1e-6):
                     tried = self._try(batch, cut, mode, tried.runs)
-                losses.append(self._terms.losses([r.readings for r in tried.runs], tried.knobs))
+                losses.append(self._losses(tried))
         except trials.StepFailed:  # The pieces will raise it as it is.
             return
-        for slot in losses[0]:
-            mismatch = trials.cuts_mismatch(losses[0][slot], losses[1][slot], self._tolerance())
+        for key in losses[0]:
+            mismatch = trials.cuts_mismatch(losses[0][key], losses[1][key], self._tolerance())
             self.findings.mismatch = self.findings.mismatch or mismatch
+
+    def _losses(self, trial: _Trial) -> dict[tuple[int, int], float]:
+        """The whole's value of each tracked loss, by shard and slot."""
+        return {
+            (shard, slot): value
+            for shard, knobs in enumerate(trial.knobs)
+            for slot, value in self._terms.losses(_readings(trial.runs, shard), knobs).items()
+        }
 
     def _try(
         self, batch: Batch, pieces: Pieces, mode: Mode, counted: list[PieceRun] | None = None
@@ -210,9 +230,9 @@ class KerasSplitter:
         return _Trial(runs, sketch, changes, knobs)
 
     def _learn(self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float) -> None:
-        changed = self._terms.learn(
-            whole.runs[0].readings, [run.readings for run in parts.runs], rows, tolerance
-        )
+        # All replicas run the same code, so the first one's readings give the rules.
+        expected = whole.runs[0].readings[0]
+        changed = self._terms.learn(expected, _readings(parts.runs, 0), rows, tolerance)
         if changed or self._settings.loss_weight:
             return
         # A loss the ledger can't see may be a sum. With equal parts, that is twice their mean.
@@ -222,22 +242,23 @@ class KerasSplitter:
             self._gradient_rule = Rule.SUM if is_mean else Rule.MEAN
 
     def _mismatch(
-        self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float
+        self, whole: _Trial, parts: _Trial, shard_rows: list[list[int]], tolerance: float
     ) -> float | None:
         engine, expected = self._engine, whole.runs[0].outputs
         if engine.phase == "predict":
-            joined = self._outputs(parts.runs, list(rows))
+            joined = self._outputs(parts.runs, shard_rows)
             if _shapes(joined) != _shapes(expected):
                 raise Refusal(
                     "the rows of the predictions are not on axis 0. "
                     "Pass MemGuard(join_outputs=...)."
                 )
             return trials.mismatch(None, gap(*map(engine.sketch, (expected, joined))), tolerance)
-        loss_gaps = self._learn_logs(whole, parts, rows, tolerance)
-        tracked = self._terms.losses([run.readings for run in parts.runs], parts.knobs)
+        loss_gaps = self._learn_logs(whole, parts, shard_rows[0], tolerance)
         readings = whole.runs[0].readings
         loss_gaps += [
-            gap(readings[s].value, value) for s, value in tracked.items() if s in readings
+            gap(readings[shard][slot].value, value)
+            for (shard, slot), value in self._losses(parts).items()
+            if slot in readings[shard]
         ]
         self._compare_metrics(whole, parts, tolerance)
         # Loss scaling overflows now and then, and the optimizer skips that step.
@@ -252,8 +273,8 @@ class KerasSplitter:
         """Find how the logs that are no metric's combine. Returns how far off the losses are."""
         loss_gaps = []
         for key in _plain_logs(whole.runs[0]):
-            values = [self._number(run.outputs[key]) for run in parts.runs]
-            expected = self._number(whole.runs[0].outputs[key])
+            values = [self._number(run.outputs[0][key]) for run in parts.runs]
+            expected = self._number(whole.runs[0].outputs[0][key])
             gaps = {
                 rule: gap(expected, weighted_sum(values, shares(rule, rows)))
                 for rule in rules_for(key, float(np.max(expected, initial=0)))
@@ -293,8 +314,17 @@ class KerasSplitter:
         return max(map(trials.tolerance, {*formats, self._engine.arithmetic()}))
 
 
+def _shard_rows(batch: Batch, pieces: Pieces) -> list[list[int]]:
+    """For each shard, its number of rows in each piece."""
+    return [list(rows) for rows in zip(*map(batch.shard_rows, pieces), strict=True)]
+
+
+def _readings(runs: list[PieceRun], shard: int) -> list[Readings]:
+    return [run.readings[shard] for run in runs]
+
+
 def _plain_logs(run: PieceRun) -> list[str]:
-    logs = run.outputs if isinstance(run.outputs, dict) else {}
+    logs = run.outputs[0] if isinstance(run.outputs[0], dict) else {}
     return [
         key
         for key, value in logs.items()

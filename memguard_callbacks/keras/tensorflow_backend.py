@@ -1,33 +1,40 @@
 """Retrying Keras steps on TensorFlow."""
 
-import ctypes
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from memguard_callbacks import reasons
-from memguard_callbacks.accelerators.memory import device_memory
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
-from memguard_callbacks.keras.ledger import Facts, Ledger
+from memguard_callbacks.keras.ledger import Facts
 from memguard_callbacks.keras.runner import INPUT_PIPELINE, Runner
-from memguard_callbacks.keras.tensorflow_step import TracedStep, run_as_keras_does, writes_of
+from memguard_callbacks.keras.tensorflow_piece import PieceFunction, added
+from memguard_callbacks.keras.tensorflow_replicas import Replicas, copies_of
+from memguard_callbacks.keras.tensorflow_rollback import VariableRollback
+from memguard_callbacks.keras.tensorflow_step import TracedStep, state_of, writes_of
 from memguard_callbacks.keras.updates import intercepting_optimizers
-from memguard_callbacks.patching import intercepted
-from memguard_callbacks.retry.batches import Arrays
+from memguard_callbacks.retry.batches import Arrays, Batch
 from memguard_callbacks.retry.halving import Retry
-from memguard_callbacks.retry.refusal import TORN_WEIGHTS, UPDATE_DOES_NOT_FIT, Refusal, unsupported
-from memguard_callbacks.retry.rollback import STATE_LOST, Risk, RollbackCopy
+from memguard_callbacks.retry.refusal import (
+    TORN_WEIGHTS,
+    UPDATE_DOES_NOT_FIT,
+    Refusal,
+    announce_no_retry,
+    unsupported,
+)
+from memguard_callbacks.retry.replicas import ShardedBatch
 from memguard_callbacks.retry.shares import Reading
 from memguard_callbacks.run import Run
-from memguard_callbacks.sizes import MIB
+from memguard_callbacks.settings import Settings
 
 _FUSED = (
-    "with steps_per_execution above 1, TensorFlow consumes the batches inside its graph, so they "
-    f"can't be run again. Compile with steps_per_execution=1. {TORN_WEIGHTS}"
+    "with steps_per_execution above 1, since TensorFlow then consumes the batches inside its "
+    "graph (compile with steps_per_execution=1)"
 )
+_UNTRACED = "that it could not trace"
 
 
 def _append_to_op_error(error: Any, text: str) -> None:
@@ -39,17 +46,29 @@ reasons.message_appenders.append(_append_to_op_error)
 
 
 class TensorFlowArrays(Arrays):
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
+
+    def shards(self, data: Any) -> list[Any]:
+        return self._replicas.split(data)
+
+    def batch(self, data: Any, settings: Settings, expected_rows: Sequence[int]) -> Batch:
+        if self._replicas.count == 1:
+            return super().batch(self.shards(data)[0], settings, expected_rows)
+        return ShardedBatch(self.shards(data), self, settings)
+
     def take(self, array: Any, rows: Sequence[int]) -> Any:
         if isinstance(array, tf.SparseTensor):
             spans = [rows] if isinstance(rows, range) else [range(row, row + 1) for row in rows]
-            return self.join([_sparse_rows(array, span) for span in spans])
+            return self.join([_sparse_rows(array, span) for span in spans or [range(0)]])
         with tf.device(getattr(array, "device", None)):  # The whole may not fit on the GPU.
-            return tf.gather(array, list(rows))
+            return tf.gather(array, np.array(rows, np.int32))
 
     def join(self, arrays: list[Any]) -> Any:
         if isinstance(arrays[0], tf.SparseTensor):
             return tf.sparse.concat(0, arrays)
-        return tf.concat(arrays, 0)
+        with tf.device(getattr(arrays[0], "device", None)):
+            return tf.concat(arrays, 0)
 
     def elements(self, array: Any) -> int:
         if isinstance(array, tf.RaggedTensor):
@@ -63,17 +82,22 @@ def _sparse_rows(array: Any, rows: range) -> Any:
 
 
 class TensorFlowRunner(Runner):
+    damage = TORN_WEIGHTS
+
     def __init__(self, run: Run, model: Any) -> None:
-        super().__init__(run, model, TensorFlowArrays())
+        self._replicas = Replicas(model)
+        super().__init__(run, model, TensorFlowArrays(self._replicas))
 
     def new_engine(self, phase: str) -> Engine:
         return TensorFlowEngine(self.model, phase, self.retry)
 
-    def unsupported_reason(self) -> str | None:
-        if self.model._distribute_strategy or tf.distribute.has_strategy():
-            name = type(self.model.distribute_strategy).__name__
-            return f"{unsupported(f'under {name}')} {TORN_WEIGHTS}"
-        return None
+    def obstacle(self) -> str | None:
+        return self._replicas.obstacle()
+
+    def obstacle_in(self, phase: str, function: Any) -> str | None:
+        if phase != "predict" and self.model.steps_per_execution > 1:
+            return _FUSED
+        return super().obstacle_in(phase, function)
 
     def ran_out(self, error: BaseException) -> str | None:
         resource = super().ran_out(error)
@@ -88,12 +112,16 @@ class TensorFlowRunner(Runner):
         (source,) = args
         if phase == "predict":
             return self._predict(function, source)
-        if self.model.steps_per_execution > 1:
-            return self.call_without_retry(_FUSED, function, source)
-        return self.step(phase, function, _without_optionals(self._fetch(source)))
+        batch = self.retry.refusing(INPUT_PIPELINE, self._fetch, source)
+        return self.step(phase, function, _without_optionals(batch))
 
     def _fetch(self, iterator: Any) -> Any:
-        return self.retry.refusing(INPUT_PIPELINE, next, iterator)
+        if self._replicas.count == 1 or not isinstance(iterator, tf.distribute.DistributedIterator):
+            return next(iterator)
+        # As Keras does: `next` may drop a last batch that has nothing for some replicas.
+        if not (optional := iterator.get_next_as_optional()).has_value():
+            raise StopIteration
+        return optional.get_value()
 
     def _predict(self, function: Any, batches: list[Any]) -> Any:
         if len(batches) > 1 and not self.retry.run.split_steps:
@@ -120,12 +148,13 @@ def _without_optionals(batch: Any) -> Any:
 class TensorFlowEngine(Engine):
     def __init__(self, model: Any, phase: str, retry: Retry) -> None:
         super().__init__(model, phase, retry)
-        self._risk = Risk("tensorflow", retry.limit)
+        self.replicas = Replicas(model)
+        self._rollback = VariableRollback(model, retry.limit, self.replicas.on_tpu)
         self._function: Any = None
         self._traced: TracedStep | None = None
         self._shapes: Any = None
         self._is_traceable = True
-        self._pieces: dict[Mode, _PieceFunction] = {}
+        self._pieces: dict[Mode, PieceFunction] = {}
         self._update: Any = None
         self._undo: Callable[[], None] = lambda: None
 
@@ -158,6 +187,7 @@ class TensorFlowEngine(Engine):
         except Exception as error:
             if self._retry.ran_out(error):
                 raise
+            announce_no_retry(self._retry.run, _UNTRACED)
             return False
         return True
 
@@ -178,6 +208,7 @@ class TensorFlowEngine(Engine):
 
         def note(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal updating
+            self.replicas.together(lambda _: None)  # Another replica may yet fail.
             updating = True
             return apply(*args, **kwargs)
 
@@ -186,38 +217,20 @@ class TensorFlowEngine(Engine):
                 raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}")
             self.restore(saved)
 
+        def step(patches: ExitStack, own: Any) -> Any:
+            patches.enter_context(intercepting_optimizers("apply", note))
+            return getattr(self.model, f"{self.phase}_step")(own)
+
         self._undo = undo
-        with intercepting_optimizers("apply", note), self._limit:
-            return getattr(self.model, f"{self.phase}_step")(batch)
+        with self._limit:
+            return self.replicas.reduced(self.replicas.run(step, batch), self.phase)
 
     def _protected(
         self, shapes: Any, variables: list[Any], uses_xla: bool, step: Callable[[], Any]
     ) -> Any:
-        """Run something that wrecks `variables` if it fails, with a copy if it is at risk."""
-        copy, device_used = None, None
-        if at_risk := self._risk.threatens(shapes):
-            self._risk.note_failed(shapes)
-            size = _size(variables)
-            copy = RollbackCopy.take((v.numpy() for v in variables), size, self._limit)
-            device_used = _device_used()
-
-        def undo() -> None:
-            self._risk.note_failed(shapes)
-            if uses_xla:
-                _abandon_freed_buffers(variables, device_used)
-            if copy is None and not uses_xla:
-                raise Refusal(f"{STATE_LOST} {TORN_WEIGHTS}")
-            for variable, value in zip(variables, copy or map(_lost, variables), strict=True):
-                variable.assign(value)
-            if copy is None:
-                raise Refusal(STATE_LOST)
-
-        self._undo = undo
-        with self._limit:
-            outputs = step()
+        self._undo = self._rollback.undo
+        outputs = self._rollback.run(shapes, variables, uses_xla, step)
         self._undo = lambda: None
-        if at_risk:
-            self._risk.note_passed(shapes)
         return outputs
 
     def save(self) -> Any:
@@ -226,9 +239,8 @@ class TensorFlowEngine(Engine):
         if self._traced and self._traced.is_undoable:
             variables = self._traced.written_outside_update
         else:
-            variables = [
-                v.value for v in (*model.non_trainable_variables, *model.metrics_variables)
-            ]
+            small = (*model.non_trainable_variables, *model.metrics_variables)
+            variables = [copy for variable in small for copy in copies_of(variable.value)]
         return {variable.ref(): variable.read_value() for variable in variables}
 
     def restore(self, saved: Any) -> None:
@@ -236,25 +248,38 @@ class TensorFlowEngine(Engine):
             reference.deref().assign(value)
         for metric in self.model.metrics if self._traced is None else ():
             # Run eagerly, a metric may have been built in the attempt that is being undone.
-            if metric.variables and not any(v.value.ref() in saved for v in metric.variables):
+            references = [copies_of(variable.value)[0].ref() for variable in metric.variables]
+            if references and not any(reference in saved for reference in references):
                 metric.reset_state()
 
-    def run_piece(self, piece: Any, knobs: Any, mode: Mode, total: list[Any] | None) -> PieceRun:
+    def run_piece(
+        self, shards: list[Any], knobs: Any, mode: Mode, total: list[Any] | None
+    ) -> PieceRun:
+        """The gradients are a list for each replica: Keras clips them before it adds them up."""
         if mode not in self._pieces:
-            self._pieces[mode] = _PieceFunction(self, mode, self._is_eager)
-        function, knobs = self._pieces[mode], tf.constant(knobs)
-        run = function.prepared(piece, knobs)
+            self._pieces[mode] = PieceFunction(self, self.replicas, mode, self._is_eager)
+        function, knobs = self._pieces[mode], list(map(tf.constant, knobs))
+        run = function.prepared(shards, knobs)
         with self._limit:
-            outputs, gradients, exported = run(piece, knobs)
-            total = _added(total, gradients) if mode.gradients else None
-        readings = {slot: Reading(*map(float, pair)) for slot, pair in exported.items()}
-        return PieceRun(outputs, total, readings, function.facts)
+            outputs, gradients, exported = zip(*run(shards, knobs), strict=True)
+            sums = []
+            for replica, own in enumerate(gradients if gradients[0] else ()):
+                with self.replicas.device(replica):
+                    sums.append(added(total[replica] if total else {}, own))
+        readings = [{at: Reading(*map(float, x)) for at, x in own.items()} for own in exported]
+        return PieceRun(list(outputs), sums or None, readings, function.facts)
+
+    def merged(self, outputs: list[Any]) -> Any:
+        return self.replicas.reduced(self.replicas.joined(outputs), self.phase)
 
     def update(self, gradients: list[Any], facts: Facts) -> None:
-        def apply(gradients: list[Any]) -> None:
-            facts.optimizer.apply(gradients, facts.variables)
+        def on_replica(_: ExitStack, own: dict[int, Any]) -> None:
+            facts.optimizer.apply(list(map(own.get, range(facts.gradient_count))), facts.variables)
 
-        jit = bool(self.model.jit_compile)
+        def apply(gradients: list[Any]) -> None:
+            self.replicas.run(on_replica, self.replicas.joined(gradients))
+
+        jit, on_tpu = bool(self.model.jit_compile), self.replicas.on_tpu
         try:
             if self._is_eager:
                 self._undo = _refuse_torn
@@ -263,8 +288,11 @@ class TensorFlowEngine(Engine):
                 self._update = tf.function(
                     apply, reduce_retracing=True, jit_compile=jit, autograph=False
                 )
-            variables = [v for v, _ in writes_of(self._update.get_concrete_function(gradients))]
-            self._protected("update", variables, jit, lambda: self._update(gradients))
+            concrete = self._update.get_concrete_function(gradients)
+            variables = (
+                state_of(self.model, True) if on_tpu else [v for v, _ in writes_of(concrete)]
+            )
+            self._protected("update", variables, jit or on_tpu, lambda: self._update(gradients))
         except Exception as error:
             if not self._retry.ran_out(error):
                 raise
@@ -272,94 +300,14 @@ class TensorFlowEngine(Engine):
             raise Refusal(UPDATE_DOES_NOT_FIT) from None
 
     def to_numpy(self, tensor: Any) -> Any:
-        if isinstance(tensor, tf.IndexedSlices):
+        if isinstance(tensor, (tf.IndexedSlices, tf.distribute.DistributedValues)):
             tensor = tf.convert_to_tensor(tensor)
         return super().to_numpy(tensor)
 
     def arithmetic(self) -> str:
+        if self.replicas.on_tpu:
+            return "bfloat16"
         return "tensorfloat32" if tf.config.list_logical_devices("GPU") else "float32"
-
-
-class _PieceFunction:
-    divisions: list[tuple[Any, str]] = [  # noqa: RUF012
-        (tf.Tensor, "__truediv__"),
-        *((tf, name) for name in ("divide", "truediv")),
-        *((tf.math, name) for name in ("divide", "truediv", "divide_no_nan")),
-    ]
-    means: list[tuple[Any, str]] = [(tf, "reduce_mean"), (tf.math, "reduce_mean")]  # noqa: RUF012
-
-    def __init__(self, engine: TensorFlowEngine, mode: Mode, is_eager: bool) -> None:
-        self.facts = Facts()
-        self._engine = engine
-        self._mode = mode
-        self._exported: dict[int, tuple[Any, Any]] = {}
-        self._graph: Any = None
-        self._inlines = True
-        self._written: dict[Any, list[Any]] = {}
-        self._function = None
-        if not is_eager:
-            jit = bool(engine.model.jit_compile)
-            self._function = tf.function(
-                self._step, reduce_retracing=True, jit_compile=jit, autograph=False
-            )
-
-    def prepared(self, piece: Any, knobs: Any) -> Callable[..., Any]:
-        """Traces outside `host_limit`."""
-        if self._function is None:
-            return self._step
-        try:
-            concrete = self._function.get_concrete_function(piece, knobs)
-        except tf.errors.OperatorNotAllowedInGraphError:  # A nested function needs AutoGraph.
-            self._inlines = False
-            concrete = self._function.get_concrete_function(piece, knobs)
-        if not self._engine.model.jit_compile:
-            return concrete
-        if concrete not in self._written:
-            self._written[concrete] = [variable for variable, _ in writes_of(concrete)]
-
-        def pinned(*args: Any) -> Any:
-            # XLA isn't lent a buffer that someone holds, so a failure can't free it.
-            pins = [_pin(variable) for variable in self._written[concrete]]  # noqa: F841
-            return concrete(*args)
-
-        return pinned
-
-    def reachable(self) -> bool:
-        return tf.compat.v1.get_default_graph() is self._graph
-
-    def export(self, slot: int, value: Any, count: Any) -> None:
-        self._exported[slot] = value, count
-
-    def _step(self, piece: Any, knobs: Any) -> tuple[Any, Any, Any]:
-        engine, model = self._engine, self._engine.model
-        self._graph, self._exported = tf.compat.v1.get_default_graph(), {}
-        ledger = Ledger(model, engine.terms, self, knobs, self._mode.trial)
-        with ledger.watching(), ExitStack() as stack:
-            if self._inlines:
-                stack.enter_context(_nested_functions_inlined())
-            if engine.skips_backward(self._mode):
-                stack.enter_context(intercepted(tf.GradientTape, "gradient", _no_gradients))
-            outputs = run_as_keras_does(model, getattr(model, f"{engine.phase}_step"), piece)
-        ledger.note_logs(outputs)
-        self.facts = ledger.facts
-        gradients, weight = ledger.gradients() if engine.phase == "train" else ([], 1.0)
-        weighted = [_times(gradient, weight) for gradient in gradients if self._mode.gradients]
-        return outputs, weighted, self._exported
-
-
-def _no_gradients(_: Any, tape: Any, target: Any, sources: list[Any]) -> list[None]:
-    return [None] * len(sources)
-
-
-@contextmanager
-def _nested_functions_inlined() -> Iterator[None]:
-    """A `train_step` under `@tf.function` would replay its old trace, update and all."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
 
 
 def _traced_step(model: Any, phase: str, function: Any) -> TracedStep:
@@ -377,67 +325,11 @@ def _refuse_building() -> None:
 
 
 def _refuse_untraced() -> None:
-    raise Refusal(f"{unsupported('that it could not trace')} {TORN_WEIGHTS}")
+    raise Refusal(f"{unsupported(_UNTRACED)} {TORN_WEIGHTS}")
 
 
 def _refuse_torn() -> None:
     raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}")
-
-
-def _times(gradient: Any, weight: Any) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        values = _times(gradient.values, weight)
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return None if gradient is None else gradient * tf.cast(weight, gradient.dtype)
-
-
-def _added(total: list[Any] | None, gradients: list[Any]) -> list[Any]:
-    for index, old in enumerate(total or ()):
-        new = gradients[index]
-        if isinstance(new, tf.IndexedSlices):
-            # Optimizers treat repeated rows differently from their sum, so they stay apart.
-            values, indices = tf.concat([old.values, new.values], 0), [old.indices, new.indices]
-            gradients[index] = tf.IndexedSlices(values, tf.concat(indices, 0), new.dense_shape)
-        elif new is not None:
-            gradients[index] = new if old is None else old + new
-        else:
-            gradients[index] = old
-        total[index] = None  # type: ignore[index]
-    return gradients
-
-
-def _size(variables: list[Any]) -> int:
-    return sum((v.shape.num_elements() or 0) * v.dtype.size for v in variables)
-
-
-def _device_used() -> int | None:
-    return sum(device.used for device in device_memory("tensorflow")) or None
-
-
-def _lost(variable: Any) -> Any:
-    """Weights that are lost must not pass for good ones."""
-    fill = np.nan if variable.dtype.is_floating else 0
-    return tf.fill(variable.shape, tf.constant(fill, variable.dtype))
-
-
-def _abandon_freed_buffers(variables: list[Any], device_used_before: int | None) -> None:
-    """XLA frees the buffers it was lent when it fails, and the variables would free them again.
-
-    Holding their tensors for good prevents that. It would leak buffers that were never lent, as
-    when compiling fails, so large ones are held only if the device's figure shows they are gone.
-    """
-    size, used = _size(variables), _device_used()
-    if size > 64 * MIB and device_used_before and used and device_used_before - used < size / 2:
-        return
-    for variable in variables:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pin(variable)))
-
-
-def _pin(variable: Any) -> Any:
-    """A tensor that shares the variable's buffer."""
-    # A variable that has been gathered from is otherwise copied when it is read.
-    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
 RUNNER = TensorFlowRunner

@@ -2,15 +2,17 @@
 
 Keras's own graph starts updating some weights while the backward pass is still running. This one
 does the same arithmetic, but copies the small state first and holds the update back until every
-gradient exists. Counters show how far a failed step got.
+gradient exists on every replica. Counters show how far a failed step got.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from memguard_callbacks.keras.tensorflow_replicas import Replicas, copies_of, plain_variable
 from memguard_callbacks.keras.updates import intercepting_optimizers
 
 _MOST_ELEMENTS_COPIED = 1 << 20
@@ -29,8 +31,12 @@ class TracedStep:
         self.written_outside_update: list[Any] = []
         self.is_undoable = self.uses_xla = False
         self._model = model
+        self._phase = phase
         self._training = phase == "train"
+        self._replicas = Replicas(model)
         self._step = getattr(model, f"{phase}_step")
+        if self._replicas.count > 1:  # Replicas can't meet inside a nested `tf.function`.
+            self._step = getattr(self._step, "python_function", self._step)
         self._jit = bool(model.jit_compile)
         self._plain = tf.function(
             self._trace, reduce_retracing=True, jit_compile=self._jit, autograph=False
@@ -39,7 +45,7 @@ class TracedStep:
         self._graph: Any = None
         self._updates: dict[Any, list[range]] = {}
         self._shadows: dict[Any, Any] = {}
-        self._started, self._updating = (tf.Variable(0, dtype=tf.int64) for _ in range(2))
+        self._started, self._updating = (plain_variable(np.int64(0)) for _ in range(2))
         self._finished = 0
         self._failure = False, False
 
@@ -50,6 +56,9 @@ class TracedStep:
         if graph is self._graph:
             return
         self._graph, updates = graph, self._updates.get(graph, [])
+        if self._replicas.on_tpu:
+            self.written, self.uses_xla = state_of(self._model, self._training), True
+            return
         self.written, self.written_outside_update, can_copy_all = [], [], True
         for variable, positions in writes_of(concrete):
             if variable is self._updating:
@@ -96,8 +105,7 @@ class TracedStep:
             return self._function
         for variable in small:
             if variable.ref() not in self._shadows:
-                with tf.device(variable.device):
-                    self._shadows[variable.ref()] = variable, tf.Variable(variable, trainable=False)
+                self._shadows[variable.ref()] = variable, plain_variable(variable, variable.device)
 
         def with_snapshot(batch: Any) -> Any:
             copies = [s.assign(v, read_value=False) for v, s in self._shadows.values()]
@@ -109,31 +117,43 @@ class TracedStep:
         return tf.function(with_snapshot, reduce_retracing=True, autograph=False)
 
     def _trace(self, batch: Any) -> Any:
-        graph = tf.compat.v1.get_default_graph()
+        graph, replicas = tf.compat.v1.get_default_graph(), self._replicas
         updates = self._updates[graph] = []
 
         def hold_back(
             apply: Callable[..., Any], optimizer: Any, grads: Any, *rest: Any, **kw: Any
         ) -> Any:
-            if self._jit or tf.compat.v1.get_default_graph() is not graph:
+            if self._jit or replicas.on_tpu or tf.compat.v1.get_default_graph() is not graph:
                 return apply(optimizer, grads, *rest, **kw)
-            start = len(graph.get_operations())
+            start = replicas.together(lambda _: len(graph.get_operations()))
             _build(optimizer, *rest, **kw)
             tensors = tf.nest.flatten(list(grads), expand_composites=True)
-            with tf.control_dependencies([t for t in tensors if tf.is_tensor(t)]):
-                begun = self._updating.assign(self._started, read_value=False)
+            begun = replicas.together(begin, [t for t in tensors if tf.is_tensor(t)])
             with tf.control_dependencies([begun]):
                 result = apply(optimizer, grads, *rest, **kw)
-            updates.append(range(start, len(graph.get_operations())))
+            replicas.together(lambda _: updates.append(range(start, len(graph.get_operations()))))
             return result
 
-        with intercepting_optimizers("apply", hold_back):
-            return run_as_keras_does(self._model, self._step, batch)
+        def begin(gradients: list[list[Any]]) -> Any:
+            with tf.control_dependencies(tf.nest.flatten(gradients)):
+                return self._updating.assign(self._started, read_value=False)
+
+        def step(patches: Any, own: Any) -> Any:
+            patches.enter_context(intercepting_optimizers("apply", hold_back))
+            return self._step(own)
+
+        return replicas.reduced(replicas.run(step, batch), self._phase)
 
 
-@tf.autograph.experimental.do_not_convert
-def run_as_keras_does(model: Any, step: Any, batch: Any) -> Any:
-    return model.distribute_strategy.run(step, args=(batch,))
+def state_of(model: Any, training: bool) -> list[Any]:
+    """What a step may change. A TPU's graph doesn't show it: one handle serves all replicas."""
+    variables = [*model.variables, *model.metrics_variables]
+    if training:
+        variables += getattr(model.optimizer, "variables", [])
+    else:
+        weights = set(map(id, model.weights))
+        variables = [variable for variable in variables if id(variable) not in weights]
+    return [copy for v in {id(v): v for v in variables}.values() for copy in copies_of(v.value)]
 
 
 def _build(optimizer: Any, trainable_variables: Any = None) -> None:
@@ -148,9 +168,10 @@ def writes_of(concrete: Any) -> list[tuple[Any, list[int]]]:
     """The variables that a traced function may change, with the positions of the operations."""
     position = {op: index for index, op in enumerate(concrete.graph.get_operations())}
     handles = {id(outer): inner for outer, inner in concrete.graph.captures}
+    variables = {id(c): c for variable in concrete.variables for c in copies_of(variable)}
     return [
         (variable, [position[op] for op in writers])
-        for variable in concrete.variables
+        for variable in variables.values()
         if id(variable.handle) in handles and (writers := _writers(handles[id(variable.handle)]))
     ]
 

@@ -78,7 +78,10 @@ class Terms:
         users_shares: Sequence[float] | None = None,
     ) -> Any:
         """A vector for each piece. Without readings, counts are taken to follow the rows."""
+        # A replica without any row still has its share of the regularisers.
+        rows = rows if any(rows) else [1] * len(rows)
         by_rows = np.array(shares(Rule.MEAN, rows))
+        per_row_share = np.divide(1, by_rows, out=np.zeros(len(rows)), where=by_rows > 0)
         knobs = np.ones((len(rows), KNOBS), np.float32)
         knobs[:, ROW_SHARE] = by_rows
         knobs[:, GRADIENT_WEIGHT] = users_shares or shares(gradient_rule, rows)
@@ -91,15 +94,15 @@ class Terms:
             elif term.kind is Kind.SUMMED:
                 knobs[:, term.slot] = share
             elif users_shares is None:
-                knobs[:, term.slot] = share / by_rows
+                knobs[:, term.slot] = share * per_row_share
             elif term.kind is Kind.TRACKED and "loss" in term.name:
-                knobs[:, term.slot] = np.array(users_shares) / by_rows
+                knobs[:, term.slot] = np.array(users_shares) * per_row_share
         return knobs
 
     def without_writes(self, knobs: Any) -> Any:
         """The same knobs for a pass that will be undone."""
         muted = knobs.copy()
-        muted[:, [term.slot for term in self._terms.values() if term.kind is Kind.WRITE]] = 0
+        muted[..., [term.slot for term in self._terms.values() if term.kind is Kind.WRITE]] = 0
         return muted
 
     def learn(

@@ -1,5 +1,6 @@
 """Retrying Keras steps on the torch backend."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,7 +16,7 @@ from memguard_callbacks.patching import intercepted
 from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.halving import Retry
 from memguard_callbacks.retry.refusal import TORN_WEIGHTS, UPDATE_DOES_NOT_FIT, Refusal, unsupported
-from memguard_callbacks.retry.rollback import STATE_LOST, Risk, RollbackCopy
+from memguard_callbacks.retry.rollback import STATE_LOST, Rollback
 from memguard_callbacks.retry.shares import Reading
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_support.arrays import TorchArrays
@@ -31,10 +32,13 @@ class TorchRunner(Runner):
     def new_engine(self, phase: str) -> Engine:
         return TorchEngine(self.model, phase, self.retry)
 
-    def unsupported_reason(self) -> str | None:
+    def obstacle(self) -> str | None:
+        # Keras wraps the model in DDP, and reduces its metrics over the ranks in every step.
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return unsupported("under torch.distributed")
-        return super().unsupported_reason()
+            return "under torch.distributed, whose other ranks wait inside the step"
+        if (distribution := keras.distribution.distribution()) is not None:
+            return f"under {type(distribution).__name__} on the torch backend"
+        return None
 
     def call(self, phase: str, function: Any, *args: Any) -> Any:
         return self.steps(phase, function, list(args[0]))
@@ -43,7 +47,7 @@ class TorchRunner(Runner):
 class TorchEngine(Engine):
     def __init__(self, model: Any, phase: str, retry: Retry) -> None:
         super().__init__(model, phase, retry)
-        self._risk = Risk("torch", retry.limit)
+        self._rollback = Rollback("torch", retry.limit)
         self._function: Any = None
         self._list_state()
 
@@ -72,22 +76,21 @@ class TorchEngine(Engine):
         self._saved = self.save()
         self._watch = Watch(variable._value for variable in self._weights)
         self._inputs = BatchBackup(batch)
-        self._copy, shapes = None, None
         # A compiled step changes weights without counting it until it has finished.
         self._is_opaque = self.phase == "train" and self.model.jit_compile
-        if self._is_opaque and self._risk.threatens(shapes := signature(batch)):
-            size = sum(v.value.nbytes for v in self._weights)
-            self._copy = RollbackCopy.take(map(self.to_numpy, self._weights), size, self._limit)
-            self._risk.note_failed(shapes)
-        with self._limit:
+        with ExitStack() as stack:
+            if self._is_opaque:
+                stack.enter_context(self._rollback.protecting(signature(batch), self._to_copy))
+            stack.enter_context(self._limit)
             outputs = function([self._inputs.batch])
-        if shapes:
-            self._risk.note_passed(shapes)
-        self._copy = self._inputs = None  # type: ignore[assignment]
+        self._inputs = None  # type: ignore[assignment]
         return outputs
 
+    def _to_copy(self) -> tuple[Iterable[Any], int]:
+        return map(self.to_numpy, self._weights), sum(v.value.nbytes for v in self._weights)
+
     def undo_attempt(self) -> None:
-        copy, self._copy = self._copy, None
+        copy = self._rollback.hand_over()
         self.model.zero_grad()
         if copy:
             for variable, value in zip(self._weights, copy, strict=True):
@@ -108,10 +111,12 @@ class TorchEngine(Engine):
         if saved.lost():
             raise Refusal(unsupported("that changes a large non-trainable variable"))
 
-    def run_piece(self, piece: Any, knobs: Any, mode: Mode, total: list[Any] | None) -> PieceRun:
+    def run_piece(
+        self, shards: list[Any], knobs: Any, mode: Mode, total: list[Any] | None
+    ) -> PieceRun:
         tracing = _Tracing()
         ledger = Ledger(
-            self.model, self.terms, tracing, keras.ops.convert_to_tensor(knobs), mode.trial
+            self.model, self.terms, tracing, keras.ops.convert_to_tensor(knobs[0]), mode.trial
         )
         training = self.phase == "train"
         torch_norms = batch_norms_in_training(self.model)
@@ -128,7 +133,7 @@ class TorchEngine(Engine):
                 stack.enter_context(intercepted(torch.Tensor, "backward", lambda *_, **__: None))
             stack.enter_context(ledger.watching())
             stack.enter_context(self._limit)
-            outputs = getattr(self.model, f"{self.phase}_step")(piece)
+            outputs = getattr(self.model, f"{self.phase}_step")(shards[0])
         ledger.note_logs(outputs)
         ledger.facts.batch_norms.update(torch_norms)
         ledger.facts.draws_random_numbers |= mode.trial and still.drew
@@ -137,7 +142,7 @@ class TorchEngine(Engine):
             total = _added(total, gradients, weight) if mode.gradients else None
             self.model.zero_grad()
         outputs = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, outputs)
-        return PieceRun(outputs, total, tracing.readings(), ledger.facts)
+        return PieceRun([outputs], total, [tracing.readings()], ledger.facts)
 
     def update(self, gradients: list[Any], facts: Facts) -> None:
         watch = Watch(variable._value for variable in self._weights)

@@ -40,10 +40,18 @@ class Arrays:
         """An array that a step may change in place."""
         return array
 
+    def shards(self, data: Any) -> list[Any]:
+        """The batch of each replica, where each runs the step on its own."""
+        return [data]
+
+    def batch(self, data: Any, settings: Settings, expected_rows: Sequence[int]) -> "Batch":
+        return Batch(data, self, settings, expected_rows)
+
 
 def load_of(batch: Any, arrays: Arrays) -> int:
-    """A stand-in for the memory that a batch needs: its number of elements."""
-    return max(sum(_leaf_load(leaf, arrays) for _, leaf in nests.leaves(batch)), 1)
+    """A stand-in for the memory that a batch needs: the elements on its fullest replica."""
+    shards = arrays.shards(batch)
+    return max(1, *(sum(_leaf_load(x, arrays) for _, x in nests.leaves(s)) for s in shards))
 
 
 def _leaf_load(leaf: Any, arrays: Arrays) -> int:
@@ -59,6 +67,10 @@ class Batch:
         expected_rows: The data loader's batch size and that of its last batch, if known.
             They only settle doubts.
     """
+
+    replicas = 1
+    stride = 1
+    """How many rows the step sees for each of `rows`."""
 
     def __init__(
         self, data: Any, arrays: Arrays, settings: Settings, expected_rows: Sequence[int] = ()
@@ -77,6 +89,18 @@ class Batch:
         if self._take_rows:
             return self._copy(self._take_rows(self.data, list(rows)))
         return self._take(self.data, rows)
+
+    def take_shards(self, rows: Sequence[int]) -> list[Any]:
+        """The piece, once for each time that the step's code runs on it."""
+        return [self.take(rows)]
+
+    def shard_rows(self, rows: Sequence[int]) -> list[int]:
+        """How many rows each of those has."""
+        return [len(rows) * self.stride]
+
+    def evened(self) -> "Batch":
+        """A batch like this one, in which no replica has fewer rows than another."""
+        return self
 
     def spread(self, count: int) -> list[int]:
         """Rows from all over the batch, which may be sorted by length or label."""

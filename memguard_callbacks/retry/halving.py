@@ -70,7 +70,7 @@ class Retry:
             load = load_of(data, self.arrays)
             if history.sizer.should_avoid(load):
                 batch = self._batch(data)
-                if sizing.halved(batch.rows, 1, self.run.settings.min_batch_size):
+                if sizing.halved(batch.rows, 1, self._least_allowed(batch)):
                     return Plan(batch, load)
         return None
 
@@ -125,7 +125,7 @@ class Retry:
             raise
 
     def _batch(self, data: Any) -> Batch:
-        return Batch(data, self.arrays, self.run.settings, self.expected_rows())
+        return self.arrays.batch(data, self.run.settings, self.expected_rows())
 
     def _note_failure(self, phase: str, load: float, error: BaseException) -> None:
         history = self._histories.setdefault(phase, _History())
@@ -137,11 +137,11 @@ class Retry:
     ) -> Any:
         history, batch = self._histories[phase], plan.batch
         try:
-            self._check_can_cut(batch.rows, 1, splitter)
+            self._check_can_cut(batch, 1, splitter)
             splitter.prepare(batch)
-            parts = history.sizer.parts(plan.load, batch.rows, self._least_rows(splitter))
+            parts = history.sizer.parts(plan.load, batch.rows, self._least_rows(batch, splitter))
             if parts == 1:
-                parts = self._check_can_cut(batch.rows, 1, splitter)
+                parts = self._check_can_cut(batch, 1, splitter)
             while True:
                 try:
                     result = splitter.run(batch, sizing.cut(batch.rows, parts))
@@ -153,48 +153,57 @@ class Retry:
                     error = error or failure
                 else:
                     with contained("reporting a split"):
-                        self._report(phase, batch.rows, parts, splitter.findings)
+                        self._report(phase, batch, parts, splitter.findings)
                     return result
                 assert history.last_error
                 release(history.last_error)
-                parts = self._check_can_cut(batch.rows, parts, splitter)
+                parts = self._check_can_cut(batch, parts, splitter)
         except Refusal as refusal:
             reason = str(refusal)
         error = error or history.last_error
         assert error
         self.refuse(error, reason)
 
-    def _least_rows(self, splitter: Splitter) -> int:
-        return max(self.run.settings.min_batch_size, 2 if splitter.findings.batch_norms else 1)
+    def _least_allowed(self, batch: Batch) -> int:
+        return sizing.largest_piece(self.run.settings.min_batch_size, batch.replicas)
 
-    def _check_can_cut(self, rows: int, parts: int, splitter: Splitter) -> int:
-        least = self._least_rows(splitter)
-        if more := sizing.halved(rows, parts, least):
+    def _least_rows(self, batch: Batch, splitter: Splitter) -> int:
+        needs_two = splitter.findings.batch_norms and batch.stride == 1
+        return max(self._least_allowed(batch), 2 if needs_two else 1)
+
+    def _check_can_cut(self, batch: Batch, parts: int, splitter: Splitter) -> int:
+        least = self._least_rows(batch, splitter)
+        if more := sizing.halved(batch.rows, parts, least):
             return more
-        failed = sizing.largest_piece(rows, parts)
+        failed = sizing.largest_piece(batch.rows, parts)
+        each = f" on each of the {batch.replicas} replicas" if batch.replicas > 1 else ""
         remedy = (
             "Try smaller inputs, mixed precision, activation checkpointing or a smaller model, "
             "and check what else holds memory."
         )
         if failed == 1:
-            raise Refusal(f"even a single row does not fit, so no batch size will. {remedy}")
-        if least > self.run.settings.min_batch_size:
-            raise Refusal(f"{failed} rows do not fit, and BatchNorm needs two a piece. {remedy}")
+            raise Refusal(f"even a single row{each} does not fit, so no batch size will. {remedy}")
+        if least > self._least_allowed(batch):
+            raise Refusal(
+                f"{failed} rows{each} do not fit, and BatchNorm needs two a piece. {remedy}"
+            )
         raise Refusal(
-            f"{failed} rows do not fit, and min_batch_size={least} allows no smaller pieces. "
-            f"Lower it. {remedy}"
+            f"{failed} rows{each} do not fit, and min_batch_size="
+            f"{self.run.settings.min_batch_size} allows no smaller pieces. Lower it. {remedy}"
         )
 
-    def _report(self, phase: str, rows: int, parts: int, findings: Findings) -> None:
+    def _report(self, phase: str, batch: Batch, parts: int, findings: Findings) -> None:
         run, history = self.run, self._histories[phase]
         run.split_steps[phase] = run.split_steps.get(phase, 0) + 1
         if parts > history.most_parts and history.last_error:
             resource = self.ran_out(history.last_error) or "device_memory"
-            piece_rows = sizing.largest_piece(rows, parts)
+            rows = sum(batch.shard_rows(range(batch.rows)))
+            piece_rows = sum(batch.shard_rows(range(sizing.largest_piece(batch.rows, parts))))
+            shared = f" over {batch.replicas} replicas" if batch.replicas > 1 else ""
             what = "one update" if phase == "training" else "one result"
             summary = (
                 f"a {phase} step of {rows} rows ran out of {resource.replace('_', ' ')}; "
-                f"it fits in {parts} pieces of {piece_rows}, with {what}."
+                f"it fits in {parts} pieces of {piece_rows}{shared}, with {what}."
             )
             run.log.record(
                 "split",
@@ -204,6 +213,7 @@ class Retry:
                 resource=resource,
                 rows=rows,
                 piece_rows=piece_rows,
+                replicas=batch.replicas,
             )
             history.most_parts = parts
         causes = {k: v for k, v in findings.causes().items() if k not in history.told_causes}

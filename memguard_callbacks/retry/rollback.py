@@ -1,8 +1,10 @@
 """Protection for compiled steps, which destroy the model's state when they fail."""
 
+import functools
 import shutil
 import tempfile
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import psutil
 
 from memguard_callbacks.accelerators.memory import device_memory
 from memguard_callbacks.events import contained
-from memguard_callbacks.probes.host import HostProbe
+from memguard_callbacks.probes.cgroup import Cgroup
 from memguard_callbacks.retry.host_limit import HostLimit
 from memguard_callbacks.sizes import GIB, MIB
 
@@ -78,7 +80,7 @@ class RollbackCopy:
         """A copy of `size` bytes, or None where there is no room for one."""
         with contained("taking a rollback copy"):
             # Under a limit, a copy in memory could be what makes a healthy step fail.
-            if size <= min(HostProbe().read().available / 4, limit.headroom() / 100):
+            if size <= min(_available() / 4, limit.headroom() / 100):
                 return cls(arrays, None)
             if _disk_has_room(tempfile.gettempdir(), size):
                 return cls(arrays, tempfile.TemporaryFile())
@@ -101,9 +103,53 @@ class RollbackCopy:
                 self._spool.close()
 
 
+class Rollback:
+    """Holds a copy of the state during each step that is at risk, and keeps it if that fails."""
+
+    def __init__(self, backend: str, limit: HostLimit) -> None:
+        self._risk = Risk(backend, limit)
+        self._limit = limit
+        self._copy: RollbackCopy | None = None
+
+    @contextmanager
+    def protecting(
+        self, signature: Hashable, state: Callable[[], tuple[Iterable[Any], int] | None]
+    ) -> Iterator[bool]:
+        """Yields whether the step is at risk. If so, the block must wait for it to finish.
+
+        Args:
+            state: Gives the arrays to copy and their bytes, or None if none are needed.
+        """
+        self._copy = None
+        if (at_risk := self._risk.threatens(signature)) and (wanted := state()):
+            self._copy = RollbackCopy.take(*wanted, self._limit)
+            del wanted  # It would keep the arrays alive.
+        try:
+            yield at_risk
+        except BaseException:
+            self._risk.note_failed(signature)
+            raise
+        self._copy = None
+        if at_risk:
+            self._risk.note_passed(signature)
+
+    def hand_over(self) -> RollbackCopy | None:
+        """The copy from before the step that failed, if one was taken."""
+        copy, self._copy = self._copy, None
+        return copy
+
+
+_cgroup = functools.cache(Cgroup)
+
+
+def _available() -> int:
+    available, group = psutil.virtual_memory().available, _cgroup().read()
+    return min(available, group.limit - group.used) if group else available
+
+
 def _disk_has_room(folder: str, size: int) -> bool:
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.startswith(m.mountpoint)]
     mount = max(mounts, key=lambda m: len(m.mountpoint), default=None)
-    if mount and mount.fstype == "tmpfs" and size > HostProbe().read().available / 4:
+    if mount and mount.fstype == "tmpfs" and size > _available() / 4:
         return False  # That would be memory again.
     return shutil.disk_usage(folder).free > size + min(size, GIB)

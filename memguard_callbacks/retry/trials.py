@@ -78,14 +78,15 @@ class Trials:
         sizes: list[tuple[int, int]],
         rows: int,
         training: bool,
+        replicas: int = 1,
     ) -> bool:
         """Call `trial(rows of the two parts, with gradients)` until one fits.
 
         Returns whether any has, now or earlier.
         """
         self._due_at = (self._steps + 1) * _RECHECK_FACTOR - 1
-        if self._min_batch_size > 2:  # The step may need that many rows.
-            sizes = [*sizes, (self._min_batch_size, self._min_batch_size)]
+        if (least := -(-self._min_batch_size // replicas)) > 2:  # The step may need that many rows.
+            sizes = [*sizes, (least, least)]
         for parts, gradients in _candidates(sizes, rows, training):
             if (parts, gradients) in self._too_large:
                 continue
@@ -95,7 +96,7 @@ class Trials:
                 if self._has_passed:  # Not the cut, then. The pieces will raise it as it is.
                     return True
                 needs_gradients = training and not gradients
-                if not needs_gradients and min(parts) >= self._min_batch_size:
+                if not needs_gradients and min(parts) >= least:
                     raise
                 release(failure)
             except Exception as error:

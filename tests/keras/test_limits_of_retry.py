@@ -28,16 +28,6 @@ def test_fused_tensorflow_steps_are_refused(stack):
     assert_refuses(case("steps_per_execution"), stack, "steps_per_execution=1")
 
 
-@on_stacks("tensorflow")
-def test_a_distribution_strategy_is_refused(stack):
-    import tensorflow as tf
-
-    from tests.support.keras_jobs import job
-
-    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
-        assert_refuses(job(), stack, "under OneDeviceStrategy")
-
-
 @on_stacks("tensorflow", "torch")
 def test_two_updates_are_refused_while_evaluation_is_guarded(stack):
     import keras

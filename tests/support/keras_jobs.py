@@ -105,7 +105,7 @@ def crossentropy(**options):
 def job(build=mlp, data=table, fit=None, evaluates=False, **compile_options):
     """A function of callbacks that builds, compiles and trains a model from a fixed seed."""
 
-    def run(callbacks):
+    def run(callbacks, compiled=lambda: None):
         keras.utils.set_random_seed(0)
         model, arrays = build(), data()
         KEPT_ALIVE.append(model)
@@ -113,6 +113,7 @@ def job(build=mlp, data=table, fit=None, evaluates=False, **compile_options):
         options.update(compile_options)
         options["optimizer"] = options["optimizer"]()
         model.compile(**options)
+        compiled()
         common = {"verbose": 0, "callbacks": callbacks}
         if isinstance(arrays, tuple):
             common.update(zip(("x", "y", "sample_weight"), arrays, strict=False), batch_size=32)

@@ -1,0 +1,157 @@
+"""JAX steps that span several devices: where their arrays live, and failing before they start.
+
+If one device is refused memory within such a step, the others wait for it in their next
+collective until XLA aborts the process. So a step that the compiler's plan shows to be too large
+has its memory asked for beforehand, where the allocator's error harms nothing.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from memguard_callbacks.events import contained
+from memguard_callbacks.keras.engine import signature
+from memguard_callbacks.retry.host_limit import HostLimit
+from memguard_callbacks.sizes import MIB
+
+_COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+# The CPU's kernel library allocates as it goes, outside the compiler's plan.
+_UNPLANNED, _ALL_PLANNED = "__ynn_fusion", {"xla_cpu_experimental_ynn_fusion_type": ""}
+_HOST_MARGIN = 16 * MIB
+
+
+def is_spread(array: Any) -> bool:
+    return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
+
+
+def replicas_of(batch: Any) -> int:
+    """Among how many the batch's rows are divided. Keras's global distribution may have changed."""
+    arrays = [x for x in jax.tree.leaves(batch) if is_spread(x) and x.shape and x.size]
+    return math.lcm(*(x.shape[0] // x.sharding.shard_shape(x.shape)[0] for x in arrays))
+
+
+def placed_like(value: Any, array: Any) -> Any:
+    try:
+        array.sharding.shard_shape(value.shape)
+    except ValueError:  # It doesn't divide among the devices.
+        return value
+    return jax.device_put(value, array.sharding)
+
+
+def places_of(state: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding if is_spread(x) else None, state)
+
+
+def kept_at(array: Any, place: Any) -> Any:
+    """Left to itself, the compiler may shard a result differently from the state it replaces."""
+    return array if place is None else jax.lax.with_sharding_constraint(array, place)
+
+
+def on_host(array: Any) -> Any:
+    """One replica's values. JAX keeps what it gathers from shards for as long as the array."""
+    if not is_spread(array) or array.is_fully_replicated:
+        return array
+    whole = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        whole[shard.index] = shard.data
+    return whole
+
+
+@dataclass(frozen=True)
+class Need:
+    """The bytes that a step with collectives takes on each of its devices."""
+
+    size: int
+    devices: tuple[Any, ...]
+
+
+class Reservations:
+    def __init__(self, limit: HostLimit) -> None:
+        self._limit = limit
+        self._on_cpu = jax.default_backend() == "cpu"
+        self._needs: dict[Any, Need | None] = {}
+
+    def host_is_limited(self) -> bool:
+        return self._on_cpu and self._limit.headroom() < math.inf
+
+    @contextmanager
+    def within(self, function: Any) -> Iterator[None]:
+        """Have one of Keras's step functions go through `call` for what it has compiled."""
+        cells = [(cell, cell.cell_contents) for cell in compiled_cells(function)]
+        for cell, jitted in cells:
+            cell.cell_contents = partial(self.call, jitted)
+        try:
+            yield
+        finally:
+            for cell, jitted in cells:
+                cell.cell_contents = jitted
+
+    def call(self, jitted: Any, *arguments: Any) -> Any:
+        if not self._on_cpu or self.host_is_limited():
+            key = jitted, signature(arguments[1:] or arguments)
+            if key not in self._needs:
+                # JAX caches both stages, so the call below compiles nothing again.
+                self._needs[key] = self.compile(jitted.lower(*arguments), arguments)[1]
+            self.check(self._needs[key])
+        return jitted(*arguments)
+
+    def compile(self, lowered: Any, arguments: Any) -> tuple[Any, Need | None]:
+        compiled = lowered.compile()
+        spread = next(filter(is_spread, jax.tree.leaves(arguments)), None)
+        with contained("reading the compiler's memory plan"):
+            text = "" if spread is None else compiled.as_text()
+            if spread is not None and any(name in text for name in _COLLECTIVES):
+                size = self._planned(compiled)
+                if _UNPLANNED in text and self.host_is_limited():
+                    size = max(size, self._planned(lowered.compile(_ALL_PLANNED)))
+                return compiled, Need(size, tuple(spread.sharding.device_set))
+        return compiled, None
+
+    def check(self, need: Need | None) -> None:
+        """Raise the allocator's own error if some device lacks the room."""
+        if need is None:
+            return
+        if not self._on_cpu:
+            for device in need.devices:
+                figures = device.memory_stats() or {}
+                if need.size > figures.get("bytes_limit", math.inf) - figures.get(
+                    "bytes_in_use", 0
+                ):
+                    _allocate(need.size, device)
+            return
+        size = need.size * len(need.devices) + _HOST_MARGIN
+        for _ in range(10):
+            if size <= self._limit.headroom():
+                return
+            time.sleep(0.005)  # The last step's buffers are freed just after it has finished.
+        _allocate(size, need.devices[0])
+
+    def _planned(self, compiled: Any) -> int:
+        plan = compiled.memory_analysis()
+        results = plan.output_size_in_bytes - plan.alias_size_in_bytes
+        return plan.temp_size_in_bytes + max(results, 0)
+
+
+def compiled_cells(function: Any, depth: int = 2) -> list[Any]:
+    """Keras holds its compiled steps only in closures."""
+    found = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contained("looking for the compiled step"):
+            if isinstance(cell.cell_contents, jax.stages.Wrapped):
+                found.append(cell)
+            elif depth:
+                found += compiled_cells(cell.cell_contents, depth - 1)
+    return found
+
+
+def _allocate(size: int, device: Any) -> None:
+    with jax.default_device(device):
+        jnp.zeros((size // MIB, MIB), "uint8").block_until_ready()

@@ -1,0 +1,121 @@
+"""Running code on the replicas of a `tf.distribute` strategy. Without one, there is one replica."""
+
+import importlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import tensorflow as tf
+
+_TPU = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
+_SYNCHRONOUS = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.OneDeviceStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    *_TPU,
+)
+
+
+class Replicas:
+    def __init__(self, model: Any) -> None:
+        self.strategy = strategy = model.distribute_strategy
+        self.count: int = strategy.num_replicas_in_sync
+        self.on_tpu = isinstance(strategy, _TPU)
+        self.is_distributed = bool(model._distribute_strategy) or tf.distribute.has_strategy()
+
+    def obstacle(self) -> str | None:
+        if not self.is_distributed:
+            return None
+        name = type(self.strategy).__name__
+        if not isinstance(self.strategy, _SYNCHRONOUS):
+            return f"under {name}"
+        if len(self.strategy.extended.worker_devices) != self.count:
+            # TensorFlow names the class by an older name.
+            name = name.replace("CollectiveAllReduce", "MultiWorkerMirrored")
+            return f"under {name}, whose other workers wait inside the step"
+        try:
+            _keras_reduction()
+        except (ImportError, AttributeError):
+            return f"under {name} with this version of Keras"
+        return None
+
+    def run(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Call `step(patches, *args)` on each replica. `patches` is an `ExitStack`.
+
+        Replicas have a thread each and take turns, so their patches can only be undone together.
+        """
+        with ExitStack() as patches:
+            return _run_as_keras_does(self.strategy, lambda *own: step(patches, *own), args)
+
+    def together(self, function: Callable[..., Any], value: Any = None) -> Any:
+        """From each replica: wait for the others, then call `function(their values)` once."""
+        if self.count == 1:
+            return function([value])
+        context = tf.distribute.get_replica_context()
+        return context.merge_call(lambda _, values: function(self.split(values)), (value,))
+
+    def split(self, values: Any) -> list[Any]:
+        """The structure that each replica has."""
+        if not self.is_distributed:
+            return [values]
+
+        def own(leaf: Any, replica: int) -> Any:
+            if isinstance(leaf, tf.distribute.DistributedValues):
+                return self.strategy.experimental_local_results(leaf)[replica]
+            return leaf
+
+        return [tf.nest.map_structure(lambda x, i=i: own(x, i), values) for i in range(self.count)]
+
+    def joined(self, structures: list[Any]) -> Any:
+        """The reverse of `split`."""
+        if self.count == 1:
+            return structures[0]
+
+        def per_replica(*leaves: Any) -> Any:
+            if leaves[0] is None:
+                return None
+            return self.strategy.experimental_distribute_values_from_function(
+                lambda context: leaves[context.replica_id_in_sync_group]
+            )
+
+        return tf.nest.map_structure(per_replica, *structures)
+
+    def reduced(self, outputs: Any, phase: str) -> Any:
+        if not self.is_distributed:
+            return outputs
+        reduction = "concat" if phase == "predict" else "auto"
+        return _keras_reduction()(outputs, self.strategy, reduction)
+
+    def device(self, replica: int) -> Any:
+        """A context that keeps eager operations off the first device."""
+        return tf.device(self.strategy.extended.worker_devices[replica] if self.count > 1 else None)
+
+
+def copies_of(variable: Any) -> tuple[Any, ...]:
+    """The plain variable on each device. A metric's hold different values."""
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return tuple(variable.distribute_strategy.experimental_local_results(variable))
+    return (variable,)
+
+
+def plain_variable(value: Any, device: str | None = None) -> Any:
+    """One variable on one device, even inside a strategy's scope, which other threads are not."""
+
+    def create() -> Any:
+        with tf.device(device):
+            return tf.Variable(value, trainable=False)
+
+    if not tf.distribute.has_strategy():
+        return create()
+    with ThreadPoolExecutor(1) as outside:
+        return outside.submit(create).result()
+
+
+@tf.autograph.experimental.do_not_convert
+def _run_as_keras_does(strategy: Any, step: Any, args: tuple[Any, ...]) -> Any:
+    return strategy.run(step, args=args)
+
+
+def _keras_reduction() -> Any:
+    return importlib.import_module("keras.src.backend.tensorflow.trainer").reduce_per_replica

@@ -1,0 +1,207 @@
+"""Keras on several devices: the same update from pieces, or a word at the start."""
+
+import os
+
+import numpy as np
+import pytest
+
+from tests.keras.test_exactness import EXACT, TENSORFLOW_ONLY, case
+from tests.support.children import on_stacks
+from tests.support.limits import MIB, limited
+from tests.support.outcomes import (
+    KEPT_ALIVE,
+    assert_refuses,
+    assert_same,
+    kinds,
+    largest_difference,
+    message,
+    new_guard,
+)
+
+SPREAD = ("tensorflow", "jax")
+
+
+def recovers(job, stack, tolerance=1e-5):
+    """No unguarded control: JAX's devices would wait for each other until XLA aborts."""
+    expected, guard = job([]), new_guard()
+    with limited(stack):
+        found = job([guard])
+    assert set(kinds(guard)) == {"split"}, guard.events
+    assert_same(expected, found, tolerance)
+    return expected, guard
+
+
+def uneven_job(stack, **options):
+    """Its last batch is too large too. On TensorFlow, the replicas' shards of it differ."""
+    import keras
+
+    from tests.keras.cases import net, weighted_table
+    from tests.support.keras_jobs import crossentropy, job
+
+    rows = 59 if stack == "tensorflow" else 60
+    return job(
+        net(fails_in="forward"),
+        lambda: tuple(array[:rows] for array in weighted_table()),
+        evaluates=True,
+        loss=crossentropy(reduction="mean_with_sample_weight"),
+        optimizer=lambda: keras.optimizers.AdamW(0.01, weight_decay=0.1, global_clipnorm=0.1),
+        weighted_metrics=["accuracy"],
+        **options,
+    )
+
+
+@on_stacks(*SPREAD)
+def test_replicas_recover_in_fit_evaluate_and_predict(stack):
+    from tests.keras.devices import data_parallel, under
+
+    job = under(data_parallel(2), uneven_job(stack), fits_in_scope=stack == "jax")
+    expected, guard = recovers(job, stack)
+    splits = [event.details for event in guard.events if event.kind == "split"]
+    assert {split["phase"] for split in splits} == {"training", "validation", "test", "prediction"}
+    assert {(s["rows"], s["replicas"], s["piece_rows"] % 2) for s in splits} == {(32, 2, 0)}
+    healthy = new_guard()
+    assert_same(expected, job([healthy]), tolerance=0)
+    assert not healthy.events
+
+
+@on_stacks(*SPREAD)
+def test_a_row_that_fits_on_no_replica_is_refused_with_the_weights_intact(stack):
+    import keras
+
+    from tests.keras.devices import data_parallel, under
+    from tests.support.keras_jobs import job, mlp
+
+    run = job(lambda: mlp(per_row=500 * MIB), fit={"batch_size": 2})
+    assert_refuses(under(data_parallel(2), run), stack, "single row on each of the 2 replicas")
+    keras.utils.set_random_seed(0)
+    assert largest_difference(mlp().get_weights(), KEPT_ALIVE[-1].get_weights()) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [n for n in EXACT if n != "gradient_accumulation_steps"])
+@on_stacks(*SPREAD, timeout=400)
+def test_exact_on_replicas(stack, name):
+    from tests.keras.devices import data_parallel, under
+
+    recovers(under(data_parallel(4 if "sum" in name else 2), case(name)), stack)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [*TENSORFLOW_ONLY, "mixed_float16_with_loss_scaling"])
+@on_stacks("tensorflow", timeout=400)
+def test_exact_on_tensorflows_replicas(stack, name):
+    from tests.keras.devices import data_parallel, under
+
+    recovers(under(data_parallel(2), case(name)), stack, 1e-3 if "16" in name else 1e-5)
+
+
+@pytest.mark.exhaustive
+@on_stacks("tensorflow", timeout=400)
+def test_short_and_empty_shards(stack):
+    """The last batch gives the replicas 8, 8, 1 and 0 rows."""
+    import keras
+    import tensorflow as tf
+
+    from tests.keras.devices import data_parallel
+    from tests.support.keras_jobs import job, mlp, table
+
+    strategy, (x, y) = data_parallel(4), table(49)
+
+    def data():
+        shards = tf.data.Dataset.from_tensor_slices((x, y)).batch(8)
+        return strategy.distribute_datasets_from_function(lambda _: shards)
+
+    def build(*middle):
+        return lambda: mlp(keras.layers.Dense(8, kernel_regularizer="l2"), *(m() for m in middle))
+
+    with strategy.scope():
+        _, guard = recovers(job(build(), data, evaluates=True, metrics=["accuracy"]), stack)
+        guard = new_guard()
+        run = job(build(keras.layers.BatchNormalization), data, fit={"epochs": 1})
+        with limited(stack):
+            model = run([guard]).subject
+    assert "BatchNorm" in message(guard, "approximate")
+    # The fourth replica has no rows at all, and so no statistics, with or without the guard.
+    assert all(np.isfinite(copy).all() for v in model.weights for copy in v.value.values[:3])
+
+
+@pytest.mark.exhaustive
+@on_stacks(*SPREAD, timeout=400)
+def test_coupled_rows_on_replicas_are_called_approximate(stack):
+    from tests.keras.devices import data_parallel, under
+
+    job, guard = under(data_parallel(2), case("contrastive_loss")), new_guard()
+    with limited(stack):
+        job([guard])
+    assert kinds(guard) == ["split", "approximate"]
+    assert "rows are coupled" in message(guard, "approximate")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("devices", [2, 8])
+@on_stacks(*SPREAD, timeout=400)
+def test_real_activations_with_default_flags(stack, devices):
+    """Some devices get their memory and others don't, which JAX alone would not survive."""
+    os.environ["XLA_FLAGS"] = ""
+    import keras
+
+    from tests.keras.devices import data_parallel, under
+    from tests.support.keras_jobs import job, table
+
+    def build():
+        wide = [keras.layers.RepeatVector(1 << 13), keras.layers.Activation("tanh")]
+        # JAX would fuse that away. TensorFlow aborts if a product's scratch space is refused.
+        wide += [keras.layers.Dense(16, "tanh")] if stack == "jax" else []
+        pooled = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(3)]
+        return keras.Sequential([keras.Input((6,)), keras.layers.Dense(64), *wide, *pooled])
+
+    run = job(build, lambda: table(256), fit={"batch_size": 256})
+    run, guard = under(data_parallel(devices), run), new_guard()
+    expected = run([])
+    with limited(stack, headroom=400 * MIB):
+        found = run([guard])
+    assert kinds(guard) == ["split"]
+    assert_same(expected, found)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["OneDeviceStrategy", "MultiWorkerMirroredStrategy"])
+@on_stacks("tensorflow", timeout=400)
+def test_other_strategies_within_one_process(stack, name):
+    """Without a cluster, the second starts no server."""
+    import tensorflow as tf
+
+    from tests.keras.devices import under
+
+    os.environ.pop("TF_CONFIG", None)
+    strategy = getattr(tf.distribute, name)(*["/cpu:0"] * (name == "OneDeviceStrategy"))
+    recovers(under(strategy, uneven_job(stack), fits_in_scope=False), stack)
+
+
+@pytest.mark.exhaustive
+@on_stacks("jax", timeout=400)
+def test_model_parallel_recovers_and_keeps_its_layout(stack):
+    import keras
+
+    from tests.keras.devices import make_devices, under
+
+    make_devices(4)
+    devices = keras.distribution.list_devices()
+    layouts = keras.distribution.LayoutMap(
+        keras.distribution.DeviceMesh((2, 2), ["batch", "model"], devices)
+    )
+    layouts["dense.*kernel"] = ("model", None)
+    strategy = keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+    _, guard = recovers(under(strategy, uneven_job(stack)), stack)
+    assert guard.events[0].details["replicas"] == 2
+    assert not all(v.value.is_fully_replicated for v in KEPT_ALIVE[-1].weights)
+
+
+@pytest.mark.exhaustive
+@on_stacks("jax", timeout=400)
+def test_data_parallel_with_fused_steps_and_outside_its_scope(stack):
+    from tests.keras.devices import data_parallel, under
+
+    strategy = data_parallel(2)
+    recovers(under(strategy, case("steps_per_execution")), stack)
+    recovers(under(strategy, case("gradient_accumulation_steps"), fits_in_scope=False), stack)
