@@ -168,7 +168,8 @@ class Ledger:
         reduction: str | None = "sum_over_batch_size",
         dtype: Any = None,
     ) -> Any:
-        loss = original(values, sample_weight, mask, reduction, dtype)
+        with intercepted(loss_module.ops, "divide_no_nan", _divide_with_finite_gradient):
+            loss = original(values, sample_weight, mask, reduction, dtype)
         if reduction in (None, "none") or not self._tracing.reachable():
             return loss
         if _is_scalar(values):
@@ -296,6 +297,13 @@ class Ledger:
             pair = (value if self._trial else 0.0, 0.0 if count is None else count)
             self._tracing.export(term.slot, *(_plain(x) for x in pair))
         return self._knobs[term.slot]
+
+
+def _divide_with_finite_gradient(original: Callable[..., Any], x: Any, y: Any) -> Any:
+    """Keras 3.13's has a NaN gradient at 0 on torch and JAX, as for a piece without weight."""
+    is_zero = ops.equal(y, 0)
+    quotient = original(x, ops.where(is_zero, ops.ones_like(y), y))
+    return ops.where(is_zero, ops.zeros_like(quotient), quotient)
 
 
 def _plain(number: Any) -> Any:

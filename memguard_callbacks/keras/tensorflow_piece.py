@@ -32,7 +32,7 @@ class PieceFunction:
         if not is_eager:
             jit = bool(engine.model.jit_compile)
             self._function = tf.function(
-                self._step, reduce_retracing=True, jit_compile=jit, autograph=False
+                self._step, reduce_retracing=not jit, jit_compile=jit, autograph=False
             )
 
     def prepared(self, shards: list[Any], knobs: list[Any]) -> Callable[..., Any]:

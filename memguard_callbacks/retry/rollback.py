@@ -1,6 +1,5 @@
 """Protection for compiled steps, which destroy the model's state when they fail."""
 
-import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -12,7 +11,7 @@ import psutil
 
 from memguard_callbacks.accelerators.memory import device_memory
 from memguard_callbacks.events import contained
-from memguard_callbacks.probes.cgroup import Cgroup
+from memguard_callbacks.probes.host import available
 from memguard_callbacks.retry.host_limit import HostLimit
 from memguard_callbacks.sizes import GIB, MIB
 
@@ -80,7 +79,7 @@ class RollbackCopy:
         """A copy of `size` bytes, or None where there is no room for one."""
         with contained("taking a rollback copy"):
             # Under a limit, a copy in memory could be what makes a healthy step fail.
-            if size <= min(_available() / 4, limit.headroom() / 100):
+            if size <= min(available() / 4, limit.headroom() / 100):
                 return cls(arrays, None)
             if _disk_has_room(tempfile.gettempdir(), size):
                 return cls(arrays, tempfile.TemporaryFile())
@@ -139,17 +138,9 @@ class Rollback:
         return copy
 
 
-_cgroup = functools.cache(Cgroup)
-
-
-def _available() -> int:
-    available, group = psutil.virtual_memory().available, _cgroup().read()
-    return min(available, group.limit - group.used) if group else available
-
-
 def _disk_has_room(folder: str, size: int) -> bool:
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.startswith(m.mountpoint)]
     mount = max(mounts, key=lambda m: len(m.mountpoint), default=None)
-    if mount and mount.fstype == "tmpfs" and size > _available() / 4:
+    if mount and mount.fstype == "tmpfs" and size > available() / 4:
         return False  # That would be memory again.
     return shutil.disk_usage(folder).free > size + min(size, GIB)

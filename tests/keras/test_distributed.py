@@ -21,6 +21,15 @@ from tests.support.outcomes import (
 SPREAD = ("tensorflow", "jax")
 
 
+def data_parallel(count):
+    """TensorFlow's replicas may take turns with their ballast, so one's share must be too large."""
+    from tests.keras import cases, devices
+
+    if cases.BACKEND == "tensorflow":
+        cases.PER_ROW *= count
+    return devices.data_parallel(count)
+
+
 def recovers(job, stack, tolerance=1e-5):
     """No unguarded control: JAX's devices would wait for each other until XLA aborts."""
     expected, guard = job([]), new_guard()
@@ -38,10 +47,11 @@ def uneven_job(stack, **options):
     from tests.keras.cases import net, weighted_table
     from tests.support.keras_jobs import crossentropy, job
 
-    rows = 59 if stack == "tensorflow" else 60
+    rows = 61 if stack == "tensorflow" else 60
     return job(
         net(fails_in="forward"),
         lambda: tuple(array[:rows] for array in weighted_table()),
+        {"epochs": 1},
         evaluates=True,
         loss=crossentropy(reduction="mean_with_sample_weight"),
         optimizer=lambda: keras.optimizers.AdamW(0.01, weight_decay=0.1, global_clipnorm=0.1),
@@ -52,7 +62,7 @@ def uneven_job(stack, **options):
 
 @on_stacks(*SPREAD)
 def test_replicas_recover_in_fit_evaluate_and_predict(stack):
-    from tests.keras.devices import data_parallel, under
+    from tests.keras.devices import under
 
     job = under(data_parallel(2), uneven_job(stack), fits_in_scope=stack == "jax")
     expected, guard = recovers(job, stack)
@@ -68,7 +78,7 @@ def test_replicas_recover_in_fit_evaluate_and_predict(stack):
 def test_a_row_that_fits_on_no_replica_is_refused_with_the_weights_intact(stack):
     import keras
 
-    from tests.keras.devices import data_parallel, under
+    from tests.keras.devices import under
     from tests.support.keras_jobs import job, mlp
 
     run = job(lambda: mlp(per_row=500 * MIB), fit={"batch_size": 2})
@@ -81,7 +91,7 @@ def test_a_row_that_fits_on_no_replica_is_refused_with_the_weights_intact(stack)
 @pytest.mark.parametrize("name", [n for n in EXACT if n != "gradient_accumulation_steps"])
 @on_stacks(*SPREAD, timeout=400)
 def test_exact_on_replicas(stack, name):
-    from tests.keras.devices import data_parallel, under
+    from tests.keras.devices import under
 
     recovers(under(data_parallel(4 if "sum" in name else 2), case(name)), stack)
 
@@ -90,7 +100,7 @@ def test_exact_on_replicas(stack, name):
 @pytest.mark.parametrize("name", [*TENSORFLOW_ONLY, "mixed_float16_with_loss_scaling"])
 @on_stacks("tensorflow", timeout=400)
 def test_exact_on_tensorflows_replicas(stack, name):
-    from tests.keras.devices import data_parallel, under
+    from tests.keras.devices import under
 
     recovers(under(data_parallel(2), case(name)), stack, 1e-3 if "16" in name else 1e-5)
 
@@ -102,7 +112,6 @@ def test_short_and_empty_shards(stack):
     import keras
     import tensorflow as tf
 
-    from tests.keras.devices import data_parallel
     from tests.support.keras_jobs import job, mlp, table
 
     strategy, (x, y) = data_parallel(4), table(49)
@@ -128,7 +137,7 @@ def test_short_and_empty_shards(stack):
 @pytest.mark.exhaustive
 @on_stacks(*SPREAD, timeout=400)
 def test_coupled_rows_on_replicas_are_called_approximate(stack):
-    from tests.keras.devices import data_parallel, under
+    from tests.keras.devices import under
 
     job, guard = under(data_parallel(2), case("contrastive_loss")), new_guard()
     with limited(stack):
@@ -145,7 +154,7 @@ def test_real_activations_with_default_flags(stack, devices):
     os.environ["XLA_FLAGS"] = ""
     import keras
 
-    from tests.keras.devices import data_parallel, under
+    from tests.keras.devices import under
     from tests.support.keras_jobs import job, table
 
     def build():
@@ -200,7 +209,7 @@ def test_model_parallel_recovers_and_keeps_its_layout(stack):
 @pytest.mark.exhaustive
 @on_stacks("jax", timeout=400)
 def test_data_parallel_with_fused_steps_and_outside_its_scope(stack):
-    from tests.keras.devices import data_parallel, under
+    from tests.keras.devices import under
 
     strategy = data_parallel(2)
     recovers(under(strategy, case("steps_per_execution")), stack)

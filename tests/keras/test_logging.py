@@ -49,3 +49,38 @@ def test_figures_are_logged_and_stay_out_of_the_progress_bar(stack, device):
     assert len(logs[HOST_USED]) == len(logs["memguard/disk_free_gib"]) == 2
     for key in ("gpu0_used", "gpu0_total", "device0_used", "device0_peak"):
         assert (logs.get(f"memguard/{key}_gib", [0])[0] > 0) == (device == "gpu")
+
+
+@on_stacks("tensorflow", "jax")
+def test_each_local_device_has_its_own_figures(stack):
+    """CPU devices keep no figures, so the allocators' reports are stand-ins."""
+    import types
+
+    from tests.support.keras_jobs import job, mlp
+
+    used = [1 << 30, 3 << 30]
+    if stack == "jax":
+        import jax
+
+        figures = [{"bytes_in_use": size, "peak_bytes_in_use": 2 * size} for size in used]
+        devices = [types.SimpleNamespace(memory_stats=own.copy) for own in figures]
+        jax.local_devices = lambda: devices
+    else:
+        import tensorflow as tf
+
+        real = tf.config.experimental.get_memory_info
+        names = ["/job:worker/task:1/device:GPU:0", "/device:GPU:0", "/device:GPU:1"]
+        tf.config.list_logical_devices = lambda *_: [
+            tf.config.LogicalDevice(n, "GPU") for n in names
+        ]
+        sizes = dict(zip(names[1:], used, strict=True))
+        tf.config.experimental.get_memory_info = lambda name: (
+            {"current": sizes[name], "peak": 2 * sizes[name]} if name in sizes else real(name)
+        )
+    logs = job(lambda: mlp(fails_in=None), fit={"epochs": 1})([new_guard()]).logs
+    assert {key: value for key, value in logs.items() if "/device" in key} == {
+        "memguard/device0_used_gib": [1],
+        "memguard/device0_peak_gib": [2],
+        "memguard/device1_used_gib": [3],
+        "memguard/device1_peak_gib": [6],
+    }

@@ -38,9 +38,11 @@ def _check_tensorflow(model):
     import keras
     import tensorflow as tf
 
+    from memguard_callbacks.keras.tensorflow_replicas import _keras_reduction
     from memguard_callbacks.keras.tensorflow_step import _is_xla_call, writes_of
 
     assert model._distribute_strategy is None
+    assert list(inspect.signature(_keras_reduction()).parameters)[1:] == ["strategy", "reduction"]
     error = tf.errors.ResourceExhaustedError(None, None, "first")
     error._message += " second"
     assert str(error) == "first second"
@@ -59,6 +61,10 @@ def _check_jax(model):
 
     import jax
 
+    from memguard_callbacks.keras.jax_devices import compiled_cells
+
+    model.make_predict_function()
+    assert compiled_cells(model.predict_function)
     model._jax_state = {"trainable_variables": [v.value * 0 + 7 for v in model.trainable_variables]}
     model._jax_state_synced = False
     model.jax_state_sync()

@@ -1,0 +1,40 @@
+"""Seeded property tests: pieces of a batch that replicas share use each row once."""
+
+import random
+
+import numpy as np
+
+from memguard_callbacks import MemGuard
+from memguard_callbacks.retry import sizing
+from memguard_callbacks.retry.batches import Arrays
+from memguard_callbacks.retry.replicas import ShardedBatch, SpreadBatch
+from memguard_callbacks.retry.trials import two_cuts
+
+
+class Numbers(Arrays):
+    def take(self, array, rows):
+        return array[np.array(rows, int)]
+
+
+def test_each_replica_keeps_its_own_rows_however_short_its_shard():
+    draw = random.Random(0)
+    for _ in range(200):
+        lengths = [draw.randint(2, 12), *(draw.randint(0, 12) for _ in range(3))]
+        shards = [(np.arange(length) + 100 * index,) for index, length in enumerate(lengths)]
+        batch = ShardedBatch(shards, Numbers(), MemGuard().settings)
+        for pieces in two_cuts(sizing.cut(batch.rows, draw.randint(2, batch.rows))):
+            taken = [batch.take_shards(piece) for piece in pieces]
+            for index, (shard,) in enumerate(shards):
+                own = [piece[index][0] for piece in taken]
+                assert sorted(np.concatenate(own)) == list(shard)
+                assert [len(x) for x in own] == [batch.shard_rows(p)[index] for p in pieces]
+                assert all(len(x) <= len(piece) for x, piece in zip(own, pieces, strict=True))
+        assert batch.evened().shard_rows(range(2)) == [2] * 4
+
+
+def test_pieces_of_a_spread_batch_divide_among_the_replicas():
+    batch = SpreadBatch(np.arange(40), Numbers(), MemGuard().settings, replicas=8)
+    pieces = [batch.take(piece) for piece in sizing.cut(batch.rows, 2)]
+    assert [len(piece) for piece in pieces] == [24, 16]
+    assert list(np.concatenate(pieces)) == list(range(40))
+    assert list(batch.take([4, 0])) == [*range(32, 40), *range(8)]

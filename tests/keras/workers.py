@@ -1,0 +1,91 @@
+"""Two real workers that train together, until the second runs out of memory in epoch 2.
+
+Run under `unshare -rn`, since their servers listen on every interface. Each writes RANK.json.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import socket
+import struct
+import sys
+from pathlib import Path
+
+from tests.support.limits import limited
+from tests.support.outcomes import full_text, new_guard
+
+SECONDS = 240
+_SET_INTERFACE_FLAGS = 0x8914
+
+
+def joined(stack, rank):
+    """The scope in which this worker builds and trains its model."""
+    import keras
+
+    if stack == "tensorflow":
+        import tensorflow as tf
+
+        cluster = {"worker": ["127.0.0.1:23450", "127.0.0.1:23451"]}
+        task = {"type": "worker", "index": rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+        return tf.distribute.MultiWorkerMirroredStrategy().scope()
+    if stack == "jax":
+        import jax
+
+        jax.distributed.initialize(
+            "127.0.0.1:23450", 2, rank, cluster_detection_method="deactivate"
+        )
+        return keras.distribution.DataParallel(auto_shard_dataset=False).scope()
+    import torch
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:23450", rank=rank, world_size=2)
+    return contextlib.nullcontext()
+
+
+def work(stack, rank):
+    import keras
+
+    from tests.support.keras_jobs import job
+
+    guard, epochs, report = new_guard(), [], {}
+    with joined(stack, rank), contextlib.ExitStack() as limits:
+
+        def end_epoch(epoch, logs):
+            epochs.append(sorted(logs))
+            if rank == 1 and epoch == 0:
+                limits.enter_context(limited(stack))
+
+        try:
+            job()([guard, keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)])
+        except Exception as error:
+            report["error"] = full_text(error)
+            raise
+        finally:
+            report.update(epochs=epochs, events=[(e.kind, e.message) for e in guard.events])
+            Path(f"{rank}.json").write_text(json.dumps(report))
+
+
+def main(stack):
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", 1))
+    if stack != "tensorflow":
+        sys.modules["tensorflow"] = None
+    import keras  # noqa: F401
+
+    workers = []
+    for rank in range(2):
+        if (worker := os.fork()) == 0:
+            os.setpgrp()
+            signal.alarm(SECONDS)
+            return work(stack, rank)
+        workers.append(worker)
+    codes = [os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) for worker in workers]
+    Path("codes.json").write_text(json.dumps(codes))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
