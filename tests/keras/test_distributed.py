@@ -40,7 +40,7 @@ def recovers(job, stack, tolerance=1e-5):
     return expected, guard
 
 
-def uneven_job(stack, **options):
+def uneven_job(stack, evaluates=True):
     """Its last batch is too large too. On TensorFlow, the replicas' shards of it differ."""
     import keras
 
@@ -52,22 +52,23 @@ def uneven_job(stack, **options):
         net(fails_in="forward"),
         lambda: tuple(array[:rows] for array in weighted_table()),
         {"epochs": 1},
-        evaluates=True,
+        evaluates,
         loss=crossentropy(reduction="mean_with_sample_weight"),
         optimizer=lambda: keras.optimizers.AdamW(0.01, weight_decay=0.1, global_clipnorm=0.1),
         weighted_metrics=["accuracy"],
-        **options,
     )
 
 
-@on_stacks(*SPREAD)
-def test_replicas_recover_in_fit_evaluate_and_predict(stack):
+@pytest.mark.parametrize("evaluates", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@on_stacks(*SPREAD, timeout=400)
+def test_replicas_recover_and_a_healthy_run_is_untouched(stack, evaluates):
     from tests.keras.devices import under
 
-    job = under(data_parallel(2), uneven_job(stack), fits_in_scope=stack == "jax")
+    job = under(data_parallel(2), uneven_job(stack, evaluates), fits_in_scope=stack == "jax")
     expected, guard = recovers(job, stack)
+    others = ["validation", "test", "prediction"] if evaluates else []
     splits = [event.details for event in guard.events if event.kind == "split"]
-    assert {split["phase"] for split in splits} == {"training", "validation", "test", "prediction"}
+    assert {split["phase"] for split in splits} == {"training", *others}
     assert {(s["rows"], s["replicas"], s["piece_rows"] % 2) for s in splits} == {(32, 2, 0)}
     healthy = new_guard()
     assert_same(expected, job([healthy]), tolerance=0)

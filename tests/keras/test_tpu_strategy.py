@@ -21,11 +21,18 @@ def one_core_strategy():
 
     def replicate(computation, inputs, **_):
         ((_, args, kwargs),) = inputs
-        program = tf.function(lambda *a: computation(0, *a), jit_compile=True, autograph=False)
-        return [program(args, kwargs)]
+
+        @tf.function(jit_compile=True, autograph=False)
+        def program(args):
+            with tf.device("CPU:0"):
+                return computation(0, args, kwargs)
+
+        return [program(args)]
 
     tpu.replicate = replicate
-    return tf.distribute.TPUStrategy(Resolver("local"))
+    strategy = tf.distribute.TPUStrategy(Resolver("local"))
+    strategy._enable_packed_variable_in_eager_mode = False  # Only a TPU's graph unpacks them.
+    return strategy
 
 
 @pytest.mark.exhaustive
