@@ -29,16 +29,20 @@ class PieceFunction:
         self._inlines = True
         self._written: dict[Any, list[Any]] = {}
         self._function = None
+        jit = bool(engine.model.jit_compile)
+        self._is_static = jit or replicas.on_tpu  # XLA compiles for each shape anyway.
         if not is_eager:
-            jit = bool(engine.model.jit_compile)
             self._function = tf.function(
-                self._step, reduce_retracing=not jit, jit_compile=jit, autograph=False
+                self._step, reduce_retracing=not self._is_static, jit_compile=jit, autograph=False
             )
 
     def prepared(self, shards: list[Any], knobs: list[Any]) -> Callable[..., Any]:
         """Traces outside `host_limit`."""
         if self._function is None:
             return self._step
+        if self._replicas.count > 1 and not self._is_static:
+            # A trace costs time and memory for every replica, so one serves all sizes.
+            shards = tf.nest.map_structure(_with_any_rows, shards)
         try:
             concrete = self._function.get_concrete_function(shards, knobs)
         except tf.errors.OperatorNotAllowedInGraphError:  # A nested function needs AutoGraph.
@@ -113,6 +117,12 @@ def added(total: Gradients, gradients: Gradients) -> Gradients:
         else:
             gradients[index] = old if new is None else old + new
     return gradients
+
+
+def _with_any_rows(leaf: Any) -> Any:
+    if isinstance(leaf, tf.Tensor) and leaf.shape.rank:
+        return tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype)
+    return leaf
 
 
 def _times(gradient: Any, weight: Any, counts: Any) -> Any:

@@ -38,8 +38,10 @@ class VariableRollback:
 
     def undo(self) -> None:
         copy = self._rollback.hand_over()
-        if self._uses_xla and not self._on_tpu:
-            _abandon_freed_buffers(self._variables, self._device_used)
+        if self._uses_xla:
+            # Seen only with the launcher for CPUs and GPUs. A TPU has its own.
+            exposed = [v for v in self._variables if "device:TPU:" not in v.device]
+            _abandon_freed_buffers(exposed, self._device_used)
         if copy is None and not self._uses_xla:
             raise Refusal(f"{STATE_LOST} {TORN_WEIGHTS}")
         groups = self._equal_groups()

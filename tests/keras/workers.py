@@ -45,11 +45,29 @@ def joined(stack, rank):
     return contextlib.nullcontext()
 
 
+def model_class(stack):
+    import keras
+
+    from tests.support.keras_jobs import table
+
+    class ForSeveralWorkers(keras.Model):
+        """Keras 3's own `fit` fails there: it reduces a whole batch, and logs along axis 0."""
+
+        def _maybe_symbolic_build(self, **_):
+            self._symbolic_build(data_batch=table(2))
+
+        def train_step(self, data):
+            return {key: value[None] for key, value in super().train_step(data).items()}
+
+    return ForSeveralWorkers if stack == "tensorflow" else keras.Model
+
+
 def work(stack, rank):
     import keras
 
-    from tests.support.keras_jobs import job
+    from tests.support.keras_jobs import job, mlp
 
+    run = job(lambda: mlp(cls=model_class(stack)))
     guard, epochs, report = new_guard(), [], {}
     with joined(stack, rank), contextlib.ExitStack() as limits:
 
@@ -59,7 +77,7 @@ def work(stack, rank):
                 limits.enter_context(limited(stack))
 
         try:
-            job()([guard, keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)])
+            run([guard, keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)])
         except Exception as error:
             report["error"] = full_text(error)
             raise
