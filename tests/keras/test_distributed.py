@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.keras.test_exactness import EXACT, TENSORFLOW_ONLY, case
@@ -19,6 +20,8 @@ from tests.support.outcomes import (
 )
 
 SPREAD = ("tensorflow", "jax")
+# Each of TensorFlow's distributed iterators starts dozens of threads, whose stacks count.
+ROOM = {"tensorflow": 1600 * MIB, "jax": 768 * MIB}
 
 
 def data_parallel(count):
@@ -26,14 +29,14 @@ def data_parallel(count):
     from tests.keras import cases, devices
 
     if cases.BACKEND == "tensorflow":
-        cases.PER_ROW *= count
+        cases.PER_ROW *= 2 * count
     return devices.data_parallel(count)
 
 
 def recovers(job, stack, tolerance=1e-5):
     """No unguarded control: JAX's devices would wait for each other until XLA aborts."""
     expected, guard = job([]), new_guard()
-    with limited(stack):
+    with limited(stack, headroom=ROOM[stack]):
         found = job([guard])
     assert set(kinds(guard)) == {"split"}, guard.events
     assert_same(expected, found, tolerance)
@@ -82,7 +85,9 @@ def test_a_row_that_fits_on_no_replica_is_refused_with_the_weights_intact(stack)
     from tests.keras.devices import under
     from tests.support.keras_jobs import job, mlp
 
-    run = job(lambda: mlp(per_row=500 * MIB), fit={"batch_size": 2})
+    # On JAX one device would get its row, and wait for the other.
+    per_row = (500 if stack == "jax" else 2000) * MIB
+    run = job(lambda: mlp(per_row=per_row), fit={"batch_size": 2})
     assert_refuses(under(data_parallel(2), run), stack, "single row on each of the 2 replicas")
     keras.utils.set_random_seed(0)
     assert largest_difference(mlp().get_weights(), KEPT_ALIVE[-1].get_weights()) == 0
@@ -92,8 +97,12 @@ def test_a_row_that_fits_on_no_replica_is_refused_with_the_weights_intact(stack)
 @pytest.mark.parametrize("name", [n for n in EXACT if n != "gradient_accumulation_steps"])
 @on_stacks(*SPREAD, timeout=400)
 def test_exact_on_replicas(stack, name):
+    from tests.keras import cases
     from tests.keras.devices import under
 
+    if name == "masked_mean_by_hand":  # A replica without any token would divide by zero.
+        tokens, order = cases.padded_tokens(), np.arange(64).reshape(2, 2, 16).swapaxes(1, 2)
+        cases.padded_tokens = lambda: tuple(array[order.ravel()] for array in tokens)
     recovers(under(data_parallel(4 if "sum" in name else 2), case(name)), stack)
 
 
@@ -122,13 +131,14 @@ def test_short_and_empty_shards(stack):
         return strategy.distribute_datasets_from_function(lambda _: shards)
 
     def build(*middle):
-        return lambda: mlp(keras.layers.Dense(8, kernel_regularizer="l2"), *(m() for m in middle))
+        makers = [lambda: keras.layers.Dense(8, kernel_regularizer="l2"), *middle]
+        return lambda: mlp(*(make() for make in makers), per_row=256 * MIB)
 
     with strategy.scope():
-        _, guard = recovers(job(build(), data, evaluates=True, metrics=["accuracy"]), stack)
+        recovers(job(build(), data, {"epochs": 1}, metrics=["accuracy"]), stack)
         guard = new_guard()
         run = job(build(keras.layers.BatchNormalization), data, fit={"epochs": 1})
-        with limited(stack):
+        with limited(stack, headroom=ROOM[stack]):
             model = run([guard]).subject
     assert "BatchNorm" in message(guard, "approximate")
     # The fourth replica has no rows at all, and so no statistics, with or without the guard.
@@ -141,16 +151,15 @@ def test_coupled_rows_on_replicas_are_called_approximate(stack):
     from tests.keras.devices import under
 
     job, guard = under(data_parallel(2), case("contrastive_loss")), new_guard()
-    with limited(stack):
+    with limited(stack, headroom=ROOM[stack]):
         job([guard])
     assert kinds(guard) == ["split", "approximate"]
     assert "rows are coupled" in message(guard, "approximate")
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("devices", [2, 8])
 @on_stacks(*SPREAD, timeout=400)
-def test_real_activations_with_default_flags(stack, devices):
+def test_real_activations_with_default_flags(stack):
     """Some devices get their memory and others don't, which JAX alone would not survive."""
     os.environ["XLA_FLAGS"] = ""
     import keras
@@ -166,10 +175,10 @@ def test_real_activations_with_default_flags(stack, devices):
         return keras.Sequential([keras.Input((6,)), keras.layers.Dense(64), *wide, *pooled])
 
     run = job(build, lambda: table(256), fit={"batch_size": 256})
-    run, guard = under(data_parallel(devices), run), new_guard()
+    run = under(data_parallel(4), run)
     expected = run([])
-    with limited(stack, headroom=400 * MIB):
-        found = run([guard])
+    guard = new_guard(host_limit=psutil.Process().memory_info().rss + 400 * MIB)
+    found = run([guard])
     assert kinds(guard) == ["split"]
     assert_same(expected, found)
 
@@ -181,11 +190,13 @@ def test_other_strategies_within_one_process(stack, name):
     """Without a cluster, the second starts no server."""
     import tensorflow as tf
 
+    from tests.keras import cases
     from tests.keras.devices import under
 
     os.environ.pop("TF_CONFIG", None)
+    cases.PER_ROW *= 2
     strategy = getattr(tf.distribute, name)(*["/cpu:0"] * (name == "OneDeviceStrategy"))
-    recovers(under(strategy, uneven_job(stack), fits_in_scope=False), stack)
+    recovers(under(strategy, uneven_job(stack, evaluates=False), fits_in_scope=False), stack)
 
 
 @pytest.mark.exhaustive

@@ -38,6 +38,8 @@ def one_core_strategy():
 @pytest.mark.exhaustive
 @on_stacks("tensorflow", timeout=400)
 def test_tpu_strategy_recovers_from_its_rollback_copy(stack):
+    from tests.keras import cases
     from tests.keras.devices import under
 
+    cases.PER_ROW *= 2
     recovers(under(one_core_strategy(), uneven_job(stack), fits_in_scope=False), stack)
