@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from memguard_callbacks import reasons
+from memguard_callbacks.accelerators import tensorflow_errors  # noqa: F401
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
 from memguard_callbacks.keras.ledger import Facts
 from memguard_callbacks.keras.runner import INPUT_PIPELINE, Runner
@@ -35,14 +35,6 @@ _FUSED = (
     "graph (compile with steps_per_execution=1)"
 )
 _UNTRACED = "that it could not trace"
-
-
-def _append_to_op_error(error: Any, text: str) -> None:
-    if isinstance(error, tf.errors.OpError):
-        error._message += text
-
-
-reasons.message_appenders.append(_append_to_op_error)
 
 
 class TensorFlowArrays(Arrays):
