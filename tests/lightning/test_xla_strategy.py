@@ -1,4 +1,4 @@
-"""Lightning's `XLAStrategy` on the real torch_xla's CPU device, which passes for one chip."""
+"""Lightning's XLA strategy on the real torch_xla's CPU device, which passes for one chip."""
 
 import importlib.util
 import os
@@ -33,11 +33,11 @@ def test_it_logs_says_that_it_cannot_retry_and_gives_the_reason(stack):
             return super().loss(batch)
 
     guard = MemGuard()
-    trainer = new_trainer([guard], accelerator="tpu", strategy="xla", enable_checkpointing=True)
+    trainer = new_trainer([guard], accelerator="tpu", enable_checkpointing=True)
     with limited_rank(3 << 29), pytest.raises(RuntimeError) as caught:
         trainer.fit(Module(fails_in=None), loader())
-    assert "under XLAStrategy" in message(guard, "no_retry")
-    assert "under XLAStrategy" in full_text(caught.value)
+    assert "under SingleDeviceXLAStrategy" in message(guard, "no_retry")
+    assert "under SingleDeviceXLAStrategy" in full_text(caught.value)
     assert explain(caught.value).resource == "host_memory"
     assert trainer.logger.values["memguard/host_used_gib"][0] > 0
     assert torch.load(trainer.checkpoint_callback.best_model_path)["global_step"] == 2
