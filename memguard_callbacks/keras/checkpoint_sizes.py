@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from memguard_callbacks.keras import optimizer_state
-from memguard_callbacks.keras.libraries import is_tf_keras
 
 # Formats that only tf-keras has. The others go by their endings.
 LEGACY_WEIGHTS, TF_CHECKPOINT, SAVED_MODEL = "weights in .h5", "TF checkpoint", "SavedModel"
@@ -50,11 +49,10 @@ def _optimizers(model: Any, form: str) -> list[Any]:
     if form != ".h5":
         held += vars(model).values()
     held = list(filter(optimizer_state.is_optimizer, held))
-    if not is_tf_keras(model):
-        # A loss-scaling wrapper's file holds the inner optimizer's state a second time.
-        held += [optimizer_state.unwrapped(o) for o in held if form != ".h5"]
-    elif form in (".keras", ".weights.h5"):
+    if form in (".keras", ".weights.h5"):
+        # These leave out a legacy optimizer, and hold the one in a loss-scaling wrapper twice.
         held = [optimizer for optimizer in held if not optimizer_state.is_legacy(optimizer)]
+        held += [optimizer_state.unwrapped(optimizer) for optimizer in held]
     return list({id(optimizer): optimizer for optimizer in held}.values())
 
 
