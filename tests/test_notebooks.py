@@ -1,14 +1,109 @@
-import json
+"""Each notebook, from top to bottom, in a real kernel."""
+
+import contextlib
 import os
+import re
+from pathlib import Path
 
-from tests.support.children import ROOT, on_stacks
+import nbformat
+import pytest
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+
+from memguard_callbacks import explain
+from memguard_callbacks.journal.report import Report
+from memguard_callbacks.tpu.diagnose import diagnose_tpu
+from tests.support.children import ROOT, stack_environment
+
+NOTEBOOKS = ROOT / "notebooks"
 
 
-@on_stacks("jax")
-def test_the_quick_start_runs_and_shows_a_split(stack):
-    os.environ["XLA_FLAGS"] = ""
-    notebook, names = json.loads((ROOT / "notebooks/quick_start.ipynb").read_text()), {}
-    for cell in notebook["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    assert "split" in [event.kind for event in names["guard"].events]
+def text_of(cell):
+    """Lightning's Rich progress bar turns what is printed into displays."""
+    outputs = cell.get("outputs", ())
+    text = "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
+class Session:
+    def __init__(self, client):
+        self._client = client
+
+    def cell(self, tag):
+        (cell,) = (c for c in self._client.nb.cells if tag in c.metadata.get("tags", ()))
+        return cell
+
+    def run(self, cell):
+        self._client.execute_cell(cell, self._client.nb.cells.index(cell))
+
+    def printed(self, tag):
+        return text_of(self.cell(tag))
+
+    def page(self):
+        return self.cell("report").outputs[-1].data["text/html"]
+
+
+@contextlib.contextmanager
+def has_run(name):
+    """A kernel that has just run the whole notebook."""
+    environment = {k: v for k, v in stack_environment("jax").items() if not k.startswith("TPU_")}
+    # A user has none of the tests' flags. Keras and TensorBoard would import TensorFlow, slowly.
+    Path("sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
+    environment["PYTHONPATH"] += os.pathsep + os.getcwd()
+    environment.update(XLA_FLAGS="", TPU_SKIP_MDS_QUERY="1", IPYTHONDIR=os.path.abspath("ipython"))
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", 4)
+    client = NotebookClient(notebook, timeout=300, km=AsyncKernelManager(transport="ipc", ip="ipc"))
+    with client.setup_kernel(env=environment, cleanup_kc=True):
+        session = Session(client)
+        for cell in notebook.cells:
+            session.run(cell)
+        print(*map(text_of, notebook.cells))
+        assert "<svg" in session.page()
+        yield session
+
+
+def runs():
+    return Report.of_folder("memguard_logs").to_dict()["runs"]
+
+
+@pytest.mark.parametrize("name", ["keras_quick_start", "lightning_quick_start"])
+def test_a_quick_start_fails_recovers_is_interrupted_and_runs_again(name):
+    with has_run(name) as session:
+        assert explain(session.printed("failure")).resource in ("host_memory", "device_memory")
+        assert "Stopped." in session.printed("interrupted")
+        assert 'class="status interrupted"' in session.page()
+        first = session.printed("guarded")
+        session.run(session.cell("guarded"))
+        for printed in (first, session.printed("guarded")):
+            assert printed.count("MemGuard: a training step of 1024 rows ran out") == 1
+    assert [run["status"] for run in runs()] == ["finished", "interrupted", "finished"]
+
+
+def test_the_plain_loop_dies_in_a_later_fold_and_the_guarded_one_finishes():
+    if diagnose_tpu().chips:
+        pytest.skip("the notebook would take this machine's TPU")
+    with has_run("cross_validation") as session:
+        assert re.search("Failed in fold [2-5]", session.printed("failure"))
+        assert explain(session.printed("failure")).resource in ("host_memory", "device_memory")
+        assert "Fold 5 begins" in session.printed("guarded")
+        assert re.search(r"accuracy: [789]\d%", session.printed("guarded"))
+    assert [run["status"] for run in runs()] == ["finished"] * 10
+
+
+def test_a_killed_run_is_explained_and_the_next_is_rescued():
+    with has_run("my_notebook_died") as session:
+        assert session.printed("failure").split()[-1] == "Killed"
+        assert re.search("growing by.*\nKilled", session.printed("guarded"), re.DOTALL)
+        assert "Saved a checkpoint" in session.printed("rescued")
+    killed, rescued = runs()
+    assert (killed["kill_cause"], killed["memory_growing"]) == ("memory_limit", True)
+    assert rescued["status"] == "finished"
+    assert Path("rescue.keras").exists()
+
+
+def test_no_notebook_is_left_out_or_stored_with_outputs():
+    for path in NOTEBOOKS.glob("*.ipynb"):
+        assert f'"{path.stem}"' in Path(__file__).read_text()
+        notebook = nbformat.read(path, 4)
+        nbformat.validate(notebook)
+        assert not any(cell.get("outputs") for cell in notebook.cells)
