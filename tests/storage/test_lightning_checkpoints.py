@@ -53,7 +53,7 @@ def build(scores=None, optimizer=None, package="pytorch_lightning"):
 
 def checkpoint(folder, package="pytorch_lightning", **options):
     options = {"filename": "{epoch}", "auto_insert_metric_name": False, **options}
-    return importlib.import_module(package).callbacks.ModelCheckpoint(folder, **options)
+    return pytest.importorskip(package).callbacks.ModelCheckpoint(folder, **options)
 
 
 def asynchronous(is_async=True, plugin=None):
