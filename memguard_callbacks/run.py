@@ -13,6 +13,7 @@ from memguard_callbacks.sampling import Sample, Sampler
 from memguard_callbacks.settings import Settings
 
 _WATCH_SECONDS = 0.25
+_LISTENING = contained("a listener of the run")
 _open_runs: set["Run"] = set()
 
 
@@ -153,7 +154,7 @@ def _status_after(error: BaseException | None) -> str:
 
 def _notify(listeners: list[Any], *args: Any) -> None:
     for listener in tuple(listeners):
-        with contained("a listener of the run"):
+        with _LISTENING:
             listener(*args)
 
 

@@ -1,5 +1,6 @@
 """The resources that a sample measures. Gauge "x" has the keys "x_used" and "x_limit"."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -57,4 +58,9 @@ HOST = Gauge("host")
 
 
 def gauges_in(figures: Record) -> list[Gauge]:
-    return [Gauge(*match.groups()) for key in figures if (match := _USED.fullmatch(key))]
+    return list(_gauges_among(tuple(figures)))
+
+
+@functools.lru_cache(maxsize=16)
+def _gauges_among(keys: tuple[str, ...]) -> tuple[Gauge, ...]:
+    return tuple(Gauge(*match.groups()) for key in keys if (match := _USED.fullmatch(key)))

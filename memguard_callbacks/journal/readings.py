@@ -1,20 +1,17 @@
 """Takes the journal's samples: every resource's use beside its limit."""
 
-import functools
 import math
 import shutil
 import sys
 import time
 from typing import Any
 
-import psutil
-
 from memguard_callbacks.accelerators.memory import device_memory
 from memguard_callbacks.events import contained
-from memguard_callbacks.probes.cgroup import Cgroup
 from memguard_callbacks.probes.descriptors import open_files
 from memguard_callbacks.probes.gpu import GpuProbe
 from memguard_callbacks.probes.held import own_memory, workers_memory
+from memguard_callbacks.probes.host import limit_and_available
 from memguard_callbacks.probes.shm import shared_memory
 from memguard_callbacks.sizes import MIB
 
@@ -24,8 +21,7 @@ Record = dict[str, Any]
 _WORKERS_SHARE = 0.02
 _RISING_WORKERS_SHARE = 0.15
 
-# Shared by all runs: finding the cgroup and the cards costs more than reading them.
-_cgroup = functools.cache(Cgroup)
+# Shared by all runs: finding the cards costs more than reading them.
 _gpus = GpuProbe()
 
 
@@ -49,10 +45,7 @@ class Readings:
         self._workers_due = time.monotonic() + (time.thread_time() - began) / share
 
     def host(self) -> Record:
-        own, machine = own_memory(), psutil.virtual_memory()
-        limit, room = machine.total, machine.available
-        if group := _cgroup().read():
-            limit, room = min(limit, group.limit), max(min(room, group.limit - group.used), 0)
+        own, (limit, room) = own_memory(), limit_and_available()
         # These bind this process alone.
         bounds = (
             (self._host_limit, own.resident),

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from memguard_callbacks.journal.readings import Record
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=str)
+
 
 class JournalFile:
     """Methods raise OSError, and leave the file whole when they do."""
@@ -67,4 +69,4 @@ class JournalFile:
 
 
 def _line(record: Record) -> bytes:
-    return json.dumps(record, separators=(",", ":"), default=str).encode() + b"\n"
+    return _ENCODER.encode(record).encode() + b"\n"

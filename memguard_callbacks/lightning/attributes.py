@@ -12,7 +12,12 @@ from memguard_callbacks.torch_support.snapshot import is_small
 
 MOST_ITEMS = 256
 _MOST_ELEMENTS = 1 << 14
-_INTERNALS = {*vars(torch.nn.Module()), "_hparams", "_hparams_initial"}
+# What torch and Lightning keep on every module, and no step changes. Skipping it saves time.
+_INTERNALS = {
+    *vars(torch.nn.Module()),
+    *("_hparams", "_hparams_initial", "_log_hyperparams", "_trainer", "_device", "_dtype"),
+    *("_fabric", "_fabric_optimizers", "_param_requires_grad_state", "_automatic_optimization"),
+}
 _PLAIN = (int, float, str, type(None))
 
 

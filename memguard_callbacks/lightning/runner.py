@@ -37,12 +37,20 @@ _HOOKS = {
     "test": "test_step",
     "prediction": "predict_step",
 }
+_PHASES = {
+    "train": "training",
+    "sanity_check": "validation",
+    "validate": "validation",
+    "test": "test",
+    "predict": "prediction",
+}
 _LOADERS = {
     "training": "train_dataloader",
     "validation": "val_dataloaders",
     "test": "test_dataloaders",
     "prediction": "predict_dataloaders",
 }
+_TORN_BY_UPDATE = f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}"
 _UNRECORDED = "whose state it could not record beforehand"
 # `sync_dist=True` is a barrier and a sum.
 _COLLECTIVES_PER_LOG = 2
@@ -210,8 +218,7 @@ class LightningRunner:
     def _update(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._retries or self._must_run_whole("training"):
             return original(*args, **kwargs)
-        reason = f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}"
-        return self._retry.refusing(reason, original, *args, **kwargs)
+        return self._retry.refusing(_TORN_BY_UPDATE, original, *args, **kwargs)
 
     # Whole steps
 
@@ -325,12 +332,8 @@ class LightningRunner:
     # The trainer
 
     def _phase(self) -> str | None:
-        trainer = self._trainer
-        if trainer.training:
-            return "training"
-        if trainer.validating or trainer.sanity_checking:
-            return "validation"
-        return "test" if trainer.testing else "prediction" if trainer.predicting else None
+        # `trainer.training` and its kin are slow: they compare stages as lower-case text.
+        return _PHASES.get(getattr(self._trainer.state.stage, "value", ""))
 
     def _current_replica(self) -> Replica:
         self._replica = self._replica or replica_of(self._trainer.strategy)

@@ -22,7 +22,8 @@ class LightningSession:
         self._trainer = trainer
         self._run = run
         self._runner = _new_runner(run, trainer)
-        self._epoch_under_way: tuple[int, bool] | None = None
+        self._stage: object = None
+        self._counts_steps = True
 
     @classmethod
     def open(
@@ -47,12 +48,13 @@ class LightningSession:
         return cls(trainer, run)
 
     def begin_step(self) -> None:
-        self._run.epoch = self._trainer.current_epoch
-        now = self._run.epoch, self._trainer.training
-        if self._runner and now != self._epoch_under_way:
-            self._epoch_under_way = now
-            self._runner.forget_model()
-        if sample := self._run.begin_step(counted=not self._validating_within_fit()):
+        epoch, stage = self._trainer.current_epoch, self._trainer.state.stage
+        if epoch != self._run.epoch or stage is not self._stage:
+            self._run.epoch, self._stage = epoch, stage
+            self._counts_steps = not self._validating_within_fit()
+            if self._runner:
+                self._runner.forget_model()
+        if sample := self._run.begin_step(self._counts_steps):
             self._publish(sample)
 
     def end_epoch(self) -> None:

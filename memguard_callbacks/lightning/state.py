@@ -9,7 +9,7 @@ import torchmetrics
 from memguard_callbacks.lightning.attributes import MOST_ITEMS, Attributes, own_attributes
 from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.refusal import Refusal, unsupported
-from memguard_callbacks.torch_support.snapshot import TensorSnapshot
+from memguard_callbacks.torch_support.snapshot import NO_TENSORS, TensorSnapshot
 
 
 class Inventory:
@@ -61,13 +61,13 @@ class StepState:
     def __init__(self, inventory: Inventory, trainer: Any) -> None:
         module = self._module = inventory.module
         self._attributes = Attributes(vars(module))
-        self._buffers = [
-            (prefix, owner, dict(owner._buffers))
-            for prefix, owner in inventory.buffer_owners.items()
-            if owner.training or owner is module
-        ]
-        buffers = [b for *_, saved in self._buffers for b in saved.values() if b is not None]
-        self._tensors = TensorSnapshot([*buffers, *(t for _, t in self._attributes.tensors)])
+        self._buffers: list[tuple[str, Any, dict[str, Any]]] = []
+        tensors = [tensor for _, tensor in self._attributes.tensors]
+        for prefix, owner in inventory.buffer_owners.items():
+            if owner.training or owner is module:
+                self._buffers.append((prefix, owner, owner._buffers.copy()))
+                tensors += [buffer for buffer in owner._buffers.values() if buffer is not None]
+        self._tensors = TensorSnapshot(tensors) if tensors else NO_TENSORS
         self._metrics = MetricState(inventory.metrics.values()) if inventory.metrics else None
         # Lightning replaces a logged value and never changes it in place.
         self._results, self._connector = trainer._results, trainer._logger_connector

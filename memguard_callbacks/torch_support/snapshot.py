@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from memguard_callbacks.events import contained
 from memguard_callbacks.retry import nests
@@ -14,6 +15,7 @@ from memguard_callbacks.retry.shares import sketch_stride
 _MOST_ELEMENTS_COPIED = 1 << 16
 # Longer containers hold rows, too many to look into on every step.
 _MOST_ITEMS_OPENED = 32
+_COPYING = contained("copying a batch's containers")
 
 
 def version(tensor: Any) -> int:
@@ -31,10 +33,18 @@ def _is_dense(tensor: Any) -> bool:
 
 class Watch:
     def __init__(self, tensors: Iterable[Any]) -> None:
-        self._versions = [(tensor, version(tensor)) for tensor in tensors]
+        self._tensors = list(tensors)
+        self._versions = self._read()
 
     def changed(self) -> list[Any]:
-        return [tensor for tensor, before in self._versions if version(tensor) != before]
+        readings = zip(self._tensors, self._versions, self._read(), strict=True)
+        return [tensor for tensor, before, now in readings if now != before]
+
+    def _read(self) -> list[int]:
+        try:  # It runs over all weights on every step, and nearly all tensors keep a count.
+            return [tensor._version for tensor in self._tensors]
+        except RuntimeError:
+            return list(map(version, self._tensors))
 
 
 class BatchBackup:
@@ -45,34 +55,37 @@ class BatchBackup:
 
     def __init__(self, batch: Any) -> None:
         self.batch = batch
-        tensors: list[Any] = []
+        self._versions: list[tuple[Any, int]] = []
         self._samples: list[tuple[Any, Any]] = []
-        with contained("copying a batch's containers"):
-            self.batch = _containers_copied(batch, tensors, depth=3)
-            uncounted = (t for t in tensors if t.is_inference() and _is_dense(t))
-            self._samples = [(t, _sample(t).clone()) for t in uncounted if t.is_contiguous()]
-        self._tensors = Watch(tensors)
+        with _COPYING:
+            self.batch = self._copied(batch, depth=3)
 
     def check(self) -> None:
-        if self._tensors.changed() or not all(_same(_sample(t), old) for t, old in self._samples):
+        is_counted = any(tensor._version != before for tensor, before in self._versions)
+        if is_counted or not all(_same(_sample(t), old) for t, old in self._samples):
             raise Refusal(unsupported("that changes its batch in place; change a copy instead"))
+
+    def _copied(self, node: Any, depth: int) -> Any:
+        kind = type(node)
+        if depth and (kind is list or kind is tuple) and len(node) <= _MOST_ITEMS_OPENED:
+            return kind([self._copied(item, depth - 1) for item in node])  # The usual batch.
+        if isinstance(node, torch.Tensor):
+            if node.dtype is torch.int64 and is_small(node):
+                return node.clone()
+            if not node.is_inference():
+                self._versions.append((node, node._version))
+            elif _is_dense(node) and node.is_contiguous():
+                self._samples.append((node, _sample(node).clone()))
+            return node
+        if depth == 0 or (items := nests.children(node)) is None:
+            return node
+        if len(items) <= _MOST_ITEMS_OPENED:
+            items = {key: self._copied(item, depth - 1) for key, item in items.items()}
+        return nests.rebuilt(node, items)
 
 
 def _sample(tensor: Any) -> Any:
     return tensor.view(-1)[:: sketch_stride(tensor.numel())]
-
-
-def _containers_copied(node: Any, tensors: list[Any], depth: int) -> Any:
-    if isinstance(node, torch.Tensor):
-        if node.dtype == torch.int64 and is_small(node):
-            return node.clone()
-        tensors.append(node)
-        return node
-    if depth == 0 or (items := nests.children(node)) is None:
-        return node
-    if len(items) <= _MOST_ITEMS_OPENED:
-        items = {key: _containers_copied(x, tensors, depth - 1) for key, x in items.items()}
-    return nests.rebuilt(node, items)
 
 
 class TensorSnapshot:
@@ -82,7 +95,7 @@ class TensorSnapshot:
         groups: dict[tuple[Any, Any], list[Any]] = {}
         large = []
         for tensor in tensors:
-            if torch.nn.parameter.is_lazy(tensor):
+            if is_lazy(tensor):
                 continue
             if is_small(tensor) or (copy_all and tensor.layout == torch.strided):
                 groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
@@ -91,7 +104,7 @@ class TensorSnapshot:
         self._large = Watch(large)
         with torch.no_grad():
             self._copies = [
-                (group, torch.cat([tensor.reshape(-1) for tensor in group]))
+                (group, torch.cat([tensor.flatten() for tensor in group]))
                 for group in groups.values()
             ]
 
@@ -112,6 +125,9 @@ class TensorSnapshot:
         with torch.no_grad():
             for tensor, old in self.differences():
                 tensor.copy_(old)
+
+
+NO_TENSORS = TensorSnapshot(())
 
 
 def _same(tensor: Any, old: Any) -> bool:
