@@ -1,5 +1,6 @@
 """Keras on several devices: the same update from pieces, or a word at the start."""
 
+import functools
 import os
 
 import numpy as np
@@ -30,6 +31,8 @@ def data_parallel(count):
 
     if cases.BACKEND == "tensorflow":
         cases.PER_ROW *= 2 * count
+    else:  # Each of JAX's devices holds the whole batch's ballast.
+        cases.PER_ROW //= count // 2
     return devices.data_parallel(count)
 
 
@@ -115,34 +118,40 @@ def test_exact_on_tensorflows_replicas(stack, name):
     recovers(under(data_parallel(2), case(name)), stack, 1e-3 if "16" in name else 1e-5)
 
 
+def job_with_shards_of_8(strategy, rows, layer):
+    import tensorflow as tf
+
+    from tests.support.keras_jobs import job, mlp, table
+
+    def data():
+        shards = tf.data.Dataset.from_tensor_slices(table(rows)).batch(8)
+        return strategy.distribute_datasets_from_function(lambda _: shards)
+
+    return job(lambda: mlp(layer(), per_row=256 * MIB), data, {"epochs": 1}, metrics=["accuracy"])
+
+
 @pytest.mark.exhaustive
 @on_stacks("tensorflow", timeout=400)
 def test_short_and_empty_shards(stack):
     """The last batch gives the replicas 8, 8, 1 and 0 rows."""
     import keras
-    import tensorflow as tf
 
-    from tests.support.keras_jobs import job, mlp, table
+    with (strategy := data_parallel(4)).scope():
+        regularised = functools.partial(keras.layers.Dense, 8, kernel_regularizer="l2")
+        recovers(job_with_shards_of_8(strategy, 49, regularised), stack)
 
-    strategy, (x, y) = data_parallel(4), table(49)
 
-    def data():
-        shards = tf.data.Dataset.from_tensor_slices((x, y)).batch(8)
-        return strategy.distribute_datasets_from_function(lambda _: shards)
+@pytest.mark.exhaustive
+@on_stacks("tensorflow", timeout=400)
+def test_batch_norm_stays_finite_where_a_replicas_piece_is_empty(stack):
+    """The last batch gives the replicas 8 rows and 1."""
+    import keras
 
-    def build(*middle):
-        makers = [lambda: keras.layers.Dense(8, kernel_regularizer="l2"), *middle]
-        return lambda: mlp(*(make() for make in makers), per_row=256 * MIB)
-
-    with strategy.scope():
-        recovers(job(build(), data, {"epochs": 1}, metrics=["accuracy"]), stack)
-        guard = new_guard()
-        run = job(build(keras.layers.BatchNormalization), data, fit={"epochs": 1})
-        with limited(stack, headroom=ROOM[stack]):
-            model = run([guard]).subject
+    guard = new_guard()
+    with (strategy := data_parallel(2)).scope(), limited(stack, headroom=ROOM[stack]):
+        model = job_with_shards_of_8(strategy, 25, keras.layers.BatchNormalization)([guard]).subject
     assert "BatchNorm" in message(guard, "approximate")
-    # The fourth replica has no rows at all, and so no statistics, with or without the guard.
-    assert all(np.isfinite(copy).all() for v in model.weights for copy in v.value.values[:3])
+    assert all(np.isfinite(x.numpy()).all() for v in model.weights for x in v.value.values)
 
 
 @pytest.mark.exhaustive
