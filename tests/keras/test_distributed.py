@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.keras.test_exactness import EXACT, TENSORFLOW_ONLY, case
+from tests.keras.test_exactness import EXACT, case
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited
 from tests.support.outcomes import (
@@ -110,7 +110,9 @@ def test_exact_on_replicas(stack, name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [*TENSORFLOW_ONLY, "mixed_float16_with_loss_scaling"])
+@pytest.mark.parametrize(
+    "name", ["run_eagerly", "train_step_under_tf_function", "mixed_float16_with_loss_scaling"]
+)
 @on_stacks("tensorflow", timeout=400)
 def test_exact_on_tensorflows_replicas(stack, name):
     from tests.keras.devices import under
