@@ -4,6 +4,7 @@ import glob
 import math
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -49,6 +50,14 @@ class KerasSaves:
 
     def attach(self) -> None:
         run = self._run
+        if _saves_with_other_workers(self._model):
+            if run.task == "fit":
+                run.log.record(
+                    "unguarded",
+                    "saves are not guarded under MultiWorkerMirroredStrategy: the workers save "
+                    "together, so one that skipped or repeated a save could hang the others.",
+                )
+            return
         if run.task == "fit":
             with contained("recovering after a kill"):
                 folders = checkpoint_plans.folders(self._checkpoints, self._backups)
@@ -250,6 +259,18 @@ def request(
     with contained("estimating a checkpoint's size"):
         size = checkpoint_size(model, form, with_optimizer)
     return Save(path, surviving_a_full_disk(write), size, (id(model), form), **options)
+
+
+def _saves_with_other_workers(model: Any) -> bool:
+    """There, reading a metric's variable is a collective."""
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy is None:
+        return False
+    multi_worker = sys.modules["tensorflow"].distribute.MultiWorkerMirroredStrategy
+    return (
+        isinstance(strategy, multi_worker)
+        and len(strategy.extended.worker_devices) != strategy.num_replicas_in_sync
+    )
 
 
 def has_folder(path: str) -> bool:

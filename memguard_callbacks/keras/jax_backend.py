@@ -66,6 +66,8 @@ class JaxRunner(Runner):
         self._on_cpu = jax.default_backend() == "cpu"
         self._fused: dict[str, Sizer] = {phase: Sizer() for phase in _GROUPS}
         self._unfinished: Any = None
+        if jax.process_count() > 1:
+            run.cleanup.callback(lambda: jax_devices.leave_promptly_after(run.error))
 
     def new_engine(self, phase: str) -> Engine:
         return JaxEngine(self.model, phase, self.retry)

@@ -5,7 +5,11 @@ collective until XLA aborts the process. So a step that the compiler's plan show
 has its memory asked for beforehand, where the allocator's error harms nothing.
 """
 
+import atexit
+import faulthandler
 import math
+import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +30,7 @@ _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "col
 # The CPU's kernel library allocates as it goes, outside the compiler's plan.
 _UNPLANNED, _ALL_PLANNED = "__ynn_fusion", {"xla_cpu_experimental_ynn_fusion_type": ""}
 _HOST_MARGIN = 16 * MIB
+_EXIT_SECONDS = 15
 
 
 def is_spread(array: Any) -> bool:
@@ -138,6 +143,24 @@ class Reservations:
         plan = compiled.memory_analysis()
         results = plan.output_size_in_bytes - plan.alias_size_in_bytes
         return plan.temp_size_in_bytes + max(results, 0)
+
+
+def leave_promptly_after(error: BaseException | None) -> None:
+    """If this error ends the program, bound its exit.
+
+    JAX's exit handler waits five minutes for the other processes, which wait in the step for this
+    one. Only its end frees them.
+    """
+
+    def bound_exit(identity: int) -> None:
+        if id(getattr(sys, "last_value", None)) == identity:
+            sys.stdout.flush()
+            # This timer needs neither the interpreter's lock nor a new Python thread.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=nowhere)
+
+    if error is not None:
+        atexit.register(bound_exit, id(error))
 
 
 def compiled_cells(function: Any, depth: int = 2) -> list[Any]:

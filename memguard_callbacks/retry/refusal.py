@@ -22,7 +22,6 @@ def unsupported(what: str) -> str:
 def announce_no_retry(run: Run, what: str) -> None:
     """Say as a run starts that `unsupported(what)` would end it. Only the first time is loud."""
     if run.settings.retry_oom:
-        kept = "logged and saves are guarded" if run.settings.check_disk else "logged"
-        message = f"the guard can't retry a step {what}. Memory is still {kept}."
+        message = f"the guard can't retry a step {what}. Memory is still logged."
         repeated = any(event.message == message for event in run.log.events)
         run.log.record("no_retry", message, quiet=repeated)

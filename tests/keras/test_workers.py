@@ -30,9 +30,9 @@ def test_a_failure_on_one_worker_ends_both(stack):
     codes = json.loads(Path("codes.json").read_text())
     assert not {0, -signal.SIGALRM} & set(codes)
     report = json.loads(Path("1.json").read_text())
-    (told, announcement), (refused, _) = report["events"]
-    assert (told, refused) == ("no_retry", "refused")
-    assert OBSTACLES[stack] in announcement
+    events = dict(report["events"])
+    assert list(events) == ["unguarded"] * (stack == "tensorflow") + ["no_retry", "refused"]
+    assert OBSTACLES[stack] in events["no_retry"]
     assert OBSTACLES[stack] in report["error"]
     assert explain(report["error"]).resource in ("host_memory", "device_memory")
     assert ["memguard/host_used_gib" in logs for logs in report["epochs"]] == [True]
