@@ -1,4 +1,5 @@
 PYTHON ?= python3
+KAGGLE_PYTHON ?= python3.12
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 EXTRA ?= dev
@@ -20,7 +21,7 @@ test-all: $(VENV)/.$(EXTRA)
 	$(PYTEST)
 
 test-kaggle:
-	$(MAKE) test PYTHON=python3.12 VENV=.venv-kaggle CONSTRAINTS=constraints-kaggle.txt EXTRA=test
+	$(MAKE) test PYTHON=$(KAGGLE_PYTHON) VENV=.venv-kaggle CONSTRAINTS=constraints-kaggle.txt EXTRA=test
 
 test-gpu: $(VENV)/.$(EXTRA)
 	$(BIN)/python -m pytest -m gpu
