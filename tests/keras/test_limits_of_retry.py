@@ -88,6 +88,8 @@ def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
 
 @on_stacks("jax")
 def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
+    from traceback import walk_stack
+
     import jax
 
     from tests.support.keras_jobs import job, mlp
@@ -95,7 +97,9 @@ def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
     plain_put = jax.device_put
 
     def costly_put(array, *args, **kwargs):  # On the CPU, the real one copies nothing.
-        if isinstance(array, np.ndarray) and array.shape == (32, 6):
+        # Keras 3.13 also copies a batch to build the model, before any callback can act.
+        is_building = any(f.f_code.co_name == "_symbolic_build" for f, _ in walk_stack(None))
+        if isinstance(array, np.ndarray) and array.shape == (32, 6) and not is_building:
             np.empty(2048 * MIB, "uint8")
         return plain_put(array, *args, **kwargs)
 
