@@ -55,6 +55,10 @@ def test_masks_that_the_trials_rows_miss_are_exact_or_told(stack):
 
 @on_stacks("jax", "torch", gpu_too=True)
 def test_steps_per_execution_recovers(stack, device):
+    import keras
+
+    if stack == "torch" and keras.__version__.startswith("3.13."):
+        pytest.skip("this Keras has no steps_per_execution on torch")
     assert_recovers_exactly(case("steps_per_execution"), stack, device)
 
 
