@@ -1,6 +1,7 @@
 """What one run's history comes to: its status, peaks, trend and advice."""
 
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from memguard_callbacks.journal.endings import can_see_process, is_alive, kill_cause
@@ -133,23 +134,31 @@ class RunSummary:
         if self.history.start["task"] == "fit" or counts["leak"]:
             advice += map(leak_remedy, self.growths)
         near = [p.gauge.kind for p in self.peaks if p.share >= _NEAR and p.gauge.kind != "gpu"]
+        if self.split_steps:  # The failed attempt made that peak, and has advice of its own.
+            near = [kind for kind in near if kind not in ("host", "device")]
         if self.kill_cause == "memory_limit":
             near.insert(0, "host")
         leaking = {growth.gauge.kind for growth in self.growths}
         advice += [_NEAR_LIMIT_ADVICE[kind] for kind in near if kind not in leaking]
         if self.kill_cause == "memory_limit" and self.host_growth:
             advice.append(_RESCUE_ADVICE)
-        pieces = [
-            e["details"].get("piece_rows") for e in self.history.events if e["kind"] == "split"
-        ]
-        if rows := [size for size in pieces if isinstance(size, int)]:
-            advice.append(
-                f"Steps were split into pieces as small as {min(rows):,} rows. If that is common,"
-                " a batch of that size, with gradient accumulation, saves the failed attempts."
-            )
+        advice += self._advice_on_splits()
         if counts["save_skipped"] or counts["disk_low"]:
             advice.append(_DISK_ADVICE)
         return list(dict.fromkeys(advice))
+
+    def _advice_on_splits(self) -> Iterator[str]:
+        smallest: dict[str, int] = {}
+        for details in (e["details"] for e in self.history.events if e["kind"] == "split"):
+            if isinstance(rows := details.get("piece_rows"), int):
+                phase = str(details.get("phase", "training"))
+                smallest[phase] = min(rows, smallest.get(phase, rows))
+        for phase, rows in smallest.items():
+            how = ", with gradient accumulation," if phase.startswith("train") else ""
+            yield (
+                f"Steps were split in {phase} into pieces as small as {rows:,} rows. If that is"
+                f" common, a batch of that size{how} saves the failed attempts."
+            )
 
     def to_dict(self) -> dict[str, Any]:
         start = self.history.start

@@ -6,6 +6,7 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
+import psutil
 import pytest
 
 from memguard_callbacks import MemGuard
@@ -117,3 +118,15 @@ def test_events_between_runs_go_with_the_next_and_growth_between_fits_is_named()
     assert [run.history.event_counts["fold"] for run in stored.runs] == [0, 1, 1, 1]
     assert "guard.folds" in stored.advice[0]
     assert "Since then: reset 3" in str(guard.report())
+
+
+def test_advice_after_a_split_fits_its_phase_and_blames_no_loader():
+    guard = MemGuard(log_dir=None, host_limit=psutil.Process().memory_info().rss // 4)
+    run = begin_run(guard)
+    assert "close to its limit" in " ".join(guard.report().advice)
+    run.split_steps["validation"] = 1
+    run.log.record("split", "", phase="validation", piece_rows=8)
+    run.close()
+    (advice,) = guard.report().advice
+    assert "validation into pieces as small as 8 rows" in advice
+    assert "accumulation" not in advice
