@@ -9,21 +9,23 @@ from typing import Any
 _ABSENT = object()
 
 
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of one object, unseen by the frameworks' attribute tracking."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
+class replaced:
+    """Sets an attribute of one object, unseen by the frameworks' attribute tracking."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._attributes, self._name, self._value = vars(owner), name, value
+
+    def __enter__(self) -> None:
+        self._before = self._attributes.get(self._name, _ABSENT)
+        self._attributes[self._name] = self._value
+
+    def __exit__(self, *exception: object) -> None:
         # If someone has replaced it since, theirs stays.
-        if attributes.get(name) is value:
-            if before is _ABSENT:
-                del attributes[name]
+        if self._attributes.get(self._name) is self._value:
+            if self._before is _ABSENT:
+                del self._attributes[self._name]
             else:
-                attributes[name] = before
+                self._attributes[self._name] = self._before
 
 
 def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Any:

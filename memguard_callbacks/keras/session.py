@@ -75,7 +75,7 @@ class KerasSession:
             self._wrap(f"on_{phase}_begin", functools.partial(self._begin, phase), opens=True)
             self._wrap(f"on_{phase}_end", functools.partial(self._end, phase))
             self._wrap(f"on_{phase}_batch_begin", functools.partial(self._begin_step, phase))
-            self._wrap(f"on_{phase}_batch_end", lambda run, hook, *a, **k: hook(*a, **k))
+            self._wrap(f"on_{phase}_batch_end", around=None)
 
     def backend(self) -> str:
         return loaded_keras().backend.backend()
@@ -87,7 +87,8 @@ class KerasSession:
         module = importlib.import_module(f"memguard_callbacks.keras.{run.backend}_backend")
         return module.RUNNER(run, self.model)
 
-    def _wrap(self, name: str, around: Callable[..., None], opens: bool = False) -> None:
+    def _wrap(self, name: str, around: Callable[..., None] | None, opens: bool = False) -> None:
+        """Without `around`, the wrapper only watches for an exception."""
         hook = getattr(self._callbacks, name)
 
         def wrapper(*args: Any, **kwargs: Any) -> None:
@@ -96,7 +97,7 @@ class KerasSession:
             if self._run and self._run.status != "running":
                 self._run = None
             try:
-                if self._run or opens:
+                if around and (self._run or opens):
                     around(self._run, hook, *args, **kwargs)
                 else:
                     hook(*args, **kwargs)
@@ -149,7 +150,7 @@ class KerasSession:
         hook(epoch, {**(logs or {}), **run.end_epoch().logs()})
 
     def _begin_step(self, phase: str, run: Run, hook: Any, batch: int, logs: Any = None) -> None:
-        if sample := run.begin_step(counted=phase == self._outer_phase):
+        if sample := run.begin_step(phase == self._outer_phase):
             with contained("logging memory"):
                 self._logs.write_within_epoch(sample)
         hook(batch, logs)

@@ -104,7 +104,7 @@ class TensorSnapshot:
         self._large = Watch(large)
         with torch.no_grad():
             self._copies = [
-                (group, torch.cat([tensor.flatten() for tensor in group]))
+                (group, torch.hstack([t.flatten() if t.ndim > 1 else t for t in group]))
                 for group in groups.values()
             ]
 
