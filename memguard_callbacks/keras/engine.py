@@ -9,6 +9,7 @@ import numpy as np
 
 from memguard_callbacks.keras.ledger import Facts
 from memguard_callbacks.keras.terms import Readings, Terms
+from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.halving import Retry
 from memguard_callbacks.retry.shares import sketch_stride
 
@@ -102,5 +103,11 @@ class Engine(abc.ABC):
 
 def signature(batch: Any) -> tuple[Any, ...]:
     """What makes a backend compile a step again."""
-    leaves = keras.tree.flatten(batch)
-    return tuple((tuple(x.shape), x.dtype) if hasattr(x, "shape") else None for x in leaves)
+    return tuple([(tuple(x.shape), x.dtype) if hasattr(x, "shape") else None for x in _flat(batch)])
+
+
+def _flat(node: Any) -> list[Any]:
+    """`keras.tree.flatten`, which is too slow for the usual tuple of arrays on every step."""
+    if type(node) is tuple or type(node) is list:
+        return [leaf for item in node for leaf in _flat(item)]
+    return [node] if node is None or nests.is_array(node) else keras.tree.flatten(node)

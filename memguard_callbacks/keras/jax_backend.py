@@ -4,8 +4,8 @@ import functools
 import itertools
 import math
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -38,6 +38,8 @@ _GROUPS = {
 }
 # Where this exists, the batches of one execution arrive stacked, or in a list of this type.
 _BatchList = getattr(data_adapter_utils, "PartialBatchList", None)
+# Looking for a late error after every step would slow short steps by a twentieth.
+_LOOK_SECONDS = 0.02
 
 
 class JaxArrays(Arrays):
@@ -66,6 +68,7 @@ class JaxRunner(Runner):
         self._on_cpu = jax.default_backend() == "cpu"
         self._fused: dict[str, Sizer] = {phase: Sizer() for phase in _GROUPS}
         self._unfinished: Any = None
+        self._look_due = 0.0
         if jax.process_count() > 1:
             run.cleanup.callback(lambda: jax_devices.leave_promptly_after(run.error))
 
@@ -122,7 +125,10 @@ class JaxRunner(Runner):
         """
         if wait:
             arrays = jax.tree.leaves(getattr(self.model, "_jax_state", None))[:1]
+        elif time.monotonic() < self._look_due:
+            return
         else:
+            self._look_due = time.monotonic() + _LOOK_SECONDS
             arrays = jax.tree.leaves(self._unfinished)[:1]
         arrays = [x for x in arrays if isinstance(x, jax.Array) and not x.is_deleted()]
         if wait or all(array.is_ready() for array in arrays):
@@ -131,10 +137,11 @@ class JaxRunner(Runner):
             self.retry.refusing(reason, jax.block_until_ready, arrays)
 
     def _fetch(self, iterator: Any) -> list[Any]:
-        count = 1 if _BatchList else self.model.steps_per_execution
         # An error would end Keras's generator, and the epoch with it.
         with replaced(jax, "device_put", functools.partial(self._put_or_keep, jax.device_put)):
-            return [next(iterator), *itertools.islice(iterator, count - 1)]
+            if _BatchList:
+                return [next(iterator)]
+            return [next(iterator), *itertools.islice(iterator, self.model.steps_per_execution - 1)]
 
     def _put_or_keep(self, device_put: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -192,7 +199,9 @@ class JaxEngine(Engine):
             )
 
         def step(reserving: bool) -> tuple[Any, Any]:
-            with self.reservations.within(function) if reserving else nullcontext():
+            if not reserving:
+                return function(self.state, iter(fetched))
+            with self.reservations.within(function):
                 return function(self.state, iter(fetched))
 
         return self._protected(signature(fetched), step)

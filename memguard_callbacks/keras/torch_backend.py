@@ -1,7 +1,7 @@
 """Retrying Keras steps on the torch backend."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import keras
@@ -74,14 +74,14 @@ class TorchEngine(Engine):
             self._function = function
             self._list_state()
         self._saved = self.save()
-        self._watch = Watch(variable._value for variable in self._weights)
+        self._watch = Watch([variable._value for variable in self._weights])
         self._inputs = BatchBackup(batch)
         # A compiled step changes weights without counting it until it has finished.
         self._is_opaque = self.phase == "train" and self.model.jit_compile
-        with ExitStack() as stack:
-            if self._is_opaque:
-                stack.enter_context(self._rollback.protecting(signature(batch), self._to_copy))
-            stack.enter_context(self._limit)
+        protection: Any = nullcontext()
+        if self._is_opaque:
+            protection = self._rollback.protecting(signature(batch), self._to_copy)
+        with protection, self._limit:
             outputs = function([self._inputs.batch])
         self._inputs = None  # type: ignore[assignment]
         return outputs
@@ -145,7 +145,7 @@ class TorchEngine(Engine):
         return PieceRun([outputs], total, [tracing.readings()], ledger.facts)
 
     def update(self, gradients: list[Any], facts: Facts) -> None:
-        watch = Watch(variable._value for variable in self._weights)
+        watch = Watch([variable._value for variable in self._weights])
         try:
             with torch.no_grad(), self._limit:
                 facts.optimizer.apply(gradients, facts.variables)

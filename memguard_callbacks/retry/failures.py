@@ -12,6 +12,36 @@ from memguard_callbacks.events import contained
 _MEMORIES = ("device_memory", "host_memory")
 
 
+class Collector:
+    """Frees the cycles that a failed attempt has left.
+
+    With a framework loaded, a full collection takes longer than most steps. It is needed at a
+    run's first failure, for earlier garbage such as the last fold's model; when a piece fails that
+    should have fitted; and when Python has moved objects to its oldest generation in the attempt.
+    """
+
+    def __init__(self) -> None:
+        self._promotions: int | None = None
+
+    def make_next_full(self) -> None:
+        self._promotions = None
+
+    def begin_attempt(self) -> None:
+        if self._promotions is not None:
+            self._promotions = _promotions()
+
+    def collect(self) -> None:
+        gc.collect(1 if self._promotions == _promotions() else 2)
+        self._promotions = _promotions()
+
+
+collector = Collector()
+
+
+def _promotions() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
 def memory_that_ran_out(error: BaseException) -> str | None:
     """Which memory, if the error is a refused allocation of this process."""
     with contained("classifying an error"):
@@ -31,7 +61,7 @@ def release(error: BaseException) -> None:
             for frame, _ in traceback.walk_tb(link.__traceback__):
                 _clear_with_callers(frame)
             pending += [link.__cause__, link.__context__]
-    gc.collect()
+    collector.collect()
 
 
 def _clear_with_callers(frame: FrameType | None) -> None:

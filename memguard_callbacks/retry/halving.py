@@ -8,7 +8,7 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.reasons import add_reason, has_reason
 from memguard_callbacks.retry import sizing
 from memguard_callbacks.retry.batches import Arrays, Batch, load_of
-from memguard_callbacks.retry.failures import memory_that_ran_out, release
+from memguard_callbacks.retry.failures import collector, memory_that_ran_out, release
 from memguard_callbacks.retry.findings import Findings
 from memguard_callbacks.retry.host_limit import HostLimit
 from memguard_callbacks.retry.refusal import Refusal
@@ -58,11 +58,13 @@ class Retry:
         self.limit = HostLimit(run.settings.host_limit)
         self.expected_rows: Callable[[], Sequence[int]] = tuple
         self._histories: dict[str, _History] = {}
+        collector.make_next_full()
         run.cleanup.callback(self._histories.clear)
         run.cleanup.callback(self.limit.close)
 
     def plan(self, phase: str, data: Any) -> Plan | None:
-        """A plan if this batch is as large as one that failed."""
+        """A plan if this batch is as large as one that failed. Ask before each step."""
+        collector.begin_attempt()
         history = self._histories.get(phase)
         if history is None or not history.sizer.has_failures:
             return None
@@ -148,6 +150,8 @@ class Retry:
                 except Exception as failure:
                     if isinstance(failure, Refusal) or not self.ran_out(failure):
                         raise
+                    if not history.sizer.is_growing:
+                        collector.make_next_full()
                     piece_rows = sizing.largest_piece(batch.rows, parts)
                     self._note_failure(phase, plan.load * piece_rows / batch.rows, failure)
                     error = error or failure

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import sys
+import time
 
 from memguard_callbacks.events import contained, tell
 from memguard_callbacks.sizes import MIB, format_size
@@ -14,6 +15,8 @@ if sys.platform == "linux":
 # With less room than this, libraries that can't report a failed allocation abort.
 _LEAST_ROOM = 96 * MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# How often to ask whether someone else has set a limit.
+_LOOK_SECONDS = 0.02
 
 
 class HostLimit:
@@ -26,6 +29,7 @@ class HostLimit:
         self._before: tuple[int, int] | None = None
         self._depth = 0
         self._heap_is_tight = False
+        self._look_due = 0.0
         self._told_exceeded = False
         if limit is not None and sys.platform != "linux":
             tell("host_limit is ignored: only Linux enforces a limit on a process's data.")
@@ -37,9 +41,11 @@ class HostLimit:
 
     def __enter__(self) -> None:
         self._depth += 1
-        if not self._heap_is_tight and self._is_in_force():
-            self._heap_is_tight = True
-            _keep_in_heap_up_to(MIB)
+        if not self._heap_is_tight and time.monotonic() >= self._look_due:
+            self._look_due = time.monotonic() + _LOOK_SECONDS
+            if self._is_in_force():
+                self._heap_is_tight = True
+                _keep_in_heap_up_to(MIB)
         if self._limit is None or self._depth > 1:
             return
         with contained("setting host_limit"):

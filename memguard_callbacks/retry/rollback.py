@@ -15,6 +15,7 @@ from memguard_callbacks.probes.host import available
 from memguard_callbacks.retry.host_limit import HostLimit
 from memguard_callbacks.sizes import GIB, MIB
 
+_JUDGING = contained("judging a step's risk")
 _HOST_SLACK = MIB
 _DEVICE_SLACK = 16 * MIB
 
@@ -36,12 +37,13 @@ class Risk:
         self._now = (0.0, 0)
 
     def threatens(self, signature: Hashable) -> bool:
-        with contained("judging a step's risk"):
+        with _JUDGING:
             devices = device_memory(self._backend) if self._has_devices else []
             self._has_devices = bool(devices)
-            headroom, used = self._now = self._limit.headroom(), sum(d.used for d in devices)
-            if signature in self._passed:
-                least_headroom, most_used = self._passed[signature]
+            used = sum(device.used for device in devices) if devices else 0
+            headroom, _ = self._now = self._limit.headroom(), used
+            if passed := self._passed.get(signature):
+                least_headroom, most_used = passed
                 growth = used - most_used
                 if headroom < least_headroom - _HOST_SLACK:
                     return True

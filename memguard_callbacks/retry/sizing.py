@@ -37,7 +37,7 @@ class Sizer:
         self._failed: list[float] = []
         self._patience = _FIRST_PATIENCE
         self._calm_steps = 0
-        self._growing = False
+        self.is_growing = False
 
     @property
     def has_failures(self) -> bool:
@@ -46,9 +46,9 @@ class Sizer:
     def note_failure(self, load: float) -> None:
         if load not in self._failed:
             bisect.insort(self._failed, load)
-        if self._growing:
+        if self.is_growing:
             self._patience *= 2
-        self._calm_steps, self._growing = 0, False
+        self._calm_steps, self.is_growing = 0, False
 
     def should_avoid(self, load: float) -> bool:
         """Whether this step's batch is as large as one that failed. Ask once a step."""
@@ -57,7 +57,7 @@ class Sizer:
         self._calm_steps += 1
         if self._calm_steps > self._patience:
             del self._failed[0]
-            self._growing = True
+            self.is_growing = True
         return self._too_large(load)
 
     def parts(self, load: float, rows: int, least_rows: int) -> int:
