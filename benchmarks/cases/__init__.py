@@ -19,6 +19,7 @@ class Case:
 CASES = {
     "healthy": Case("Healthy run, steps of 10 ms or more", "healthy:ordinary_steps"),
     "tiny": Case("Healthy run, tiny MLP", "healthy:tiny_steps"),
+    "short": Case("A fit of one step", "healthy:short_fits"),
     "host-limit": Case("Healthy run with `host_limit`", "healthy:under_host_limit", needs_cpu=True),
     "too-large": Case("Every batch is too large", "splitting:every_batch"),
     "one-in-50": Case("One batch in 50 is too large", "peers:one_in_fifty"),

@@ -12,16 +12,17 @@ from benchmarks.harness.figures import (
 )
 from benchmarks.harness.turns import in_rounds
 from benchmarks.training import Job
-from benchmarks.training.paced import PEAK_STEPS, PacedFit, steady
+from benchmarks.training.paced import PEAK_STEPS, PacedFit, Refits, steady
 
 TEN_MILLISECONDS = Job(width=256, hidden=768, rows=384)
 TINY = Job(width=32, hidden=64)
 # A turn should take some tens of milliseconds.
 _TINY_STEPS_A_TURN = {"tensorflow": 32, "jax": 64, "torch": 8, "lightning": 50}
+_WARM_UP_TURNS = 8
 
 
 def ordinary_steps(setting):
-    rounds, step = _compare(setting, TEN_MILLISECONDS, 10, 2, setting.size(80, 10))
+    rounds, step = _compare(setting, TEN_MILLISECONDS, 10, 2, setting.size(100, 10))
     time = _ratio(rounds, "guard")
     peak = Figure([r["guard"].result.peak / r["plain"].result.peak for r in rounds], "{:.2f}")
     host = Figure([_more_host(r) / MIB for r in rounds], "{:+.1f}", " MiB")
@@ -50,16 +51,29 @@ def tiny_steps(setting):
 def under_host_limit(setting):
     fit = _paced(TEN_MILLISECONDS, 10, 2, setting.size(30, 5))
     arms = {"plain": fit, "guard": replace(fit, callback="guard", host_limit="1TiB")}
-    rounds = in_rounds(setting, arms, 3)
+    rounds = in_rounds(setting, arms, 2)
     return [
         {"Time": _ratio(rounds, "guard"), "Host memory": mebibytes(map(_more_host, rounds), "+")}
     ]
 
 
+def short_fits(setting):
+    """What a guard costs once for each run, whatever its length."""
+    fits = setting.size(15, 2)
+    arms = {name: Refits(TINY.but(steps=1), name == "guard", fits) for name in ("plain", "guard")}
+    rounds = in_rounds(setting, arms, 1)
+    pairs = [
+        pair for r in rounds for pair in zip(*(r[arm].seconds[2:-1] for arm in arms), strict=True)
+    ]
+    added = Figure([1000 * (guard - plain) for plain, guard in pairs], "{:+.1f}", " ms")
+    return [{"Unguarded": milliseconds([plain for plain, _ in pairs]), "Added": added}]
+
+
 def _tiny_row(setting, job, every):
     has_monitor = setting.stack == "lightning"
     turns = setting.size(30 if has_monitor else 50, 5)
-    rounds, call = _compare(setting, job, 4 * every, every, turns, has_monitor)
+    first = setting.size(_WARM_UP_TURNS, 1) * every
+    rounds, call = _compare(setting, job, first, every, turns, has_monitor)
     time = _ratio(rounds, "guard")
     row = {
         "Steps a call": job.steps_per_execution,
@@ -84,7 +98,7 @@ def _compare(setting, job, first, every, turns, with_monitor=False):
     arms = {"plain": fit, "guard": replace(fit, callback="guard"), "again": fit}
     if with_monitor:
         arms["monitor"] = replace(fit, callback="monitor")
-    rounds = in_rounds(setting, arms, 5)
+    rounds = in_rounds(setting, arms, 3)
     return rounds, [sum(steady(r["plain"])) / turns / every for r in rounds]
 
 

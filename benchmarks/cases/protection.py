@@ -7,24 +7,11 @@ from unittest import mock
 from benchmarks.harness.figures import Figure, mebibytes, milliseconds
 from benchmarks.harness.turns import alternate, in_rounds
 from benchmarks.training import Job, new_training
+from benchmarks.training.paced import Refits
 from memguard_callbacks import MemGuard
 from memguard_callbacks.retry.rollback import RollbackCopy
 
 _LARGE = Job(width=1024, hidden=2048, blocks=2, steps=4, jit=True)
-
-
-@dataclass(frozen=True)
-class _Refits:
-    """The first step of every fit is at risk, and only that of the first fit compiles."""
-
-    guarded: bool
-    fits: int
-
-    def __call__(self, turns):
-        training = new_training(turns.setting, _LARGE)
-        for _ in range(1 + self.fits):
-            training.fit([MemGuard()] if self.guarded else [], turns.end)
-        return training.state_bytes()
 
 
 @dataclass(frozen=True)
@@ -39,14 +26,16 @@ class _CountCopies:
 
 def steps_at_risk(setting):
     fits = setting.size(3, 1)
-    rounds = in_rounds(setting, {"plain": _Refits(False, fits), "guard": _Refits(True, fits)}, 3)
+    # The first step of every fit is at risk.
+    arms = {name: Refits(_LARGE, name == "guard", fits) for name in ("plain", "guard")}
+    rounds = in_rounds(setting, arms, 2)
 
     def first_steps(record):
         return statistics.median(record.seconds[1 + _LARGE.steps :: _LARGE.steps])
 
     extra = [1000 * (first_steps(r["guard"]) - first_steps(r["plain"])) for r in rounds]
     # The last batch of each epoch is short.
-    lengths, epochs = (4,) * setting.size(401, 21), setting.size(10, 2)
+    lengths, epochs = (4,) * setting.size(199, 21), setting.size(10, 2)
     job = Job(width=8, hidden=8, lengths=lengths, group_rows=16, epochs=epochs, jit=True)
     copies = alternate(setting, {"guard": _CountCopies(job)})["guard"].result
     return [

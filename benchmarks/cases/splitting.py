@@ -13,11 +13,11 @@ ROWS, LENGTH, HEADROOM = 48, 64, 2048 * MIB
 BEST_ROWS = 16
 TOO_LARGE = Job(width=256, hidden=1024, rows=ROWS, group_rows=ROWS, ballast=90 * MIB // LENGTH)
 # The guard checks its pieces on these split steps, counted from 1.
-_CHECKED_STEPS = (1, 4, 16, 64)
+_CHECKED_STEPS = (1, 4, 16)
 
 
 def every_batch(setting):
-    updates = setting.size(40, 5)
+    updates = setting.size(32, 5)
     guard, parts = _each_step_a_turn(TOO_LARGE, updates), ROWS // BEST_ROWS
     by_hand = replace(
         guard,

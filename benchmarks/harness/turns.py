@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -40,12 +41,18 @@ class Turns:
         self.setting = setting
         self._connection = connection
         self._clock = CLOCKS[setting.clock]
-        self._began = 0.0
+        self._began = None
+        self._spent = time.monotonic()
+
+    def monotonic(self):
+        """Stands still between turns. By the real clock, a sample would be due in every turn."""
+        return self._spent + self._elapsed()
 
     def end(self, off_the_clock=None):
         """Let the other arms take their turns."""
         devices.wait_for_steps(self.setting)
         seconds = self._elapsed()
+        self._began, self._spent = None, self._spent + seconds
         if off_the_clock:
             off_the_clock()
         self._connection.send(("turn", seconds, None))
@@ -59,7 +66,8 @@ class Turns:
         self._connection.send(("finished", self._elapsed(), result))
 
     def _elapsed(self):
-        return self._clock() - self._began
+        began = self._began
+        return 0.0 if began is None else self._clock() - began
 
 
 def in_rounds(setting, arms, usual_rounds):
@@ -118,6 +126,7 @@ def _be_arm(setting, arm, parents_end, connection, folder):
         devices.start(setting)
         gc.collect()  # The first collection after a fork copies the parent's pages.
         turns = Turns(setting, connection)
+        time.monotonic = turns.monotonic
         connection.send("ready")
         turns.wait()
         turns.finish(arm(turns))

@@ -81,6 +81,21 @@ class PacedFit:
         return [memguard_callbacks.MemGuard(host_limit=self.host_limit)] if self.callback else []
 
 
+@dataclass(frozen=True)
+class Refits:
+    """Fits one model once, which compiles, and then `fits` times more. Each step is a turn."""
+
+    job: Job
+    guarded: bool
+    fits: int
+
+    def __call__(self, turns):
+        training = new_training(turns.setting, self.job)
+        for _ in range(1 + self.fits):
+            training.fit([memguard_callbacks.MemGuard()] if self.guarded else [], turns.end)
+        return training.state_bytes()
+
+
 def memory_limit(setting, headroom):
     if headroom is None:
         return nullcontext()
