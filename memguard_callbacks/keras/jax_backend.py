@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -38,8 +37,6 @@ _GROUPS = {
 }
 # Where this exists, the batches of one execution arrive stacked, or in a list of this type.
 _BatchList = getattr(data_adapter_utils, "PartialBatchList", None)
-# Looking for a late error after every step would slow short steps by a twentieth.
-_LOOK_SECONDS = 0.02
 
 
 class JaxArrays(Arrays):
@@ -68,7 +65,6 @@ class JaxRunner(Runner):
         self._on_cpu = jax.default_backend() == "cpu"
         self._fused: dict[str, Sizer] = {phase: Sizer() for phase in _GROUPS}
         self._unfinished: Any = None
-        self._look_due = 0.0
         if jax.process_count() > 1:
             run.cleanup.callback(lambda: jax_devices.leave_promptly_after(run.error))
 
@@ -125,16 +121,14 @@ class JaxRunner(Runner):
         """
         if wait:
             arrays = jax.tree.leaves(getattr(self.model, "_jax_state", None))[:1]
-        elif time.monotonic() < self._look_due:
-            return
         else:
-            self._look_due = time.monotonic() + _LOOK_SECONDS
             arrays = jax.tree.leaves(self._unfinished)[:1]
         arrays = [x for x in arrays if isinstance(x, jax.Array) and not x.is_deleted()]
         if wait or all(array.is_ready() for array in arrays):
             self._unfinished = None
             reason = unsupported(self._obstacle) if self._obstacle else STATE_LOST
-            self.retry.refusing(reason, jax.block_until_ready, arrays)
+            for array in arrays:
+                self.retry.refusing(reason, array.block_until_ready)
 
     def _fetch(self, iterator: Any) -> list[Any]:
         # An error would end Keras's generator, and the epoch with it.
