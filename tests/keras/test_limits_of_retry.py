@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 
 import numpy as np
 import psutil
@@ -80,9 +81,11 @@ def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
 
         def hook():
             if next(steps) == 1:
+                # JAX frees the last step's memory in the background, and it would count as room.
+                time.sleep(0.5)
                 limits.enter_context(limited(stack))
 
-        contract_job(stack, jit=True, hook=hook)([new_guard()])
+        contract_job(stack, rows=192, jit=True, hook=hook)([new_guard()])
     assert np.isnan(KEPT_ALIVE[-1].get_weights()[0]).all()
 
 
