@@ -41,7 +41,9 @@ class Address(NamedTuple):
 class Mailbox:
     def __init__(self) -> None:
         self.address = Address(os.getpid(), os.urandom(12).hex())
-        weakref.finalize(self, _discard, self.address)
+        # A finalizer can run inside `gettempdir`, whose first call holds a lock.
+        with suppress(OSError):  # There may be no temporary folder at all.
+            weakref.finalize(self, _discard, self.address.pid, self.address.folder)
 
     def collect(self) -> list[History]:
         """The runs that have ended since the last call."""
@@ -60,7 +62,6 @@ class Mailbox:
         return histories
 
 
-def _discard(address: Address) -> None:
-    if address.pid == os.getpid():
-        with suppress(OSError):  # There may be no temporary folder at all.
-            shutil.rmtree(address.folder)
+def _discard(pid: int, folder: str) -> None:
+    if pid == os.getpid():
+        shutil.rmtree(folder, ignore_errors=True)
