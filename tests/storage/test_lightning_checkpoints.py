@@ -194,6 +194,7 @@ def test_raise(stack, is_async):
             saver,
             epochs=3,
             guard={"on_disk_full": "raise"},
+            before_saves={2: id},  # Waits for the failed save, or the third could be queued first.
             **asynchronous(is_async),
         )
     assert raised.value.errno == errno.ENOSPC
