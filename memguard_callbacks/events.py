@@ -42,6 +42,9 @@ class EventLog:
                 listener(event)
         return event
 
+    def has_said(self, message: str) -> bool:
+        return any(event.message == message for event in self.events)
+
 
 def tell(message: str, level: int = logging.WARNING) -> None:
     """Log one line, clear of any tqdm bar."""

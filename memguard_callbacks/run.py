@@ -80,10 +80,15 @@ class Run:
         with contained("starting the sampler"):
             threading.Thread(target=self._watch, name="memguard", daemon=True).start()
 
+    def is_first(self, key: Hashable) -> bool:
+        """True once in a run for each key."""
+        is_new = key not in self._said
+        self._said.add(key)
+        return is_new
+
     def record_once(self, key: Hashable, kind: str, message: str, **details: Any) -> None:
         """Record an event, unless this run has recorded one of its kind under the same key."""
-        if (kind, key) not in self._said:
-            self._said.add((kind, key))
+        if self.is_first((kind, key)):
             self.log.record(kind, message, **details)
 
     def sample(self) -> Sample:

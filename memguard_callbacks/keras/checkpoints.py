@@ -50,7 +50,7 @@ class KerasSaves:
 
     def attach(self) -> None:
         run = self._run
-        if _saves_with_other_workers(self._model):
+        if self._saves_with_other_workers():
             if run.task == "fit":
                 run.log.record(
                     "unguarded",
@@ -73,6 +73,17 @@ class KerasSaves:
         if run.task == "fit" and (self._checkpoints or self._backups):
             planner = self.planner(run, self._model, self._checkpoints, self._backups)
             self._saves.outlook.follow(planner.schedule)
+
+    def _saves_with_other_workers(self) -> bool:
+        """There, reading a metric's variable is a collective."""
+        strategy = getattr(self._model, "distribute_strategy", None)
+        if strategy is None:
+            return False
+        multi_worker = sys.modules["tensorflow"].distribute.MultiWorkerMirroredStrategy
+        return (
+            isinstance(strategy, multi_worker)
+            and len(strategy.extended.worker_devices) != strategy.num_replicas_in_sync
+        )
 
     def _open_seams(self, enter: Callable[[Any], Any]) -> None:
         keras = self._keras
@@ -259,18 +270,6 @@ def request(
     with contained("estimating a checkpoint's size"):
         size = checkpoint_size(model, form, with_optimizer)
     return Save(path, surviving_a_full_disk(write), size, (id(model), form), **options)
-
-
-def _saves_with_other_workers(model: Any) -> bool:
-    """There, reading a metric's variable is a collective."""
-    strategy = getattr(model, "distribute_strategy", None)
-    if strategy is None:
-        return False
-    multi_worker = sys.modules["tensorflow"].distribute.MultiWorkerMirroredStrategy
-    return (
-        isinstance(strategy, multi_worker)
-        and len(strategy.extended.worker_devices) != strategy.num_replicas_in_sync
-    )
 
 
 def has_folder(path: str) -> bool:

@@ -149,12 +149,9 @@ class JaxRunner(Runner):
         """`steps_per_execution` steps: fused if they fit, else one by one."""
         engine, sizer = self.engine(phase), self._fused[phase]
         if not (sizer.has_failures and sizer.should_avoid(load_of(fetched, self.retry.arrays))):
-            try:
-                return engine.attempt_fused(function, fetched)
-            except Exception as error:
-                if not self.ran_out(error):
-                    raise
-                failure = error
+            outputs, failure = self.retry.attempt(engine.attempt_fused, function, fetched)
+            if failure is None:
+                return outputs
             self.retry.undo(failure, engine.undo_attempt)
             sizer.note_failure(load_of(fetched, self.retry.arrays))
         return self.steps(phase, function, _unstacked(fetched))

@@ -32,9 +32,9 @@ class Runner(abc.ABC):
         self._run = run
         self._phases: dict[str, tuple[Engine, KerasSplitter]] = {}
         self._armed: tuple[str, Any, Any] | None = None
-        self._announced: set[str] = set()
         self._obstacle = self.obstacle()
-        self._announce(self._obstacle)
+        if self._obstacle:
+            announce_no_retry(run, self._obstacle)
         run.cleanup.callback(self.disarm)
 
     def arm(self, phase: str) -> None:
@@ -42,15 +42,14 @@ class Runner(abc.ABC):
         attributes, name = vars(self.model), f"{phase}_function"
         if (function := attributes.get(name)) is None:
             return
-        obstacle = self._obstacle or self.obstacle_in(phase, function)
-        self._announce(obstacle)
+        if obstacle := self._obstacle or self.obstacle_in(phase, function):
+            announce_no_retry(self._run, obstacle)
 
         def stand_in(*args: Any) -> Any:
             self.disarm()
             try:
                 if not self._run.settings.retry_oom:
-                    with self.retry.limit:
-                        return function(*args)
+                    return self.retry.limited(function, *args)
                 if obstacle:
                     reason = self.reason_for(obstacle, phase)
                     return self.call_without_retry(reason, function, *args)
@@ -79,8 +78,7 @@ class Runner(abc.ABC):
     def new_engine(self, phase: str) -> Engine: ...
 
     def call_without_retry(self, reason: str, function: Callable[..., Any], *args: Any) -> Any:
-        with self.retry.limit:
-            return self.retry.refusing(reason, function, *args)
+        return self.retry.refusing(reason, self.retry.limited, function, *args)
 
     def ran_out(self, error: BaseException) -> str | None:
         return memory_that_ran_out(error)
@@ -97,11 +95,6 @@ class Runner(abc.ABC):
 
     def reason_for(self, obstacle: str, phase: str) -> str:
         return f"{unsupported(obstacle)} {self.damage if phase == 'train' else ''}".rstrip()
-
-    def _announce(self, obstacle: str | None) -> None:
-        if obstacle and obstacle not in self._announced:
-            self._announced.add(obstacle)
-            announce_no_retry(self._run, obstacle)
 
     def ends_epoch(self, error: BaseException) -> bool:
         """Whether Keras takes this error as the end of the data."""
@@ -126,12 +119,9 @@ class Runner(abc.ABC):
         splitter = self._phases[phase][1]
         if plan := self.retry.plan(name, batch):
             return self.retry.follow(name, plan, splitter)
-        try:
-            return engine.attempt(function, batch)
-        except Exception as error:
-            if not self.ran_out(error):
-                raise
-            failure = error
+        outputs, failure = self.retry.attempt(engine.attempt, function, batch)
+        if failure is None:
+            return outputs
         return self.retry.recover(name, batch, splitter, failure, engine.undo_attempt)
 
     def steps(self, phase: str, function: Any, batches: list[Any]) -> Any:

@@ -117,13 +117,9 @@ class TensorFlowRunner(Runner):
 
     def _predict(self, function: Any, batches: list[Any]) -> Any:
         if len(batches) > 1 and not self.retry.run.split_steps:
-            try:
-                with self.retry.limit:
-                    return function(batches)
-            except Exception as error:
-                if not self.ran_out(error):
-                    raise
-                failure = error
+            outputs, failure = self.retry.attempt(self.retry.limited, function, batches)
+            if failure is None:
+                return outputs
             self.retry.undo(failure, lambda: None)
         return self.steps("predict", function, [_without_optionals(b) for b in batches])
 

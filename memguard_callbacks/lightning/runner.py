@@ -1,23 +1,20 @@
 """Wraps a trainer's strategy so that steps that run out of memory are retried."""
 
 import functools
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from memguard_callbacks.events import contained
-from memguard_callbacks.lightning.collectives import COMMUNICATES, collectives_so_far
+from memguard_callbacks.lightning.attempt import Attempt, WholeSteps
 from memguard_callbacks.lightning.ddp import IN_COMMUNICATION, Replica, replica_of
 from memguard_callbacks.lightning.gradients import Gradients
 from memguard_callbacks.lightning.obstacles import obstacle
 from memguard_callbacks.lightning.passes import Step
+from memguard_callbacks.lightning.phases import HOOKS, loaders_batch_sizes, phase_of
 from memguard_callbacks.lightning.splitter import LightningSplitter
-from memguard_callbacks.lightning.state import Inventory, StepState
+from memguard_callbacks.lightning.state import Inventory
 from memguard_callbacks.patching import wrapped
-from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.halving import Plan, Retry
 from memguard_callbacks.retry.refusal import (
     TORN_WEIGHTS,
@@ -31,29 +28,7 @@ from memguard_callbacks.torch_support.arrays import TorchArrays
 from memguard_callbacks.torch_support.graphs import free_graph
 from memguard_callbacks.torch_support.snapshot import BatchBackup
 
-_HOOKS = {
-    "training": "training_step",
-    "validation": "validation_step",
-    "test": "test_step",
-    "prediction": "predict_step",
-}
-_PHASES = {
-    "train": "training",
-    "sanity_check": "validation",
-    "validate": "validation",
-    "test": "test",
-    "predict": "prediction",
-}
-_LOADERS = {
-    "training": "train_dataloader",
-    "validation": "val_dataloaders",
-    "test": "test_dataloaders",
-    "prediction": "predict_dataloaders",
-}
 _TORN_BY_UPDATE = f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}"
-_UNRECORDED = "whose state it could not record beforehand"
-# `sync_dist=True` is a barrier and a sum.
-_COLLECTIVES_PER_LOG = 2
 
 
 @dataclass
@@ -66,38 +41,26 @@ class _Transfer:
     error: BaseException | None = None
 
 
-@dataclass
-class _Attempt:
-    """A step tried whole, and what it takes to undo it and run it again."""
-
-    phase: str
-    call: Callable[[Any], Any]
-    batch: Any
-    undo: Callable[[], None]
-    shared_logs: Callable[[], dict[str, int]] = field(default=dict)
-
-
 class LightningRunner:
     def __init__(self, run: Run, trainer: Any) -> None:
         self._trainer = trainer
         self._retries = run.settings.retry_oom
         self._retry = Retry(run, TorchArrays(has_row_lists=True))
-        self._retry.expected_rows = self._loaders_batch_sizes
-        self._splitters = {phase: LightningSplitter(self._retry) for phase in _HOOKS}
+        self._retry.expected_rows = functools.partial(loaders_batch_sizes, trainer)
+        self._splitters = {phase: LightningSplitter(self._retry) for phase in HOOKS}
         self._reasons: dict[str, str | None] = {}
-        self._announced: set[str] = set()
-        self._unheard_phases = set(_HOOKS) if trainer.world_size > 1 else set()
+        self._whole_steps = WholeSteps(self._retry, trainer, self._current_inventory)
         self._replica: Replica | None = None
         self._inventory: Inventory | None = None
         self._gradients: Gradients | None = None
         self._transfer: _Transfer | None = None
         self._phases_cut_on_host: set[str] = set()
-        self._awaiting_backward: _Attempt | None = None
+        self._awaiting_backward: Attempt | None = None
         self._has_piece_gradients = False
         strategy, precision = trainer.strategy, trainer.precision_plugin
         self._plain_backward = precision.backward
         seams: list[tuple[Any, str, Any]] = [
-            *((strategy, hook, functools.partial(self._step, p)) for p, hook in _HOOKS.items()),
+            *((strategy, hook, functools.partial(self._step, p)) for p, hook in HOOKS.items()),
             (strategy, "batch_to_device", self._batch_to_device),
             (strategy, "optimizer_step", self._optimizer_step),
             (precision, "backward", self._backward),
@@ -112,7 +75,7 @@ class LightningRunner:
     # The seams
 
     def _batch_to_device(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._transfer, phase = None, self._phase()
+        self._transfer, phase = None, phase_of(self._trainer)
         if phase is None or self._must_run_whole(phase):
             return self._whole_only(phase, original, batch, *args, **kwargs)
         transfer = _Transfer(batch, lambda piece: original(piece, *args, **kwargs))
@@ -122,14 +85,11 @@ class LightningRunner:
                 return batch
         backup = BatchBackup(batch)
         transfer.batch = backup.batch
-        try:
-            with self._retry.limit:
-                return original(batch, *args, **kwargs)
-        except Exception as error:
-            if not self._retry.ran_out(error):
-                raise
-            transfer.error = error
-        self._retry.undo(transfer.error, backup.check)
+        retry = self._retry
+        moved, transfer.error = retry.attempt(retry.limited, original, batch, *args, **kwargs)
+        if transfer.error is None:
+            return moved
+        retry.undo(transfer.error, backup.check)
         self._phases_cut_on_host.add(phase)
         self._transfer = transfer
         return transfer.batch
@@ -145,25 +105,20 @@ class LightningRunner:
             return original(transfer.to_device(piece) if transfer else piece, *rest, **kwargs)
 
         replica = self._current_replica()
-        attempt = _Attempt(phase, call, transfer.batch if transfer else batch, lambda: None)
+        attempt = Attempt(phase, call, transfer.batch if transfer else batch)
         plan = transfer.plan if transfer else self._retry.plan(phase, batch)
         if plan or (transfer and transfer.error):
             self._retry.refusing(IN_COMMUNICATION, replica.begin_forward)
             if transfer and transfer.error:
                 return self._as_step_output(self._recover(attempt, transfer.error))
             return self._as_step_output(self._in_pieces(attempt, self._retry.follow, plan))
-        try:
-            output = self._try_whole(attempt, functools.partial(original, *args, **kwargs))
-        except Exception as error:
-            if not self._retry.ran_out(error):
-                raise
-            failure = error
-        else:
-            self._awaiting_backward = (
-                attempt if phase == "training" and output is not None else None
-            )
-            return output
-        return self._as_step_output(self._recover(attempt, failure))
+        step = functools.partial(original, *args, **kwargs)
+        output, failure = self._retry.attempt(self._whole_steps.run, attempt, replica, step)
+        if failure is not None:
+            return self._as_step_output(self._recover(attempt, failure))
+        if phase == "training" and output is not None:
+            self._awaiting_backward = attempt
+        return output
 
     def _backward(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
         attempt, self._awaiting_backward = self._awaiting_backward, None
@@ -171,18 +126,11 @@ class LightningRunner:
             self._has_piece_gradients = False
             return self._retry.refusing(IN_COMMUNICATION, self._deliver)
         if attempt is None:
-            with self._retry.limit:
-                return original(loss, *args, **kwargs)
+            return self._retry.limited(original, loss, *args, **kwargs)
         gradients = self._current_gradients()
         gradients.note_before_backward()
-        try:
-            with self._retry.limit:
-                original(loss, *args, **kwargs)
-        except Exception as error:
-            if not self._retry.ran_out(error):
-                raise
-            failure = error
-        else:
+        _, failure = self._retry.attempt(self._retry.limited, original, loss, *args, **kwargs)
+        if failure is None:
             return gradients.note_after_backward()
 
         def undo() -> None:
@@ -224,9 +172,9 @@ class LightningRunner:
 
     def _must_run_whole(self, phase: str) -> bool:
         if phase not in self._reasons:
-            self._reasons[phase] = found = obstacle(self._trainer, _HOOKS[phase])
+            self._reasons[phase] = found = obstacle(self._trainer, HOOKS[phase])
             if found:
-                self._announce(found)
+                announce_no_retry(self._retry.run, found)
         # Lightning's batch size finder, which needs the errors, takes all callbacks away.
         return not self._retries or bool(self._reasons[phase]) or not self._trainer.callbacks
 
@@ -237,53 +185,14 @@ class LightningRunner:
                 return self._retry.refusing(unsupported(reason), original, *args, **kwargs)
             return original(*args, **kwargs)
 
-    def _announce(self, what: str) -> None:
-        if what not in self._announced and self._trainer.is_global_zero:
-            self._announced.add(what)
-            announce_no_retry(self._retry.run, what)
-
-    def _try_whole(self, attempt: _Attempt, step: Callable[[], Any]) -> Any:
-        listens, before = attempt.phase in self._unheard_phases, None
-
-        def on_entry() -> None:
-            nonlocal before
-            self._note_state(attempt)
-            if listens:
-                with contained("counting collectives"):
-                    before = collectives_so_far()
-
-        attempt.undo = functools.partial(_refuse, IN_COMMUNICATION)
-        with self._retry.limit:
-            output = self._current_replica().run_whole(on_entry, step)
-        if before is not None:
-            self._unheard_phases.remove(attempt.phase)
-            for_logs = _COLLECTIVES_PER_LOG * sum(attempt.shared_logs().values())
-            if collectives_so_far() - before > for_logs:
-                self._announce(COMMUNICATES)
-        return output
-
-    def _note_state(self, attempt: _Attempt) -> None:
-        with contained("noting the state before a step"):
-            backup = BatchBackup(attempt.batch)
-            state = StepState(self._current_inventory(), self._trainer)
-
-            def undo() -> None:
-                state.restore()
-                backup.check()
-
-            attempt.batch, attempt.undo, attempt.shared_logs = backup.batch, undo, state.shared_logs
-            return
-        attempt.undo = functools.partial(_refuse, unsupported(_UNRECORDED))
-        self._announce(_UNRECORDED)
-
     # Steps in pieces
 
-    def _recover(self, attempt: _Attempt, error: BaseException, in_forward: bool = True) -> Any:
+    def _recover(self, attempt: Attempt, error: BaseException, in_forward: bool = True) -> Any:
         recover = functools.partial(self._retry.recover, error=error, undo=attempt.undo)
         return self._in_pieces(attempt, recover, attempt.batch, in_forward)
 
     def _in_pieces(
-        self, attempt: _Attempt, method: Any, subject: Any, in_forward: bool = True
+        self, attempt: Attempt, method: Any, subject: Any, in_forward: bool = True
     ) -> Any:
         phase, trainer, alone = attempt.phase, self._trainer, self._current_replica().alone
         module, splitter = trainer.lightning_module, self._splitters[phase]
@@ -294,7 +203,7 @@ class LightningRunner:
             if in_forward:
                 self._drop_stale_gradients()
         splitter.step, hook = step, module._current_fx_name
-        module._current_fx_name = _HOOKS[phase]  # `self.log` reads it, and we may be in backward.
+        module._current_fx_name = HOOKS[phase]  # `self.log` reads it, and we may be in backward.
         try:
             return method(phase, subject, splitter)
         finally:
@@ -331,10 +240,6 @@ class LightningRunner:
 
     # The trainer
 
-    def _phase(self) -> str | None:
-        # `trainer.training` and its kin are slow: they compare stages as lower-case text.
-        return _PHASES.get(getattr(self._trainer.state.stage, "value", ""))
-
     def _current_replica(self) -> Replica:
         self._replica = self._replica or replica_of(self._trainer.strategy)
         return self._replica
@@ -347,16 +252,3 @@ class LightningRunner:
         trainer = self._trainer
         self._gradients = self._gradients or Gradients(trainer.lightning_module, trainer.optimizers)
         return self._gradients
-
-    def _loaders_batch_sizes(self) -> list[int]:
-        """The size of a full batch, then those of the last ones."""
-        nest = getattr(self._trainer, _LOADERS[self._phase() or "training"])
-        loaders = [x for _, x in nests.leaves(nest) if isinstance(x, torch.utils.data.DataLoader)]
-        sizes = {getattr(loader.batch_sampler, "batch_size", None) for loader in loaders}
-        if len(sizes) != 1 or not (size := sizes.pop()):
-            return []
-        return [size, *(len(x.sampler) % size for x in loaders if isinstance(x.sampler, Sized))]
-
-
-def _refuse(reason: str) -> None:
-    raise Refusal(reason)

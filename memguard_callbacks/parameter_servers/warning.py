@@ -36,11 +36,10 @@ def _warn(run: Run, model: Any) -> None:
     if report.balanced:
         return
     message = f"{report.summary()} For more, print parameter_server_report(model)."
-    is_repeated = any(event.message == message for event in run.log.events)
     run.log.record(
         "imbalance",
         message,
-        quiet=is_repeated or max(report.server_bytes) < USUAL_SHARD_BYTES,
+        quiet=run.log.has_said(message) or max(report.server_bytes) < USUAL_SHARD_BYTES,
         server_bytes=list(report.server_bytes),
         imbalance=report.imbalance,
         variables=[cause.name for cause in report.causes],

@@ -76,6 +76,24 @@ class Retry:
                     return Plan(batch, load)
         return None
 
+    def attempt(
+        self, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Exception | None]:
+        """The call's result, or else its error if memory ran out.
+
+        Acting on the error inside an `except` block would chain every later one to it.
+        """
+        try:
+            return call(*args, **kwargs), None
+        except Exception as error:
+            if not self.ran_out(error):
+                raise
+            return None, error
+
+    def limited(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.limit:
+            return call(*args, **kwargs)
+
     def follow(self, phase: str, plan: Plan, splitter: Splitter) -> Any:
         return self._in_pieces(phase, plan, splitter, error=None)
 
@@ -87,7 +105,7 @@ class Retry:
         error: BaseException,
         undo: Callable[[], None],
     ) -> Any:
-        """Run in pieces a step that failed whole. Call it outside the `except` block."""
+        """Run in pieces a step that failed whole."""
         self.undo(error, undo)
         try:
             plan = Plan(self._batch(data), load_of(data, self.arrays))

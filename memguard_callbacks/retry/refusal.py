@@ -20,8 +20,7 @@ def unsupported(what: str) -> str:
 
 
 def announce_no_retry(run: Run, what: str) -> None:
-    """Say as a run starts that `unsupported(what)` would end it. Only the first time is loud."""
-    if run.settings.retry_oom:
+    """Say once a run that `unsupported(what)` would end it. Only a guard's first time is loud."""
+    if run.settings.retry_oom and not run.rank and run.is_first(("no_retry", what)):
         message = f"the guard can't retry a step {what}. Memory is still logged."
-        repeated = any(event.message == message for event in run.log.events)
-        run.log.record("no_retry", message, quiet=repeated)
+        run.log.record("no_retry", message, quiet=run.log.has_said(message))

@@ -37,16 +37,9 @@ _GRAPH_FILE, _HALF_STATE = "saved_model.pb", "checkpoint.tmp*"
 class TfKerasSaves(KerasSaves):
     planner = TfKerasPlanner
 
-    def attach(self) -> None:
+    def _saves_with_other_workers(self) -> bool:
         strategy = self._model.distribute_strategy
-        if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            super().attach()
-        elif self._run.task == "fit":
-            self._run.log.record(
-                "unguarded",
-                "saves are not guarded in tf-keras under MultiWorkerMirroredStrategy: the workers"
-                " save together, so one that skipped or repeated a save could hang the others.",
-            )
+        return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
     def _open_seams(self, enter: Callable[[Any], Any]) -> None:
         require(legacy_save.tf.__internal__.train, "update_checkpoint_state")

@@ -64,12 +64,7 @@ class RefusingRunner:
 
     def _step(self, function: Any, *args: Any) -> Any:
         self._armed.close()
-
-        def limited() -> Any:
-            with self._retry.limit:
-                return function(*args)
-
-        return self._explaining(limited)
+        return self._explaining(functools.partial(self._retry.limited, function, *args))
 
     def _explaining(self, call: Any) -> Any:
         try:

@@ -6,28 +6,16 @@ import os
 import resource
 import traceback
 import weakref
-from contextlib import contextmanager
 
 import numpy as np
-import psutil
 import pytest
 
 from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.reasons import add_reason
 from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.limits import host_headroom
 
 CUDA = "CUDA out of memory. Tried to allocate 3.00 GiB."
-
-
-@contextmanager
-def headroom(size):
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = psutil.Process().memory_info().data + size
-    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def caught(function):
@@ -55,7 +43,7 @@ def test_a_refused_allocation_inside_a_keras_layer(stack):
     model = keras.Sequential([Wide()])
     x = np.ones((1024, 4), "float32")
     model.predict_on_batch(x[:1])
-    with headroom(400 << 20):
+    with host_headroom(400 << 20):
         error = caught(lambda: model.predict_on_batch(x))
     found = same_as_text(error)
     assert (found.resource, found.allocation_failed) == ("host_memory", True)
@@ -65,7 +53,7 @@ def test_a_refused_allocation_inside_a_keras_layer(stack):
 @on_stacks("lightning")
 def test_it_works_with_no_memory_left(stack):
     error, hoard = RuntimeError(CUDA), [None] * 100_000
-    with headroom(8 << 20):
+    with host_headroom(8 << 20):
         filled = 0
         for size in (1 << 20, 1 << 14, 1 << 10, 400):
             try:
@@ -80,7 +68,7 @@ def test_it_works_with_no_memory_left(stack):
 
 @on_stacks("lightning")
 def test_numpy_and_descriptors(stack):
-    with headroom(200 << 20):
+    with host_headroom(200 << 20):
         found = same_as_text(caught(lambda: np.ones((1001, 1 << 20), "float32")))
     assert (found.resource, found.requested_bytes) == ("host_memory", 1001 * 4 << 20)
     assert "is available" in str(found)
@@ -102,7 +90,7 @@ def test_loader_workers_are_not_this_process(stack):
         return same_as_text(caught(lambda: list(loader)))
 
     def too_large(rows):
-        with headroom(100 << 20):
+        with host_headroom(100 << 20):
             return torch.ones(1 << 30)
 
     for found in (load(lambda rows: os.kill(os.getpid(), 9)), load(too_large)):
@@ -191,7 +179,7 @@ def test_a_step_that_fits_in_no_pieces_escapes_explained_once(stack):
     wide = keras.layers.Lambda(lambda x: keras.ops.sort(keras.ops.tile(x, (1, 1 << 28)))[:, :4])
     wide.compute_output_shape = lambda shape: shape
     model = keras.Sequential([keras.Input((4,)), wide])
-    with headroom(1 << 30):
+    with host_headroom(1 << 30):
         error = caught(lambda: model.predict(np.ones((2, 4)), verbose=0, callbacks=[MemGuard()]))
     shown = "".join(traceback.format_exception_only(error))
     assert shown.count("Host memory (RAM) ran out") == 1, "".join(traceback.format_exception(error))

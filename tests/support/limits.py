@@ -29,12 +29,12 @@ def prepare_device(stack, device):
 def limited(stack, device="cpu", headroom=HEADROOM):
     """Leave only `headroom` bytes free, on the host or on the GPU."""
     assert os.getpgrp() == os.getpid(), "Memory is only ever limited in a child process."
-    with (_host if device == "cpu" else _gpu)(stack, headroom):
+    with host_headroom(headroom) if device == "cpu" else _gpu(stack, headroom):
         yield
 
 
 @contextlib.contextmanager
-def _host(stack, headroom):
+def host_headroom(headroom):
     before = resource.getrlimit(resource.RLIMIT_DATA)
     limit = psutil.Process().memory_info().data + headroom
     resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))

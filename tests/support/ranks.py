@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tests.storage.disks import _unshare, loopback_only
-from tests.support.limits import HEADROOM, _host
+from tests.support.limits import HEADROOM, host_headroom
 
 
 def on_ranks(function, world_size=2):
@@ -51,7 +51,7 @@ def cluster(**ddp_options):
 
 def limited_rank(headroom=HEADROOM):
     """`limits.limited`, for a process that a test's child has started."""
-    return _host("lightning", headroom)
+    return host_headroom(headroom)
 
 
 def enter_private_network():
