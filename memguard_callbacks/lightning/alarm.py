@@ -44,9 +44,18 @@ class _Alarm:
         with contained("listening to the other ranks"):  # The store goes when rank 0 exits.
             while not self._closed.wait(_POLL_SECONDS) and not self._listen():
                 pass
+        if self._heard:
+            self._end_if_stuck()
+
+    def _end_if_stuck(self) -> None:
+        """A prediction, whose steps wait for nobody, may well run to its end."""
+        has_moved = threading.Event()
+        self._run.on_step.append(has_moved.set)
         # An interrupted trainer is on its way out, and may be saving a checkpoint.
-        if self._heard and not self._closed.wait(_GRACE_SECONDS) and not self._trainer.interrupted:
-            self._end_process()
+        while not self._closed.wait(_GRACE_SECONDS) and not self._trainer.interrupted:
+            if not has_moved.is_set():
+                self._end_process()
+            has_moved.clear()
 
     def close(self) -> None:
         self._closed.set()
@@ -69,7 +78,7 @@ class _Alarm:
     def _raise_alarm(self, error: Exception) -> None:
         shown = "\n".join((str(error), *getattr(error, "__notes__", ())))
         reason = shown.partition(MARK)[2].partition("\n")[0]
-        words = f"rank {self._trainer.global_rank} has failed, so this rank can't go on."
+        words = f"rank {self._trainer.global_rank} has failed."
         words += f" {explain(error).summary} {reason[:1].upper()}{reason[1:]}"
         self._store.set(self._key, words.strip().encode(errors="replace"))
         heard = self._store.add(f"{self._key}/heard", int(self._heard is None))

@@ -160,6 +160,29 @@ def test_a_rank_that_would_wait_for_ever_is_ended(stack):
     assert "min_batch_size=16" in str(report)
 
 
+@on_stacks("lightning", timeout=90)
+def test_a_rank_that_waits_for_nobody_goes_on(stack):
+    from memguard_callbacks.lightning import alarm
+    from tests.lightning.ddp_cases import Classifier, only_on
+    from tests.support.lightning_jobs import loader, new_trainer, table
+    from tests.support.ranks import cluster, limited_rank, on_ranks
+
+    alarm._POLL_SECONDS, alarm._GRACE_SECONDS = 0.1, 1.5
+
+    class Slow(Classifier):
+        def on_predict_batch_end(self, *args):
+            time.sleep(0.1)
+
+    def main(rank):
+        guard = new_guard(min_batch_size=32)
+        with limited_rank(), contextlib.suppress(RuntimeError):
+            trainer = new_trainer([guard], **cluster())
+            trainer.predict(Slow(per_row=only_on(rank)), loader(*table(64 * 40)))
+        return [event.kind for event in guard.events], guard.report().runs[0].status
+
+    assert on_ranks(main) == [(["rank_failed"], "finished"), (["refused"], "failed")]
+
+
 @on_stacks("lightning")
 def test_strategies_that_need_other_hardware_are_known_for_what_they_are(stack):
     """DeepSpeed's and XLA's derive from DDP's, and must not be taken for it."""
