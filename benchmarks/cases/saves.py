@@ -39,7 +39,7 @@ class _Saves:
 def large_saves(setting):
     # Keras's two formats are written by the same code on every backend.
     name = {"lightning": "model.ckpt", "jax": "model.weights.h5"}.get(setting.stack, "model.keras")
-    count = setting.round_count(5)
+    count = setting.round_count(4)
     records = alternate(
         setting, {"plain": _Saves(name, False, count), "guard": _Saves(name, True, count)}
     )
