@@ -262,7 +262,7 @@ class JaxEngine(Engine):
         if key not in self._pieces:
             self._pieces[key] = _CompiledPiece(self, mode, arguments)
         compiled = self._pieces[key]
-        with self._limit:
+        with self.reservations.until_freed(), self._limit:
             outputs, total, changes, readings = compiled(arguments)
         self.state = tuple(
             [changes.get((g, i), array) for i, array in enumerate(group)]

@@ -29,6 +29,7 @@ from memguard_callbacks.sizes import MIB
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
 # The CPU's kernel library allocates as it goes, outside the compiler's plan.
 _UNPLANNED, _ALL_PLANNED = "__ynn_fusion", {"xla_cpu_experimental_ynn_fusion_type": ""}
+_KEPT_BY_A_PIECE = 32 * MIB
 _HOST_MARGIN = 16 * MIB
 _EXIT_SECONDS = 15
 
@@ -138,6 +139,16 @@ class Reservations:
                 return
             time.sleep(0.005)  # The last step's buffers are freed just after it has finished.
         _allocate(size, need.devices[0])
+
+    @contextmanager
+    def until_freed(self) -> Iterator[None]:
+        """A CPU piece's buffers are freed just after it, and could make the next one fail."""
+        before = self._limit.headroom() if self._on_cpu else math.inf
+        yield
+        for _ in range(20 if before < math.inf else 0):
+            if self._limit.headroom() > before - _KEPT_BY_A_PIECE:
+                return
+            time.sleep(0.001)
 
     def _planned(self, compiled: Any) -> int:
         plan = compiled.memory_analysis()
