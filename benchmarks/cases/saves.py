@@ -21,15 +21,15 @@ class _Saves:
         layers = turns.setting.size(500, 20) * 10**6 // (4 * WIDTH * WIDTH)
         run = (lightning_runner if self.name.endswith(".ckpt") else keras_runner)(layers)
 
-        def settle(target):
-            if target == "new":
-                os.remove(self.name)
-            os.sync()
-
         def save_in_turns(save):
             save(self.name)
             for target in _TARGETS * self.count:
-                turns.end(lambda target=target: settle(target))
+                turns.end(os.sync)
+                # Only now, or the other arm's save would be the one to reuse its pages.
+                if target == "new":
+                    os.remove(self.name)
+                    os.sync()
+                turns.restart_clock()
                 save(self.name)
             turns.end(os.sync)
 
@@ -39,7 +39,7 @@ class _Saves:
 def large_saves(setting):
     # Keras's two formats are written by the same code on every backend.
     name = {"lightning": "model.ckpt", "jax": "model.weights.h5"}.get(setting.stack, "model.keras")
-    count = setting.round_count(4)
+    count = setting.round_count(3)
     records = alternate(
         setting, {"plain": _Saves(name, False, count), "guard": _Saves(name, True, count)}
     )

@@ -70,6 +70,7 @@ def one_recovery(setting):
     return [
         {
             "Healthy step": milliseconds(steps),
+            "Rows a piece": min(r["guard"].result.piece_rows for r in rounds),
             "Failed attempt": f"{statistics.median(failure):.2f}",
             "Check": f"{statistics.median(check):.2f}",
             "Pieces": f"{statistics.median(pieces):.2f}",

@@ -34,6 +34,15 @@ def wait_for_steps(setting):
         framework.test.experimental.sync_devices()
 
 
+def drop_failed_arrays(setting):
+    """The results of a failed JAX step would raise its error again at every later wait."""
+    for array in sys.modules["jax"].live_arrays() if setting.backend == "jax" else ():
+        try:
+            array.block_until_ready()
+        except RuntimeError:
+            array.delete()
+
+
 def host_memory():
     """Resident bytes, without mapped files or the heap's free pages."""
     ctypes.CDLL(None).malloc_trim(0)

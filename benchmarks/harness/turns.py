@@ -60,6 +60,9 @@ class Turns:
 
     def wait(self):
         self._connection.recv()
+        self.restart_clock()
+
+    def restart_clock(self):
         self._began = self._clock()
 
     def finish(self, result):
