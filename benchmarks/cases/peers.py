@@ -68,7 +68,7 @@ class Way:
             progress.steps_redone += begun - 1
             if setting.backend == "torch" or not explain(error).allocation_failed:
                 raise
-            devices.drop_failed_arrays(setting)
+            devices.ignore_failed_arrays(setting)
             raise RuntimeError(_TORCH_TEXT) from error
         if callbacks and not any(event.kind == "split" for event in callbacks[0].events):
             raise AssertionError("no batch was too large")

@@ -10,6 +10,7 @@ from memguard_callbacks.probes.held import own_memory
 from tests.support.limits import MIB, prepare_device
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_failed_arrays = {}
 
 
 def start(setting):
@@ -27,20 +28,21 @@ def wait_for_steps(setting):
     """A turn must not end with its steps still running in the background."""
     framework = sys.modules[setting.backend]
     if setting.backend == "jax":
-        framework.block_until_ready([a for a in framework.live_arrays() if not a.is_deleted()])
+        arrays = (a for a in framework.live_arrays() if id(a) not in _failed_arrays)
+        framework.block_until_ready([array for array in arrays if not array.is_deleted()])
     elif setting.device == "gpu" and setting.backend == "torch":
         framework.cuda.synchronize()
     elif setting.device == "gpu":
         framework.test.experimental.sync_devices()
 
 
-def drop_failed_arrays(setting):
+def ignore_failed_arrays(setting):
     """The results of a failed JAX step would raise its error again at every later wait."""
     for array in sys.modules["jax"].live_arrays() if setting.backend == "jax" else ():
         try:
             array.block_until_ready()
         except RuntimeError:
-            array.delete()
+            _failed_arrays[id(array)] = array  # Deleting one can abort the process.
 
 
 def host_memory():
