@@ -65,7 +65,7 @@ class Way:
             new_training(setting, job).fit(callbacks, before_step)
         except Exception as error:
             progress.restarts += 1
-            progress.steps_redone += begun - 1
+            progress.steps_redone += max(begun - 1, 0)
             if setting.backend == "torch" or not explain(error).allocation_failed:
                 raise
             devices.ignore_failed_arrays(setting)
