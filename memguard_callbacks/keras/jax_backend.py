@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import sparse
 from keras.src.trainers.data_adapters import data_adapter_utils
 
+from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.keras import jax_devices
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
 from memguard_callbacks.keras.ledger import Facts, Ledger
@@ -325,8 +326,10 @@ class _CompiledPiece:
     def __call__(self, arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, Readings]:
         self._readings = {}
         self._engine.reservations.check(self._need)
-        outputs, total, changes = jax.block_until_ready(self._function(*arguments))
-        jax.effects_barrier()
+        # Raised inside `export`'s callback, an interrupt would come out as an error of XLA's.
+        with interrupts_deferred():
+            outputs, total, changes = jax.block_until_ready(self._function(*arguments))
+            jax.effects_barrier()
         return outputs, total, changes, self._readings
 
     def reachable(self) -> bool:

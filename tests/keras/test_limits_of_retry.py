@@ -90,6 +90,28 @@ def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
 
 
 @on_stacks("jax")
+def test_an_interrupt_within_a_piece_stays_an_interrupt(stack):
+    import signal
+
+    from memguard_callbacks.keras import jax_backend
+    from tests.support.jobs import contract_job
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    reading, signals = jax_backend.Reading, [signal.SIGINT]
+
+    def interrupting(*values):  # XLA calls this back, for the trial's few rows on the main thread.
+        while signals:
+            signal.raise_signal(signals.pop())
+        return reading(*values)
+
+    jax_backend.Reading, guard = interrupting, new_guard()
+    with limited(stack), pytest.raises(KeyboardInterrupt):
+        contract_job(stack, jit=True)([guard])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert [run.status for run in guard.report().runs] == ["interrupted"]
+
+
+@on_stacks("jax")
 def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
     from traceback import walk_stack
 
