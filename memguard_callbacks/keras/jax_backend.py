@@ -5,6 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from memguard_callbacks.keras.ledger import Facts, Ledger
 from memguard_callbacks.keras.runner import INPUT_PIPELINE, Runner
 from memguard_callbacks.keras.terms import Readings
 from memguard_callbacks.patching import replaced
+from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.retry.batches import Arrays, Batch, load_of
 from memguard_callbacks.retry.halving import Retry
 from memguard_callbacks.retry.refusal import UPDATE_DOES_NOT_FIT, Refusal, unsupported
@@ -30,12 +32,14 @@ from memguard_callbacks.retry.shares import Reading
 from memguard_callbacks.retry.sizing import Sizer
 from memguard_callbacks.run import Run
 from memguard_callbacks.settings import Settings
+from memguard_callbacks.storage.seams import seam
 
 _GROUPS = {
     "train": ("trainable", "non_trainable", "optimizer", "metrics"),
     "test": ("trainable", "non_trainable", "metrics"),
     "predict": ("trainable", "non_trainable"),
 }
+_AFTER_THE_LAST_STEP = ("state_sync", "jax_state_sync", "_get_metrics_result_or_logs")
 # Where this exists, the batches of one execution arrive stacked, or in a list of this type.
 _BatchList = getattr(data_adapter_utils, "PartialBatchList", None)
 
@@ -68,6 +72,8 @@ class JaxRunner(Runner):
         self._unfinished: Any = None
         if jax.process_count() > 1:
             run.cleanup.callback(lambda: jax_devices.leave_promptly_after(run.error))
+        for name in filter(functools.partial(hasattr, type(model)), _AFTER_THE_LAST_STEP):
+            run.cleanup.enter_context(seam(type(model), name, self._after_last_step))
 
     def new_engine(self, phase: str) -> Engine:
         return JaxEngine(self.model, phase, self.retry)
@@ -127,9 +133,23 @@ class JaxRunner(Runner):
         arrays = [x for x in arrays if isinstance(x, jax.Array) and not x.is_deleted()]
         if wait or all(array.is_ready() for array in arrays):
             self._unfinished = None
-            reason = unsupported(self._obstacle) if self._obstacle else STATE_LOST
             for array in arrays:
-                self.retry.refusing(reason, array.block_until_ready)
+                self.retry.refusing(self._late_reason, array.block_until_ready)
+
+    @property
+    def _late_reason(self) -> str:
+        return unsupported(self._obstacle) if self._obstacle else STATE_LOST
+
+    def _after_last_step(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """The error of an epoch's last step can surface here, before any hook runs."""
+        try:
+            return original(model, *args, **kwargs)
+        except Exception as error:
+            if model is self.model and self.ran_out(error) and not has_reason(error):
+                with suppress(Exception):
+                    self.retry.refuse(error, self._late_reason)
+                self._run.close(error)
+            raise
 
     def _fetch(self, iterator: Any) -> list[Any]:
         # An error would end Keras's generator, and the epoch with it.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 
 import numpy as np
@@ -87,6 +88,24 @@ def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
 
         contract_job(stack, rows=192, jit=True, hook=hook)([new_guard()])
     assert np.isnan(KEPT_ALIVE[-1].get_weights()[0]).all()
+
+
+@on_stacks("jax")
+def test_an_error_that_surfaces_at_the_end_of_an_epoch_gets_the_reason(stack):
+    """JAX raises a step's error where its result is first read, which depends on timing."""
+    import keras
+
+    from tests.support.keras_jobs import job, mlp
+
+    class Late(keras.Model):
+        def get_metrics_result(self):
+            if sys._getframe(1).f_code.co_name == "_get_metrics_result_or_logs":
+                np.empty(2048 * MIB, "uint8")
+            return super().get_metrics_result()
+
+    before = keras.Model._get_metrics_result_or_logs
+    assert_refuses(job(lambda: mlp(cls=Late, fails_in=None)), stack, "destroyed the model")
+    assert keras.Model._get_metrics_result_or_logs is before
 
 
 @on_stacks("jax")
