@@ -22,7 +22,12 @@ def add_reason(error: BaseException, reason: str) -> None:
 
 
 def has_reason(error: BaseException) -> bool:
-    return any(MARK in text for text in (str(error), *getattr(error, "__notes__", ())))
+    return MARK in full_text(error)
+
+
+def full_text(error: BaseException) -> str:
+    """The message and the notes under it."""
+    return "\n".join((str(error), *getattr(error, "__notes__", ())))
 
 
 def _append_to_args(error: BaseException, text: str) -> None:

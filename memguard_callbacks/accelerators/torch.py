@@ -21,6 +21,11 @@ def memory() -> list[DeviceMemory]:
     ]
 
 
+def in_process_group() -> bool:
+    distributed = loaded("torch").distributed
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def is_tensor(kind: type) -> bool:
     torch = loaded("torch")
     return torch is not None and issubclass(kind, torch.Tensor)

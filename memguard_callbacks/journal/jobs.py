@@ -26,7 +26,7 @@ class Job:
 
     @property
     def fullest(self) -> RunSummary:
-        return max(self.ranks, key=_fullness)
+        return max(self.ranks, key=_fullness) if len(self.ranks) > 1 else self.ranks[0]
 
     @property
     def status(self) -> str:
@@ -115,9 +115,11 @@ def with_other_ranks(histories: list[History]) -> list[History]:
     others = []
     for folder in {Path(path).parent for path in known}:
         for path in folder.glob("*.jsonl"):
+            if str(path) in known:
+                continue
             with suppress(UnreadableJournal, OSError):
                 start, _ = load_ends(path)
-                if str(path) not in known and any(_are_ranks(h.start, start) for h in shared):
+                if any(_are_ranks(h.start, start) for h in shared):
                     others.append(load(path)[0])
     return sorted([*histories, *others], key=lambda history: history.start["time"])
 

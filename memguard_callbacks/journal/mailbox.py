@@ -41,9 +41,7 @@ class Address(NamedTuple):
 class Mailbox:
     def __init__(self) -> None:
         self.address = Address(os.getpid(), os.urandom(12).hex())
-        # A finalizer can run inside `gettempdir`, whose first call holds a lock.
-        with suppress(OSError):  # There may be no temporary folder at all.
-            weakref.finalize(self, _discard, self.address.pid, self.address.folder)
+        weakref.finalize(self, _discard, self.address)
 
     def collect(self) -> list[History]:
         """The runs that have ended since the last call."""
@@ -62,6 +60,8 @@ class Mailbox:
         return histories
 
 
-def _discard(pid: int, folder: str) -> None:
-    if pid == os.getpid():
-        shutil.rmtree(folder, ignore_errors=True)
+def _discard(address: Address) -> None:
+    # A finalizer can run inside the first call of `gettempdir`, which holds a lock. A process that
+    # has started ranks is past that call.
+    if address.pid == os.getpid() and tempfile.tempdir is not None:
+        shutil.rmtree(address.folder, ignore_errors=True)

@@ -4,6 +4,7 @@ import math
 import sys
 from typing import Any
 
+from memguard_callbacks.accelerators.torch import in_process_group
 from memguard_callbacks.events import contained, tell
 from memguard_callbacks.journal.leaks import Plan
 from memguard_callbacks.journal.monitor import monitors
@@ -50,8 +51,6 @@ def _has_other_processes(backend: str, model: Any) -> bool:
     if backend == "jax":
         return sys.modules["jax"].process_count() > 1
     if backend == "torch":
-        distributed = sys.modules["torch"].distributed
-        is_on = distributed.is_available() and distributed.is_initialized()
-        return is_on and distributed.get_world_size() > 1
+        return in_process_group() and sys.modules["torch"].distributed.get_world_size() > 1
     strategy = getattr(model, "distribute_strategy", None)
     return isinstance(strategy, sys.modules["tensorflow"].distribute.MultiWorkerMirroredStrategy)

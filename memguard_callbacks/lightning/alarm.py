@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from memguard_callbacks.accelerators.torch import in_process_group
 from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import contained
-from memguard_callbacks.reasons import MARK, add_reason
+from memguard_callbacks.reasons import MARK, add_reason, full_text
 from memguard_callbacks.run import Run
 
 _POLL_SECONDS = 1.0
@@ -25,7 +26,7 @@ _run_numbers = itertools.count()  # The same on every rank.
 
 
 def attach(run: Run, trainer: Any) -> None:
-    if trainer.world_size > 1 and torch.distributed.is_initialized():
+    if trainer.world_size > 1 and in_process_group():
         alarm = _Alarm(run, trainer)
         run.cleanup.callback(alarm.close)
         threading.Thread(target=alarm.watch, name="memguard-ranks", daemon=True).start()
@@ -76,8 +77,7 @@ class _Alarm:
         return self._heard is not None
 
     def _raise_alarm(self, error: Exception) -> None:
-        shown = "\n".join((str(error), *getattr(error, "__notes__", ())))
-        reason = shown.partition(MARK)[2].partition("\n")[0]
+        reason = full_text(error).partition(MARK)[2].partition("\n")[0]
         words = f"rank {self._trainer.global_rank} has failed."
         words += f" {explain(error).summary} {reason[:1].upper()}{reason[1:]}"
         self._store.set(self._key, words.strip().encode(errors="replace"))

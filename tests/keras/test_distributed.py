@@ -173,19 +173,11 @@ def test_coupled_rows_on_replicas_are_called_approximate(stack):
 def test_real_activations_with_default_flags(stack):
     """Some devices get their memory and others don't, which JAX alone would not survive."""
     os.environ["XLA_FLAGS"] = ""
-    import keras
 
     from tests.keras.devices import under
-    from tests.support.keras_jobs import job, table
+    from tests.support.keras_jobs import job, table, wide_model
 
-    def build():
-        wide = [keras.layers.RepeatVector(1 << 13), keras.layers.Activation("tanh")]
-        # JAX would fuse that away. TensorFlow aborts if a product's scratch space is refused.
-        wide += [keras.layers.Dense(16, "tanh")] if stack == "jax" else []
-        pooled = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(3)]
-        return keras.Sequential([keras.Input((6,)), keras.layers.Dense(64), *wide, *pooled])
-
-    run = job(build, lambda: table(256), fit={"batch_size": 256})
+    run = job(wide_model, lambda: table(256), fit={"batch_size": 256})
     run = under(data_parallel(4), run)
     expected = run([])
     guard = new_guard(host_limit=psutil.Process().memory_info().rss + 400 * MIB)

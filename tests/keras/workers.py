@@ -4,20 +4,17 @@ Run under `unshare -rn`, since their servers listen on every interface. Each wri
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import signal
-import socket
-import struct
 import sys
 from pathlib import Path
 
 from tests.support.limits import limited
+from tests.support.network import bring_up_loopback
 from tests.support.outcomes import full_text, new_guard
 
 SECONDS = 240
-_SET_INTERFACE_FLAGS = 0x8914
 
 
 def joined(stack, rank):
@@ -87,9 +84,7 @@ def work(stack, rank):
 
 
 def main(stack):
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
-    with socket.socket() as control:
-        fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", 1))
+    bring_up_loopback()
     if stack != "tensorflow":
         sys.modules["tensorflow"] = None
     import keras  # noqa: F401

@@ -1,12 +1,9 @@
 """Real, small filesystems for a forked child, mounted in a namespace of its own."""
 
 import ctypes
-import fcntl
 import os
 import shutil
 import signal
-import socket
-import struct
 import sys
 import tempfile
 from pathlib import Path
@@ -14,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from memguard_callbacks.storage import shelter
+from tests.support.network import bring_up_loopback
 
 MIB = 1 << 20
 _NEW_USER_AND_MOUNT_NAMESPACES = 0x10000000 | 0x00020000
-_NEW_NETWORK_NAMESPACE, _SET_INTERFACE_FLAGS = 0x40000000, 0x8914
+_NEW_NETWORK_NAMESPACE = 0x40000000
 _BIND = 4096
 _CANNOT_MOUNT = 77
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -97,8 +95,7 @@ def drop_privileges():
 def loopback_only():
     """Enter a network namespace, since torch's rendezvous listens on every interface."""
     assert _libc.unshare(_NEW_NETWORK_NAMESPACE) == 0
-    with socket.socket() as control:
-        fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", 1))
+    bring_up_loopback()
 
 
 def in_a_fork(function):
