@@ -2,7 +2,6 @@
 
 import atexit
 import json
-import math
 import os
 import platform
 import threading
@@ -15,13 +14,13 @@ from memguard_callbacks.diagnosis import explain, live  # noqa: F401 (loaded bef
 from memguard_callbacks.events import Event, contained
 from memguard_callbacks.journal.history import FORMAT, VERSION, History
 from memguard_callbacks.journal.leaks import LeakWatch
+from memguard_callbacks.journal.pace import Pace
 from memguard_callbacks.journal.readings import Readings, Record
 from memguard_callbacks.journal.writing import JournalFile
 from memguard_callbacks.probes.identity import kernel_memory_kills, process_table, start_time
-from memguard_callbacks.reasons import MARK, add_reason
+from memguard_callbacks.reasons import MARK, add_reason, full_text
 from memguard_callbacks.run import Run, close_abandoned_runs
 
-_DENSE_STEPS = 1000
 _LONGEST_TEXT = 1000
 
 monitors: dict[Run, "Monitor"] = {}
@@ -38,8 +37,8 @@ class Monitor:
         self._file: JournalFile | None = None
         self._lock = threading.RLock()
         self._is_closed = False
-        self._began = self._sampled_at = time.monotonic()
-        self._time_due = self._step_due = 0.0
+        self._pace = Pace(run.settings.sample_seconds, counts_steps=run.task == "fit")
+        self._quiet_since = time.monotonic()
 
     def open_file(self, folder: str) -> None:
         start = self.history.start
@@ -62,22 +61,19 @@ class Monitor:
     def add_event(self, event: Event) -> None:
         self._add({**event_record(event), "step": self._run.step, "epoch": self._run.epoch})
 
-    def _spacing(self) -> float:
-        """Close at first, so that a short run has a trend too."""
-        age = time.monotonic() - self._began
-        return min(max(age / 100, 0.2), self._run.settings.sample_seconds)
-
     def _before_step(self) -> None:
-        run = self._run
-        if run.step >= self._step_due or time.monotonic() >= self._time_due:
-            self._time_due = time.monotonic() + self._spacing()
-            is_dense = run.task == "fit" and run.step < _DENSE_STEPS
-            self._step_due = int(run.step * 1.05) + 1 if is_dense else math.inf
-            self._sample()
+        pace, step = self._pace, self._run.step
+        now = self._quiet_since = time.monotonic()
+        if step >= pace.step_due or now >= pace.time_due:
+            try:
+                self._sample()
+            finally:  # A fault must not be repeated on every step.
+                pace.set_next(step, self.history.samples)
 
     def _within_step(self) -> None:
         self.readings.refresh_workers()
-        if time.monotonic() - self._sampled_at >= 1.2 * self._spacing() or self._jumped():
+        is_long = time.monotonic() - self._quiet_since >= 1.2 * self._pace.seconds()
+        if is_long or self._jumped():
             self._sample(in_step=True)
 
     def _jumped(self) -> bool:
@@ -90,7 +86,7 @@ class Monitor:
         with self._lock:
             if self._is_closed:
                 return
-            self._sampled_at = time.monotonic()
+            self._quiet_since = time.monotonic()
             self._add({"type": "sample", **self._position(), **marks, **self.readings.everything()})
             samples = list(self.history.samples)
         # Outside the lock: a warning takes those of logging and of the progress bar.
@@ -119,7 +115,7 @@ class Monitor:
         if run.error is not None:
             with contained("explaining the error"):
                 end["error"] = _explained(run.error)
-        if run.task == "fit" or run.error or time.monotonic() >= self._time_due:
+        if run.task == "fit" or run.error or time.monotonic() >= self._pace.time_due:
             with contained("taking the last sample"):
                 self._sample()
         with self._lock, contained("closing the journal"):
@@ -179,9 +175,8 @@ def _start_record(run: Run) -> Record:
 def _explained(error: BaseException) -> Record:
     """The error for the journal. One that is about a resource also gets its explanation."""
     found = explain(error)
-    shown = "\n".join((str(error), *getattr(error, "__notes__", ())))
     # It has it already if it escaped from a run within this one.
-    if found.resource and isinstance(error, Exception) and found.summary not in shown:
+    if found.resource and isinstance(error, Exception) and found.summary not in full_text(error):
         add_reason(error, str(found))
     record: Record = {
         "type": type(error).__name__,

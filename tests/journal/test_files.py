@@ -160,7 +160,7 @@ def test_a_run_that_ends_on_a_full_disk_is_not_called_killed():
     body = """
 os.mkdir("small")
 assert os.system("mount -t tmpfs -o size=16k tmpfs small") == 0
-guard = MemGuard(log_dir="small", verbose=False)
+guard = MemGuard(log_dir="small", sample_seconds=1e-6, verbose=False)  # A sample on each step.
 run = begin_run(guard)
 for _ in range(300):
     run.begin_step()
