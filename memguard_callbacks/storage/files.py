@@ -42,6 +42,13 @@ def destination(path: str) -> str:
     return path
 
 
+def drop_cached_pages(path: str) -> None:
+    """Free the memory that caches a file, and leave the file as it is."""
+    if hasattr(os, "posix_fadvise") and is_real_file(path):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def copy_permissions(source: str, target: str) -> None:
     """Give `target` the owner, mode and access list of `source`, as far as we are allowed to."""
     if hasattr(os, "chown"):

@@ -37,6 +37,9 @@ class Ways:
         self._spill_dir = spill_dir
 
     def beside(self, save: Save, target: str) -> list[str] | None:
+        # A plain overwrite reuses the old file's pages. Fresh ones are slow in a virtual machine.
+        for path in save.paths_beside(target):
+            files.drop_cached_pages(path)
         return attempt(lambda: write_beside(target, save.write, os.path.basename(save.path)))
 
     def by_own_path(self, save: Save, target: str) -> list[str] | None:
