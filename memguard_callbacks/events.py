@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,8 +72,11 @@ class contained:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, Exception):
             return False
-        try:
-            logger.debug("MemGuard: %s failed", self._activity, exc_info=error)
-        except Exception:  # The user's log handler may be what is broken.
-            return True
+        note_fault(self._activity, error)
         return True
+
+
+def note_fault(activity: str, error: Exception) -> None:
+    """What `contained` does, for code that runs on every step: a `try` costs it no calls."""
+    with suppress(Exception):  # The user's log handler may be what is broken.
+        logger.debug("MemGuard: %s failed", activity, exc_info=error)

@@ -8,12 +8,11 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Any
 
-from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.events import EventLog, contained, note_fault
 from memguard_callbacks.sampling import Sample, Sampler
 from memguard_callbacks.settings import Settings
 
 _WATCH_SECONDS = 0.25
-_LISTENING = contained("a listener of the run")
 _open_runs: set["Run"] = set()
 
 
@@ -101,8 +100,7 @@ class Run:
 
     def begin_step(self, counted: bool = True) -> Sample | None:
         """Note a new step. Returns a sample if one has been taken since the last was logged."""
-        if self.on_step:
-            _notify(self.on_step)
+        _notify(self.on_step)
         self.step += counted
         sample, self._unlogged = self._unlogged, None
         return sample
@@ -159,8 +157,10 @@ def _status_after(error: BaseException | None) -> str:
 
 def _notify(listeners: list[Any], *args: Any) -> None:
     for listener in tuple(listeners):
-        with _LISTENING:
+        try:
             listener(*args)
+        except Exception as error:
+            note_fault("a listener of the run", error)
 
 
 atexit.register(close_abandoned_runs)

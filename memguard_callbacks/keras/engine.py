@@ -9,7 +9,6 @@ import numpy as np
 
 from memguard_callbacks.keras.ledger import Facts
 from memguard_callbacks.keras.terms import Readings, Terms
-from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.halving import Retry
 from memguard_callbacks.retry.shares import sketch_stride
 
@@ -101,13 +100,15 @@ class Engine(abc.ABC):
         return "float32"
 
 
-def signature(batch: Any) -> tuple[Any, ...]:
-    """What makes a backend compile a step again."""
-    return tuple([(tuple(x.shape), x.dtype) if hasattr(x, "shape") else None for x in _flat(batch)])
-
-
-def _flat(node: Any) -> list[Any]:
-    """`keras.tree.flatten`, which is too slow for the usual tuple of arrays on every step."""
-    if type(node) is tuple or type(node) is list:
-        return [leaf for item in node for leaf in _flat(item)]
-    return [node] if node is None or nests.is_array(node) else keras.tree.flatten(node)
+def signature(batch: Any) -> Any:
+    """What makes a backend compile a step again. `keras.tree` is too slow for every step."""
+    if isinstance(batch, (tuple, list)):
+        return tuple(map(signature, batch))
+    if isinstance(batch, dict):
+        return frozenset(zip(batch, map(signature, batch.values()), strict=True))
+    array = getattr(batch, "aval", batch)  # JAX's own `shape` and `dtype` are slow properties.
+    if hasattr(array, "shape") and hasattr(array, "dtype"):
+        return tuple(array.shape), array.dtype
+    if batch is None or not keras.tree.is_nested(batch):
+        return None
+    return signature(keras.tree.flatten(batch))

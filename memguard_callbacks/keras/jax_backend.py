@@ -21,7 +21,6 @@ from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
 from memguard_callbacks.keras.ledger import Facts, Ledger
 from memguard_callbacks.keras.runner import INPUT_PIPELINE, Runner
 from memguard_callbacks.keras.terms import Readings
-from memguard_callbacks.patching import replaced
 from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.retry.batches import Arrays, Batch, load_of
 from memguard_callbacks.retry.halving import Retry
@@ -51,6 +50,9 @@ class JaxArrays(Arrays):
         if jax_devices.is_spread(array):
             # By way of the host: slicing on the devices would gather the batch on each of them.
             return jax_devices.placed_like(super().take(np.asarray(array), rows), array)
+        if jax_devices.is_cheaper_to_cut_on_host(array, rows):
+            place = array.sharding if array.committed else None
+            return jax.device_put(super().take(np.asarray(array), rows), place)
         return super().take(array, rows)
 
     def batch(self, data: Any, settings: Settings, expected_rows: Sequence[int]) -> Batch:
@@ -69,7 +71,9 @@ class JaxRunner(Runner):
         super().__init__(run, model, JaxArrays())
         self._on_cpu = jax.default_backend() == "cpu"
         self._fused: dict[str, Sizer] = {phase: Sizer() for phase in _GROUPS}
+        # An output of the oldest step that has not been seen to finish, and one of the latest.
         self._unfinished: Any = None
+        self._latest: Any = None
         if jax.process_count() > 1:
             run.cleanup.callback(lambda: jax_devices.leave_promptly_after(run.error))
         for name in filter(functools.partial(hasattr, type(model)), _AFTER_THE_LAST_STEP):
@@ -100,7 +104,7 @@ class JaxRunner(Runner):
         engine.state = state
         try:
             self.check_finished_steps(wait=False)
-            fetched = self.retry.refusing(INPUT_PIPELINE, self._fetch, iterator)
+            fetched = self._fetch(iterator)
             if self.model.steps_per_execution == 1:
                 outputs = self.step(phase, function, fetched[0])
             else:
@@ -112,29 +116,35 @@ class JaxRunner(Runner):
             raise
         finally:
             state, engine.state = engine.state, None
-        if self._unfinished is None:
-            self._unfinished = outputs
+        self._note_dispatched(outputs)
         return outputs, state
 
     def call_without_retry(self, reason: str, function: Callable[..., Any], *args: Any) -> Any:
         self.check_finished_steps(wait=False)
         outputs, state = super().call_without_retry(reason, function, *args)
-        self._unfinished = self._unfinished or outputs
+        self._note_dispatched(outputs)
         return outputs, state
 
     def check_finished_steps(self, wait: bool = True) -> None:
         """Keras swallows a late error and goes on with dead weights. A dead state gives dead
         outputs, so looking at those of some steps is enough.
         """
+        array = self._latest if wait else self._unfinished
+        if array is None:
+            return
         if wait:
-            arrays = jax.tree.leaves(getattr(self.model, "_jax_state", None))[:1]
-        else:
-            arrays = jax.tree.leaves(self._unfinished)[:1]
-        arrays = [x for x in arrays if isinstance(x, jax.Array) and not x.is_deleted()]
-        if wait or all(array.is_ready() for array in arrays):
+            self._latest = None
+        if array.is_deleted():  # By a callback, or by the next step if it was part of the state.
             self._unfinished = None
-            for array in arrays:
-                self.retry.refusing(self._late_reason, array.block_until_ready)
+        elif wait or array.is_ready():
+            self._unfinished = None
+            self.retry.refusing(self._late_reason, array.block_until_ready)
+
+    def _note_dispatched(self, outputs: Any) -> None:
+        leaves = jax.tree.leaves(outputs)
+        self._latest = leaves[0] if leaves and isinstance(leaves[0], jax.Array) else None
+        if self._unfinished is None:
+            self._unfinished = self._latest
 
     @property
     def _late_reason(self) -> str:
@@ -152,19 +162,27 @@ class JaxRunner(Runner):
             raise
 
     def _fetch(self, iterator: Any) -> list[Any]:
-        # An error would end Keras's generator, and the epoch with it.
-        with replaced(jax, "device_put", functools.partial(self._put_or_keep, jax.device_put)):
+        device_put = jax.device_put
+
+        def put_or_keep(array: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return device_put(array, *args, **kwargs)
+            except Exception as error:  # It would end Keras's generator, and the epoch with it.
+                if not self.ran_out(error):
+                    raise
+                return array
+
+        jax.device_put = put_or_keep
+        try:
             if _BatchList:
                 return [next(iterator)]
             return [next(iterator), *itertools.islice(iterator, self.model.steps_per_execution - 1)]
-
-    def _put_or_keep(self, device_put: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return device_put(array, *args, **kwargs)
         except Exception as error:
-            if not self.ran_out(error):
-                raise
-            return array
+            self.retry.refuse_if_ran_out(error, INPUT_PIPELINE)
+            raise
+        finally:
+            if jax.device_put is put_or_keep:
+                jax.device_put = device_put
 
     def _execution(self, phase: str, function: Any, fetched: list[Any]) -> Any:
         """`steps_per_execution` steps: fused if they fit, else one by one."""
@@ -197,6 +215,7 @@ class JaxEngine(Engine):
         self._is_spread = False
         self._pieces: dict[Any, _CompiledPiece] = {}
         self._update: Any = None
+        self._zeros: Any = None
         self._function: Any = None
 
     def attempt(self, function: Any, batch: Any) -> Any:
@@ -205,26 +224,28 @@ class JaxEngine(Engine):
 
     def attempt_fused(self, function: Any, fetched: list[Any]) -> Any:
         if function is not self._function:  # A callback may compile the model again.
-            self._function, self._pieces, self._update = function, {}, None
+            self._function, self._pieces, self._update, self._zeros = function, {}, None, None
             self._is_spread = any(
                 map(jax_devices.is_spread, jax.tree.leaves((self.state, fetched)))
             )
+        return self._protected(signature(fetched), function, iter(fetched), self._step_reserving)
 
-        def step(reserving: bool) -> tuple[Any, Any]:
-            if not reserving:
-                return function(self.state, iter(fetched))
-            with self.reservations.within(function):
-                return function(self.state, iter(fetched))
+    def _step_reserving(self, function: Any, state: Any, batches: Any) -> Any:
+        with self.reservations.within(function):
+            return function(state, batches)
 
-        return self._protected(signature(fetched), step)
-
-    def _protected(self, shapes: Any, step: Callable[[bool], tuple[Any, Any]]) -> Any:
-        """Run something that consumes the state. It is told whether to reserve memory first."""
-        with self._rollback.protecting(shapes, self._to_copy) as at_risk, self._limit:
-            reserving = self._is_spread and (at_risk or self.reservations.host_is_limited())
-            outputs, state = step(reserving)
+    def _protected(self, shapes: Any, function: Any, data: Any, reserve: Callable[..., Any]) -> Any:
+        """Run `function(state, data)`, which consumes the state; through `reserve` if need be."""
+        at_risk = self._rollback.protect(shapes, self._to_copy)
+        with self._limit:
+            if reserving := self._is_spread and (at_risk or self.reservations.host_is_limited()):
+                outputs, state = reserve(function, self.state, data)
+            else:
+                outputs, state = function(self.state, data)
             if at_risk or reserving or self._limit.is_set:
                 jax.block_until_ready((outputs, state))
+        if at_risk:
+            self._rollback.note_passed()
         self.state = state
         return outputs
 
@@ -277,7 +298,7 @@ class JaxEngine(Engine):
     ) -> PieceRun:
         (piece,), (knobs,) = shards, knobs
         if mode.gradients and total is None:
-            total = [jnp.zeros_like(array) for array in self.state[0]]
+            total = self._no_gradients()
         arguments = (total if mode.gradients else None, self.state, piece, knobs)
         key = mode, signature(piece)
         if key not in self._pieces:
@@ -291,6 +312,14 @@ class JaxEngine(Engine):
         )
         return PieceRun([outputs], total, [readings], compiled.facts)
 
+    def _no_gradients(self) -> list[Any]:
+        """In one program: array by array, each shape would be compiled, and each call paid for."""
+        weights = list(self.state[0])
+        if self._zeros is None:
+            places = jax_devices.places_of(weights)
+            self._zeros = jax.jit(_zeros_like, out_shardings=places, keep_unused=True)
+        return self._zeros(weights)
+
     def update(self, gradients: list[Any], facts: Facts) -> None:
         def apply(state: Any, gradients: list[Any]) -> tuple[None, Any]:
             trainable, others, slots, metrics = state
@@ -302,19 +331,18 @@ class JaxEngine(Engine):
             if self.model.jit_compile:
                 places = None, jax_devices.places_of(self.state)
                 self._update = jax.jit(apply, donate_argnums=0, out_shardings=places)
-
-        def step(reserving: bool) -> tuple[Any, Any]:
-            if reserving and self.model.jit_compile:
-                return self.reservations.call(self._update, self.state, gradients)
-            return self._update(self.state, gradients)
-
         try:
-            self._protected("update", step)
+            self._protected("update", self._update, gradients, self._update_reserving)
         except Exception as error:
             if not self._retry.ran_out(error):
                 raise
             self.undo_attempt()
             raise Refusal(UPDATE_DOES_NOT_FIT) from None
+
+    def _update_reserving(self, update: Any, state: Any, gradients: list[Any]) -> Any:
+        if not self.model.jit_compile:
+            return update(state, gradients)
+        return self.reservations.call(update, state, gradients)
 
     def arithmetic(self) -> str:
         return {"cpu": "float32", "tpu": "bfloat16"}.get(jax.default_backend(), "tensorfloat32")
@@ -404,6 +432,10 @@ class _CompiledPiece:
                     self.facts.changed_state.add(variable.path)
                 changes[g, i] = jax_devices.kept_at(new, self._places[g][i])
         return changes
+
+
+def _zeros_like(arrays: list[Any]) -> list[Any]:
+    return [jnp.zeros_like(array) for array in arrays]
 
 
 def _not_a_number(array: Any) -> Any:

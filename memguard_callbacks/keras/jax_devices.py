@@ -11,7 +11,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -36,6 +36,15 @@ _EXIT_SECONDS = 15
 
 def is_spread(array: Any) -> bool:
     return isinstance(array, jax.Array) and len(array.sharding.device_set) > 1
+
+
+def is_cheaper_to_cut_on_host(array: Any, rows: Sequence[int]) -> bool:
+    """JAX compiles each cut. The CPU's arrays are on the host anyway, and only checks pick rows."""
+    if not isinstance(array, jax.Array) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
+        return False
+    if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):  # It would come back narrower.
+        return False
+    return not isinstance(rows, range) or array.device.platform == "cpu"
 
 
 def replicas_of(batch: Any) -> int:

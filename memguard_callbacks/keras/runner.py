@@ -1,6 +1,7 @@
 """Stands in for Keras's step functions, one call at a time."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ INPUT_PIPELINE = (
     "Shrink the shuffle, cache or prefetch buffers, or the batch size."
 )
 
+_FUNCTIONS = {phase: f"{phase}_function" for phase in ("train", "test", "predict")}
+
 
 class Runner(abc.ABC):
     """One for each run. The stand-in removes itself when called, so none outlives an error."""
@@ -30,30 +33,38 @@ class Runner(abc.ABC):
         self.model = model
         self.retry = Retry(run, arrays, self.ran_out)
         self._run = run
-        self._phases: dict[str, tuple[Engine, KerasSplitter]] = {}
+        self._phases: dict[str, tuple[Engine, KerasSplitter, str]] = {}
+        self._stand_ins: dict[str, tuple[str, Any, Any]] = {}
         self._armed: tuple[str, Any, Any] | None = None
         self._obstacle = self.obstacle()
         if self._obstacle:
             announce_no_retry(run, self._obstacle)
+        run.cleanup.callback(self._stand_ins.clear)  # They and this runner hold each other.
         run.cleanup.callback(self.disarm)
 
     def arm(self, phase: str) -> None:
-        self.disarm()
-        attributes, name = vars(self.model), f"{phase}_function"
+        if self._armed:
+            self.disarm()
+        attributes, name = self.model.__dict__, _FUNCTIONS[phase]
         if (function := attributes.get(name)) is None:
             return
+        armed = self._stand_ins.get(phase)
+        if armed is None or armed[1] is not function:  # A callback may compile the model again.
+            armed = self._stand_ins[phase] = name, function, self._stand_in(phase, function)
+        self._armed, attributes[name] = armed, armed[2]
+
+    def _stand_in(self, phase: str, function: Any) -> Callable[..., Any]:
+        call = functools.partial(self.call, phase)
         if obstacle := self._obstacle or self.obstacle_in(phase, function):
             announce_no_retry(self._run, obstacle)
+            call = functools.partial(self.call_without_retry, self.reason_for(obstacle, phase))
+        if not self._run.settings.retry_oom:
+            call = functools.partial(self.retry.limited)
 
         def stand_in(*args: Any) -> Any:
             self.disarm()
             try:
-                if not self._run.settings.retry_oom:
-                    return self.retry.limited(function, *args)
-                if obstacle:
-                    reason = self.reason_for(obstacle, phase)
-                    return self.call_without_retry(reason, function, *args)
-                return self.call(phase, function, *args)
+                return call(function, *args)
             except StopIteration:
                 raise
             except BaseException as error:
@@ -61,14 +72,13 @@ class Runner(abc.ABC):
                     self._run.close(error)
                 raise
 
-        self._armed = name, function, stand_in
-        attributes[name] = stand_in
+        return stand_in
 
     def disarm(self) -> None:
         if self._armed:
             (name, function, stand_in), self._armed = self._armed, None
-            if vars(self.model).get(name) is stand_in:
-                vars(self.model)[name] = function
+            if (attributes := self.model.__dict__).get(name) is stand_in:
+                attributes[name] = function
 
     @abc.abstractmethod
     def call(self, phase: str, function: Any, *args: Any) -> Any:
@@ -88,7 +98,7 @@ class Runner(abc.ABC):
         return None
 
     def obstacle_in(self, phase: str, function: Any) -> str | None:
-        """The same for one phase. Asked before each step, since a callback may compile again."""
+        """The same for one phase. Asked again if a callback compiles the model again."""
         if getattr(function, "__module__", "").startswith("keras."):
             return None
         return "whose function is not Keras's own (make_train_function or its kin)"
@@ -106,17 +116,18 @@ class Runner(abc.ABC):
     def engine(self, phase: str) -> Any:
         if phase not in self._phases:
             engine = self.new_engine(phase)
-            self._phases[phase] = engine, KerasSplitter(engine, self.retry)
+            self._phases[phase] = engine, KerasSplitter(engine, self.retry), self._name_of(phase)
         return self._phases[phase][0]
 
-    def phase_name(self, phase: str) -> str:
+    def _name_of(self, phase: str) -> str:
         if phase == "test":
             return "validation" if self._run.task == "fit" else "test"
         return "training" if phase == "train" else "prediction"
 
     def step(self, phase: str, function: Any, batch: Any) -> Any:
-        engine, name = self.engine(phase), self.phase_name(phase)
-        splitter = self._phases[phase][1]
+        if phase not in self._phases:
+            self.engine(phase)
+        engine, splitter, name = self._phases[phase]
         if plan := self.retry.plan(name, batch):
             return self.retry.follow(name, plan, splitter)
         outputs, failure = self.retry.attempt(engine.attempt, function, batch)

@@ -74,8 +74,7 @@ class KerasSession:
         for phase in _TASKS:
             self._wrap(f"on_{phase}_begin", functools.partial(self._begin, phase), opens=True)
             self._wrap(f"on_{phase}_end", functools.partial(self._end, phase))
-            self._wrap(f"on_{phase}_batch_begin", functools.partial(self._begin_step, phase))
-            self._wrap(f"on_{phase}_batch_end", around=None)
+            self._wrap_steps(phase)
 
     def backend(self) -> str:
         return loaded_keras().backend.backend()
@@ -87,8 +86,7 @@ class KerasSession:
         module = importlib.import_module(f"memguard_callbacks.keras.{run.backend}_backend")
         return module.RUNNER(run, self.model)
 
-    def _wrap(self, name: str, around: Callable[..., None] | None, opens: bool = False) -> None:
-        """Without `around`, the wrapper only watches for an exception."""
+    def _wrap(self, name: str, around: Callable[..., None], opens: bool = False) -> None:
         hook = getattr(self._callbacks, name)
 
         def wrapper(*args: Any, **kwargs: Any) -> None:
@@ -97,7 +95,7 @@ class KerasSession:
             if self._run and self._run.status != "running":
                 self._run = None
             try:
-                if around and (self._run or opens):
+                if self._run or opens:
                     around(self._run, hook, *args, **kwargs)
                 else:
                     hook(*args, **kwargs)
@@ -107,6 +105,36 @@ class KerasSession:
                 raise
 
         setattr(self._callbacks, name, wrapper)
+
+    def _wrap_steps(self, phase: str) -> None:
+        """Like `_wrap`, in as few calls as can be."""
+        names = f"on_{phase}_batch_begin", f"on_{phase}_batch_end"
+        begin_hook, end_hook = (getattr(self._callbacks, name) for name in names)
+
+        def begin(batch: int, logs: Any = None) -> None:
+            run = self._run
+            if run is None or run.status != "running":
+                return begin_hook(batch, logs)
+            try:
+                if sample := run.begin_step(phase == self._outer_phase):
+                    with contained("logging memory"):
+                        self._logs.write_within_epoch(sample)
+                begin_hook(batch, logs)
+                if self._runner:
+                    self._runner.arm(phase)
+            except BaseException as error:
+                run.close(error)
+                raise
+
+        def end(batch: int, logs: Any = None) -> None:
+            try:
+                end_hook(batch, logs)
+            except BaseException as error:
+                if self._run:
+                    self._run.close(error)
+                raise
+
+        vars(self._callbacks).update(zip(names, (begin, end), strict=True))
 
     def _begin(self, phase: str, run: Run | None, hook: Any, logs: Any = None) -> None:
         if run is None:  # Otherwise this is the validation inside a fit.
@@ -148,14 +176,6 @@ class KerasSession:
         if self._runner:
             self._runner.check_finished_steps()
         hook(epoch, {**(logs or {}), **run.end_epoch().logs()})
-
-    def _begin_step(self, phase: str, run: Run, hook: Any, batch: int, logs: Any = None) -> None:
-        if sample := run.begin_step(phase == self._outer_phase):
-            with contained("logging memory"):
-                self._logs.write_within_epoch(sample)
-        hook(batch, logs)
-        if self._runner:
-            self._runner.arm(phase)
 
 
 def _is_executing(frame: FrameType) -> bool:

@@ -144,6 +144,7 @@ class TensorFlowEngine(Engine):
         self._is_traceable = True
         self._pieces: dict[Mode, PieceFunction] = {}
         self._update: Any = None
+        self._updated: tuple[Any, list[Any]] = None, []
         self._undo: Callable[[], None] = lambda: None
 
     def attempt(self, function: Any, batch: Any) -> Any:
@@ -277,9 +278,10 @@ class TensorFlowEngine(Engine):
                     apply, reduce_retracing=True, jit_compile=jit, autograph=False
                 )
             concrete = self._update.get_concrete_function(gradients)
-            variables = (
-                state_of(self.model, True) if on_tpu else [v for v, _ in writes_of(concrete)]
-            )
+            if self._updated[0] is not concrete:
+                written = [] if on_tpu else [variable for variable, _ in writes_of(concrete)]
+                self._updated = concrete, written
+            variables = state_of(self.model, True) if on_tpu else self._updated[1]
             self._protected("update", variables, jit or on_tpu, lambda: self._update(gradients))
         except Exception as error:
             if not self._retry.ran_out(error):

@@ -30,10 +30,13 @@ class VariableRollback:
     ) -> Any:
         """Run something that wrecks `variables` if it fails, with a copy if it is at risk."""
         self._variables, self._uses_xla, self._device_used = variables, uses_xla, None
-        with self._rollback.protecting(shapes, self._to_copy) as at_risk, self._limit:
+        at_risk = self._rollback.protect(shapes, self._to_copy)
+        with self._limit:
             outputs = step()
             if at_risk and self._on_tpu:  # Its errors may come late.
                 tf.test.experimental.sync_devices()
+        if at_risk:
+            self._rollback.note_passed()
         return outputs
 
     def undo(self) -> None:

@@ -7,6 +7,7 @@ gradient exists on every replica. Counters show how far a failed step got.
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -38,12 +39,13 @@ class TracedStep:
         if self._replicas.count > 1:  # Replicas can't meet inside a nested `tf.function`.
             self._step = getattr(self._step, "python_function", self._step)
         self._jit = bool(model.jit_compile)
-        self._plain = tf.function(
+        self._function = tf.function(
             self._trace, reduce_retracing=True, jit_compile=self._jit, autograph=False
         )
-        self._function = self._plain
+        self._snapshot: Callable[[], Any] | None = None
         self._graph: Any = None
-        self._updates: dict[Any, list[range]] = {}
+        # Weak, as a first trace that creates variables is thrown away, and is large.
+        self._updates: WeakKeyDictionary[Any, list[range]] = WeakKeyDictionary()
         self._shadows: dict[Any, Any] = {}
         self._started, self._updating = (plain_variable(np.int64(0)) for _ in range(2))
         self._finished = 0
@@ -51,7 +53,7 @@ class TracedStep:
 
     def prepare(self, batch: Any) -> None:
         """Trace the step, which also builds the optimizer's and the metrics' variables."""
-        concrete = self._plain.get_concrete_function(batch)
+        concrete = self._function.get_concrete_function(batch)
         graph = concrete.graph
         if graph is self._graph:
             return
@@ -71,10 +73,13 @@ class TracedStep:
         self.uses_xla = self._jit or any(map(_is_xla_call, graph.get_operations()))
         holds_update_back = bool(updates) and not self.uses_xla
         self.is_undoable = can_copy_all and (holds_update_back or not self._training)
-        self._function = self._with_snapshot() if self.is_undoable else self._plain
+        if self.is_undoable:
+            self._prepare_snapshot()
 
     def __call__(self, batch: Any) -> Any:
         try:
+            if self.is_undoable and self._snapshot:
+                self._snapshot()
             outputs = self._function(batch)
         except BaseException:
             self._failure = self._read_counters()
@@ -99,22 +104,21 @@ class TracedStep:
         self._updating.assign(0)
         return started, updating
 
-    def _with_snapshot(self) -> Any:
+    def _prepare_snapshot(self) -> None:
+        """A function of its own: TensorFlow would optimise, and keep, a nested step twice."""
         small = [v for v in self.written_outside_update if not _is_large(v)]
-        if self._function is not self._plain and all(v.ref() in self._shadows for v in small):
-            return self._function
+        if self._snapshot and all(v.ref() in self._shadows for v in small):
+            return
         for variable in small:
             if variable.ref() not in self._shadows:
                 self._shadows[variable.ref()] = variable, plain_variable(variable, variable.device)
 
-        def with_snapshot(batch: Any) -> Any:
+        def snapshot() -> None:
             copies = [s.assign(v, read_value=False) for v, s in self._shadows.values()]
             with tf.control_dependencies(copies):
-                started = self._started.assign_add(1, read_value=False)
-            with tf.control_dependencies([started]):
-                return self._plain(batch)
+                self._started.assign_add(1, read_value=False)
 
-        return tf.function(with_snapshot, reduce_retracing=True, autograph=False)
+        self._snapshot = tf.function(snapshot, autograph=False).get_concrete_function()
 
     def _trace(self, batch: Any) -> Any:
         graph, replicas = tf.compat.v1.get_default_graph(), self._replicas

@@ -1,13 +1,14 @@
 """Retrying Keras steps on the torch backend."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import keras
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from memguard_callbacks.accelerators.torch import in_process_group
 from memguard_callbacks.keras.engine import Engine, Mode, PieceRun, signature
 from memguard_callbacks.keras.ledger import Facts, Ledger
 from memguard_callbacks.keras.runner import Runner
@@ -34,7 +35,7 @@ class TorchRunner(Runner):
 
     def obstacle(self) -> str | None:
         # Keras wraps the model in DDP, and reduces its metrics over the ranks in every step.
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if in_process_group():
             return "under torch.distributed, whose other ranks wait inside the step"
         if (distribution := keras.distribution.distribution()) is not None:
             return f"under {type(distribution).__name__} on the torch backend"
@@ -78,11 +79,11 @@ class TorchEngine(Engine):
         self._inputs = BatchBackup(batch)
         # A compiled step changes weights without counting it until it has finished.
         self._is_opaque = self.phase == "train" and self.model.jit_compile
-        protection: Any = nullcontext()
-        if self._is_opaque:
-            protection = self._rollback.protecting(signature(batch), self._to_copy)
-        with protection, self._limit:
+        at_risk = self._is_opaque and self._rollback.protect(signature(batch), self._to_copy)
+        with self._limit:
             outputs = function([self._inputs.batch])
+        if at_risk:
+            self._rollback.note_passed()
         self._inputs = None  # type: ignore[assignment]
         return outputs
 

@@ -1,11 +1,9 @@
 """A Lightning step tried whole, and what it takes to undo it and run it again."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.lightning.collectives import COMMUNICATES, collectives_so_far
 from memguard_callbacks.lightning.ddp import IN_COMMUNICATION, Replica
 from memguard_callbacks.lightning.state import Inventory, StepState
@@ -18,15 +16,32 @@ _UNRECORDED = "whose state it could not record beforehand"
 _COLLECTIVES_PER_LOG = 2
 
 
-@dataclass
 class Attempt:
     """`call` runs the step on a piece of `batch`."""
 
-    phase: str
-    call: Callable[[Any], Any]
-    batch: Any
-    undo: Callable[[], None] = lambda: None
-    shared_logs: Callable[[], dict[str, int]] = field(default=dict)
+    _backup: BatchBackup | None = None
+    _state: StepState | None = None
+    _obstacle: str | None = None
+
+    def __init__(self, phase: str, call: Callable[[Any], Any], batch: Any) -> None:
+        self.phase, self.call, self.batch = phase, call, batch
+
+    def note_state(self, inventory: Inventory) -> None:
+        backup, self._state = BatchBackup(self.batch), StepState(inventory)
+        self._backup, self.batch, self._obstacle = backup, backup.batch, None
+
+    def forbid_undo(self, reason: str) -> None:
+        self._obstacle = reason
+
+    def undo(self) -> None:
+        if self._obstacle:
+            raise Refusal(self._obstacle)
+        if self._state and self._backup:
+            self._state.restore()
+            self._backup.check()
+
+    def shared_logs(self) -> dict[str, int]:
+        return self._state.shared_logs() if self._state else {}
 
 
 class WholeSteps:
@@ -34,11 +49,18 @@ class WholeSteps:
 
     def __init__(self, retry: Retry, trainer: Any, inventory: Callable[[], Inventory]) -> None:
         self._retry = retry
-        self._trainer = trainer
         self._inventory = inventory
         self._has_peers = trainer.world_size > 1
 
-    def run(self, attempt: Attempt, replica: Replica, step: Callable[[], Any]) -> Any:
+    def attempt(
+        self, attempt: Attempt, replica: Replica, step: Callable[[], Any]
+    ) -> tuple[Any, Exception | None]:
+        if self._has_peers or replica.is_wrapped:
+            return self._retry.attempt(self._run_among_peers, attempt, replica, step)
+        self._note_state(attempt)
+        return self._retry.attempt(self._retry.limited, step)
+
+    def _run_among_peers(self, attempt: Attempt, replica: Replica, step: Callable[[], Any]) -> Any:
         listens = self._has_peers and self._retry.run.is_first(("step", attempt.phase))
         before = None
 
@@ -49,7 +71,7 @@ class WholeSteps:
                 with contained("counting collectives"):
                     before = collectives_so_far()
 
-        attempt.undo = functools.partial(_refuse, IN_COMMUNICATION)
+        attempt.forbid_undo(IN_COMMUNICATION)
         with self._retry.limit:
             output = replica.run_whole(on_entry, step)
         if before is not None:
@@ -59,18 +81,9 @@ class WholeSteps:
         return output
 
     def _note_state(self, attempt: Attempt) -> None:
-        with contained("noting the state before a step"):
-            backup, state = BatchBackup(attempt.batch), StepState(self._inventory(), self._trainer)
-
-            def undo() -> None:
-                state.restore()
-                backup.check()
-
-            attempt.batch, attempt.undo, attempt.shared_logs = backup.batch, undo, state.shared_logs
-            return
-        attempt.undo = functools.partial(_refuse, unsupported(_UNRECORDED))
-        announce_no_retry(self._retry.run, _UNRECORDED)
-
-
-def _refuse(reason: str) -> None:
-    raise Refusal(reason)
+        try:
+            attempt.note_state(self._inventory())
+        except Exception as error:
+            note_fault("noting the state before a step", error)
+            attempt.forbid_undo(unsupported(_UNRECORDED))
+            announce_no_retry(self._retry.run, _UNRECORDED)

@@ -17,6 +17,8 @@ _INTERNALS = {
     *vars(torch.nn.Module()),
     *("_hparams", "_hparams_initial", "_log_hyperparams", "_trainer", "_device", "_dtype"),
     *("_fabric", "_fabric_optimizers", "_param_requires_grad_state", "_automatic_optimization"),
+    *("prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"),
+    *("_example_input_array", "_compiler_ctx", "_strict_loading"),
 }
 _PLAIN = (int, float, str, type(None))
 

@@ -13,10 +13,6 @@ COMMUNICATES = "that communicates with the other ranks, as all_gather and SyncBa
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 
 
-def in_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def collectives_so_far() -> int:
     return torch.distributed.group.WORLD._get_sequence_number_for_group()
 

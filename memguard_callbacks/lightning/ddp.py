@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from memguard_callbacks.lightning.collectives import forbidding_collectives, in_process_group
+from memguard_callbacks.accelerators.torch import in_process_group
+from memguard_callbacks.lightning.collectives import forbidding_collectives
 from memguard_callbacks.lightning.gradients import add_gradient
 from memguard_callbacks.patching import intercepted, replaced
 from memguard_callbacks.retry.refusal import Refusal, unsupported
@@ -56,6 +57,8 @@ def replica_of(strategy: Any) -> "Replica":
 class Replica:
     """A module that no DDP wraps: on one device, or in a test or prediction on several."""
 
+    is_wrapped = False
+
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
 
@@ -87,6 +90,8 @@ class Replica:
 
 
 class DdpReplica(Replica):
+    is_wrapped = True
+
     def __init__(self, strategy: Any) -> None:
         super().__init__(strategy)
         self._ddp = strategy.model

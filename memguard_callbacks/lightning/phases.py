@@ -30,7 +30,7 @@ _LOADERS = {
 
 def phase_of(trainer: Any) -> str | None:
     # `trainer.training` and its kin are slow: they compare stages as lower-case text.
-    return _PHASES.get(getattr(trainer.state.stage, "value", ""))
+    return _PHASES.get(getattr(trainer.state.stage, "_value_", ""))
 
 
 def loaders_batch_sizes(trainer: Any) -> list[int]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from memguard_callbacks.lightning.attempt import Attempt, WholeSteps
@@ -36,9 +36,14 @@ class _Transfer:
     """A batch as it was on the host, for a phase in which copying it whole has failed."""
 
     batch: Any
-    to_device: Callable[[Any], Any]
+    move: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     plan: Plan | None = None
     error: BaseException | None = None
+
+    def to_device(self, piece: Any) -> Any:
+        return self.move(piece, *self.args, **self.kwargs)
 
 
 class LightningRunner:
@@ -75,45 +80,45 @@ class LightningRunner:
     # The seams
 
     def _batch_to_device(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self._transfer, phase = None, phase_of(self._trainer)
+        self._transfer, phase, retry = None, phase_of(self._trainer), self._retry
         if phase is None or self._must_run_whole(phase):
             return self._whole_only(phase, original, batch, *args, **kwargs)
-        transfer = _Transfer(batch, lambda piece: original(piece, *args, **kwargs))
+        transfer = None
         if phase in self._phases_cut_on_host:
-            self._transfer, transfer.plan = transfer, self._retry.plan(phase, batch)
+            transfer = self._transfer = _Transfer(batch, original, args, kwargs)
+            transfer.plan = retry.plan(phase, batch)
             if transfer.plan:
                 return batch
         backup = BatchBackup(batch)
-        transfer.batch = backup.batch
-        retry = self._retry
-        moved, transfer.error = retry.attempt(retry.limited, original, batch, *args, **kwargs)
-        if transfer.error is None:
+        if transfer:
+            transfer.batch = backup.batch
+        moved, error = retry.attempt_limited(original, batch, *args, **kwargs)
+        if error is None:
             return moved
-        retry.undo(transfer.error, backup.check)
+        retry.undo(error, backup.check)
         self._phases_cut_on_host.add(phase)
-        self._transfer = transfer
-        return transfer.batch
+        self._transfer = _Transfer(backup.batch, original, args, kwargs, error=error)
+        return backup.batch
 
     def _step(self, phase: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         transfer, self._transfer, self._awaiting_backward = self._transfer, None, None
         self._has_piece_gradients = False
         if not args or self._must_run_whole(phase):
             return self._whole_only(phase, original, *args, **kwargs)
-        batch, rest = args[0], args[1:]
 
         def call(piece: Any) -> Any:
-            return original(transfer.to_device(piece) if transfer else piece, *rest, **kwargs)
+            return original(transfer.to_device(piece) if transfer else piece, *args[1:], **kwargs)
 
-        replica = self._current_replica()
-        attempt = Attempt(phase, call, transfer.batch if transfer else batch)
-        plan = transfer.plan if transfer else self._retry.plan(phase, batch)
+        replica = self._replica or self._current_replica()
+        attempt = Attempt(phase, call, transfer.batch if transfer else args[0])
+        plan = transfer.plan if transfer else self._retry.plan(phase, args[0])
         if plan or (transfer and transfer.error):
             self._retry.refusing(IN_COMMUNICATION, replica.begin_forward)
             if transfer and transfer.error:
                 return self._as_step_output(self._recover(attempt, transfer.error))
             return self._as_step_output(self._in_pieces(attempt, self._retry.follow, plan))
         step = functools.partial(original, *args, **kwargs)
-        output, failure = self._retry.attempt(self._whole_steps.run, attempt, replica, step)
+        output, failure = self._whole_steps.attempt(attempt, replica, step)
         if failure is not None:
             return self._as_step_output(self._recover(attempt, failure))
         if phase == "training" and output is not None:
@@ -127,32 +132,42 @@ class LightningRunner:
             return self._retry.refusing(IN_COMMUNICATION, self._deliver)
         if attempt is None:
             return self._retry.limited(original, loss, *args, **kwargs)
-        gradients = self._current_gradients()
+        gradients = self._gradients or self._current_gradients()
         gradients.note_before_backward()
-        _, failure = self._retry.attempt(self._retry.limited, original, loss, *args, **kwargs)
+        _, failure = self._retry.attempt_limited(original, loss, *args, **kwargs)
         if failure is None:
             return gradients.note_after_backward()
+        return self._recover_backward(attempt, loss, failure)
 
+    def _recover_backward(self, attempt: Attempt, loss: Any, failure: BaseException) -> None:
         def undo() -> None:
             replica = self._current_replica()
             replica.note_failed_backward(loss)
             free_graph(loss)
-            gradients.undo_failed_backward(keep_all=replica.watches_backward)
+            self._current_gradients().undo_failed_backward(keep_all=replica.watches_backward)
             attempt.undo()
 
         # Lightning keeps the output of the forward pass, which had all the rows.
-        self._recover(replace(attempt, undo=undo), failure, in_forward=False)
+        self._recover(attempt, failure, undo_backward=undo)
         try:
             return self._deliver()
         except Refusal as refusal:
             reason = str(refusal)
         self._retry.refuse(failure, reason)
 
-    def _optimizer_step(
+    def _optimizer_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if self._retry.limit.is_set:
+                return self._update_limited(original, *args, **kwargs)
+            return original(*args, **kwargs)
+        except Exception as error:
+            if self._retries and not self._must_run_whole("training"):
+                self._retry.refuse_if_ran_out(error, _TORN_BY_UPDATE)
+            raise
+
+    def _update_limited(
         self, original: Any, optimizer: Any, closure: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._retry.limit.is_set:
-            return self._update(original, optimizer, closure, *args, **kwargs)
         with ExitStack() as limited:
 
             def then_limit() -> Any:  # The step itself runs inside the closure.
@@ -161,12 +176,7 @@ class LightningRunner:
                 limited.enter_context(self._retry.limit)
                 return loss
 
-            return self._update(original, optimizer, then_limit, *args, **kwargs)
-
-    def _update(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._retries or self._must_run_whole("training"):
-            return original(*args, **kwargs)
-        return self._retry.refusing(_TORN_BY_UPDATE, original, *args, **kwargs)
+            return original(optimizer, then_limit, *args, **kwargs)
 
     # Whole steps
 
@@ -187,9 +197,15 @@ class LightningRunner:
 
     # Steps in pieces
 
-    def _recover(self, attempt: Attempt, error: BaseException, in_forward: bool = True) -> Any:
-        recover = functools.partial(self._retry.recover, error=error, undo=attempt.undo)
-        return self._in_pieces(attempt, recover, attempt.batch, in_forward)
+    def _recover(
+        self,
+        attempt: Attempt,
+        error: BaseException,
+        undo_backward: Callable[[], None] | None = None,
+    ) -> Any:
+        undo = undo_backward or attempt.undo
+        recover = functools.partial(self._retry.recover, error=error, undo=undo)
+        return self._in_pieces(attempt, recover, attempt.batch, in_forward=not undo_backward)
 
     def _in_pieces(
         self, attempt: Attempt, method: Any, subject: Any, in_forward: bool = True
@@ -245,7 +261,7 @@ class LightningRunner:
         return self._replica
 
     def _current_inventory(self) -> Inventory:
-        self._inventory = self._inventory or Inventory(self._trainer.lightning_module)
+        self._inventory = self._inventory or Inventory(self._trainer)
         return self._inventory
 
     def _current_gradients(self) -> Gradients:

@@ -83,7 +83,7 @@ class LightningSplitter:
         if self._recut_is_due and self._knowledge and not self._settings.loss_weight:
             Trial(step, batch, self._retry, self.findings).compare_cuts(pieces, self._knowledge)
         self._recut_is_due = False
-        state = StepState(step.inventory, step.trainer)
+        state = StepState(step.inventory)
         try:
             with step.gradients.collecting() if step.gradients else nullcontext():
                 recorder = self._run_weighted(batch, pieces, state)

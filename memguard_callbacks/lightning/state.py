@@ -15,8 +15,11 @@ from memguard_callbacks.torch_support.snapshot import NO_TENSORS, TensorSnapshot
 class Inventory:
     """The parts of a module that hold state. Walking a model is too slow for every step."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, trainer: Any) -> None:
+        module = self.module = trainer.lightning_module
+        self.connector = trainer._logger_connector
+        self._trainer = trainer
+        self._stage, self._results = trainer.state.stage, trainer._results
         named = dict(module.named_modules())
         for name, value in own_attributes(module):  # Metrics in a plain list or dict.
             if isinstance(value, (list, tuple, dict)) and len(value) <= MOST_ITEMS:
@@ -25,6 +28,12 @@ class Inventory:
                         named.update(leaf.named_modules(prefix=".".join(map(str, (name, *path)))))
         self.metrics = {n: m for n, m in named.items() if isinstance(m, torchmetrics.Metric)}
         self.buffer_owners = {n: m for n, m in named.items() if m._buffers}
+
+    def results(self) -> Any:
+        """What this stage has logged. The trainer finds it by comparing stages as text."""
+        if (stage := self._trainer.state.stage) is not self._stage:
+            self._stage, self._results = stage, self._trainer._results
+        return self._results
 
 
 class MetricState:
@@ -58,7 +67,7 @@ class MetricState:
 class StepState:
     """Taken before every step, so it copies only what is small."""
 
-    def __init__(self, inventory: Inventory, trainer: Any) -> None:
+    def __init__(self, inventory: Inventory) -> None:
         module = self._module = inventory.module
         self._attributes = Attributes(vars(module))
         self._buffers: list[tuple[str, Any, dict[str, Any]]] = []
@@ -70,8 +79,8 @@ class StepState:
         self._tensors = TensorSnapshot(tensors) if tensors else NO_TENSORS
         self._metrics = MetricState(inventory.metrics.values()) if inventory.metrics else None
         # Lightning replaces a logged value and never changes it in place.
-        self._results, self._connector = trainer._results, trainer._logger_connector
-        self._logged = {key: dict(vars(entry)) for key, entry in (self._results or {}).items()}
+        self._results, self._connector = inventory.results(), inventory.connector
+        self._logged = {key: entry.__dict__.copy() for key, entry in (self._results or {}).items()}
         self._logging_hook = self._connector._current_fx
 
     def restore(self) -> None:

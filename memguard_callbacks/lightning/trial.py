@@ -108,7 +108,7 @@ class Trial:
         self, pieces: Sequence[Sequence[int]], weights: Sequence[Weight], still: bool = True
     ) -> _Outcome:
         step, module = self._step, self._step.inventory.module
-        state, random = StepState(step.inventory, step.trainer), RandomState(module.device)
+        state, random = StepState(step.inventory), RandomState(module.device)
         recorder, sketches = Recorder(step.inventory), []
         parameters = Watch(p for p in module.parameters() if not torch.nn.parameter.is_lazy(p))
         try:

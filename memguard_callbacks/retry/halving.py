@@ -64,6 +64,8 @@ class Retry:
 
     def plan(self, phase: str, data: Any) -> Plan | None:
         """A plan if this batch is as large as one that failed. Ask before each step."""
+        if not self._histories:
+            return None
         collector.begin_attempt()
         history = self._histories.get(phase)
         if history is None or not history.sizer.has_failures:
@@ -89,6 +91,14 @@ class Retry:
             if not self.ran_out(error):
                 raise
             return None, error
+
+    def attempt_limited(
+        self, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Exception | None]:
+        """`attempt`, under `host_limit` if there is one."""
+        if self.limit.is_set:
+            return self.attempt(self.limited, call, *args, **kwargs)
+        return self.attempt(call, *args, **kwargs)
 
     def limited(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.limit:
@@ -140,9 +150,12 @@ class Retry:
         try:
             return call(*args, **kwargs)
         except Exception as error:
-            if self.ran_out(error) and not has_reason(error):
-                self.refuse(error, reason)
+            self.refuse_if_ran_out(error, reason)
             raise
+
+    def refuse_if_ran_out(self, error: BaseException, reason: str) -> None:
+        if self.ran_out(error) and not has_reason(error):
+            self.refuse(error, reason)
 
     def _batch(self, data: Any) -> Batch:
         return self.arrays.batch(data, self.run.settings, self.expected_rows())

@@ -34,10 +34,7 @@ class HostLimit:
         if limit is not None and sys.platform != "linux":
             tell("host_limit is ignored: only Linux enforces a limit on a process's data.")
             self._limit = None
-
-    @property
-    def is_set(self) -> bool:
-        return self._limit is not None
+        self.is_set = self._limit is not None
 
     def __enter__(self) -> None:
         self._depth += 1

@@ -3,19 +3,17 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 import psutil
 
 from memguard_callbacks.accelerators.memory import device_memory
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.probes.host import available
 from memguard_callbacks.retry.host_limit import HostLimit
 from memguard_callbacks.sizes import GIB, MIB
 
-_JUDGING = contained("judging a step's risk")
 _HOST_SLACK = MIB
 _DEVICE_SLACK = 16 * MIB
 
@@ -37,10 +35,11 @@ class Risk:
         self._now = (0.0, 0)
 
     def threatens(self, signature: Hashable) -> bool:
-        with _JUDGING:
-            devices = device_memory(self._backend) if self._has_devices else []
-            self._has_devices = bool(devices)
-            used = sum(device.used for device in devices) if devices else 0
+        try:
+            devices, used = [], 0
+            if self._has_devices:
+                devices = device_memory(self._backend)
+                self._has_devices, used = bool(devices), sum(device.used for device in devices)
             headroom, _ = self._now = self._limit.headroom(), used
             if passed := self._passed.get(signature):
                 least_headroom, most_used = passed
@@ -50,6 +49,8 @@ class Risk:
                 return growth > _DEVICE_SLACK and any(
                     d.limit is None or d.peak + 2 * growth > 0.8 * d.limit for d in devices
                 )
+        except Exception as error:
+            note_fault("judging a step's risk", error)
         return signature not in self._passed
 
     def note_passed(self, signature: Hashable) -> None:
@@ -111,31 +112,28 @@ class Rollback:
         self._risk = Risk(backend, limit)
         self._limit = limit
         self._copy: RollbackCopy | None = None
+        self._signature: Hashable = None
 
-    @contextmanager
-    def protecting(
+    def protect(
         self, signature: Hashable, state: Callable[[], tuple[Iterable[Any], int] | None]
-    ) -> Iterator[bool]:
-        """Yields whether the step is at risk. If so, the block must wait for it to finish.
+    ) -> bool:
+        """Whether the next step is at risk. If so, wait for it to finish, then `note_passed`.
 
         Args:
             state: Gives the arrays to copy and their bytes, or None if none are needed.
         """
-        self._copy = None
+        self._copy, self._signature = None, signature
         if (at_risk := self._risk.threatens(signature)) and (wanted := state()):
             self._copy = RollbackCopy.take(*wanted, self._limit)
-            del wanted  # It would keep the arrays alive.
-        try:
-            yield at_risk
-        except BaseException:
-            self._risk.note_failed(signature)
-            raise
+        return at_risk
+
+    def note_passed(self) -> None:
         self._copy = None
-        if at_risk:
-            self._risk.note_passed(signature)
+        self._risk.note_passed(self._signature)
 
     def hand_over(self) -> RollbackCopy | None:
-        """The copy from before the step that failed, if one was taken."""
+        """Call when the step has failed. Gives the copy from before it, if one was taken."""
+        self._risk.note_failed(self._signature)
         copy, self._copy = self._copy, None
         return copy
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import note_fault
 from memguard_callbacks.retry import nests
 from memguard_callbacks.retry.refusal import Refusal, unsupported
 from memguard_callbacks.retry.shares import sketch_stride
@@ -15,7 +15,6 @@ from memguard_callbacks.retry.shares import sketch_stride
 _MOST_ELEMENTS_COPIED = 1 << 16
 # Longer containers hold rows, too many to look into on every step.
 _MOST_ITEMS_OPENED = 32
-_COPYING = contained("copying a batch's containers")
 
 
 def version(tensor: Any) -> int:
@@ -57,8 +56,10 @@ class BatchBackup:
         self.batch = batch
         self._versions: list[tuple[Any, int]] = []
         self._samples: list[tuple[Any, Any]] = []
-        with _COPYING:
-            self.batch = self._copied(batch, depth=3)
+        try:
+            self.batch = self._copied(batch, 3)
+        except Exception as error:
+            note_fault("copying a batch's containers", error)
 
     def check(self) -> None:
         is_counted = any(tensor._version != before for tensor, before in self._versions)
@@ -92,25 +93,21 @@ class TensorSnapshot:
     """Copies small tensors, with one kernel for each dtype, and only watches the others."""
 
     def __init__(self, tensors: Iterable[Any], copy_all: bool = False) -> None:
-        groups: dict[tuple[Any, Any], list[Any]] = {}
+        groups: dict[tuple[Any, Any, bool], list[Any]] = {}
         large = []
         for tensor in tensors:
             if is_lazy(tensor):
                 continue
             if is_small(tensor) or (copy_all and tensor.layout == torch.strided):
-                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+                groups.setdefault((tensor.device, tensor.dtype, not tensor.ndim), []).append(tensor)
             else:
                 large.append(tensor)
-        self._large = Watch(large)
-        with torch.no_grad():
-            self._copies = [
-                (group, torch.hstack([t.flatten() if t.ndim > 1 else t for t in group]))
-                for group in groups.values()
-            ]
+        self._large = Watch(large) if large else None
+        self._copies = [(group, _joined(group, key[2])) for key, group in groups.items()]
 
     def lost(self) -> list[Any]:
         """The tensors that have changed and were too large to copy."""
-        return self._large.changed()
+        return self._large.changed() if self._large else []
 
     def differences(self) -> list[tuple[Any, Any]]:
         """Each copied tensor that has changed, with its old value."""
@@ -125,6 +122,13 @@ class TensorSnapshot:
         with torch.no_grad():
             for tensor, old in self.differences():
                 tensor.copy_(old)
+
+
+def _joined(tensors: list[Any], are_scalars: bool) -> Any:
+    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+    if are_scalars:
+        return torch.stack(tensors)
+    return torch.cat([tensor.flatten() if tensor.ndim > 1 else tensor for tensor in tensors])
 
 
 NO_TENSORS = TensorSnapshot(())

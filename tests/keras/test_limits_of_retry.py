@@ -70,9 +70,8 @@ def test_a_failure_inside_the_optimizer_is_refused(stack):
     assert "partly updated" in full_text(error)
 
 
-@on_stacks("jax", "tensorflow")
-def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
-    """Memory that vanishes within a step, unseen by the check before it."""
+def assert_dies_of_vanishing_memory(stack, guard, **options):
+    """Memory vanishes in the second step, unseen by the check before it."""
     from memguard_callbacks.retry.host_limit import HostLimit
     from tests.support.jobs import contract_job
 
@@ -86,8 +85,19 @@ def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
                 time.sleep(0.5)
                 limits.enter_context(limited(stack))
 
-        contract_job(stack, rows=192, jit=True, hook=hook)([new_guard()])
+        contract_job(stack, jit=True, hook=hook, **options)([guard])
+
+
+@on_stacks("jax", "tensorflow")
+def test_dead_weights_end_the_run_and_cannot_pass_for_good_ones(stack):
+    assert_dies_of_vanishing_memory(stack, new_guard(), rows=192)
     assert np.isnan(KEPT_ALIVE[-1].get_weights()[0]).all()
+
+
+@on_stacks("jax")
+def test_a_fit_whose_last_step_fails_late_does_not_return(stack):
+    assert_dies_of_vanishing_memory(stack, guard := new_guard(), rows=64, epochs=1)
+    assert guard.report().runs[0].status == "failed"
 
 
 @on_stacks("jax")
@@ -154,19 +164,11 @@ def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
 @on_stacks(*KERAS_STACKS)
 def test_host_limit_catches_real_activations_with_default_flags(stack):
     os.environ["XLA_FLAGS"] = ""
-    import keras
 
-    from tests.support.keras_jobs import job, table
+    from tests.support.keras_jobs import job, table, wide_model
 
-    def build():
-        wide = [keras.layers.RepeatVector(1 << 13), keras.layers.Activation("tanh")]
-        # JAX would fuse that away. TensorFlow aborts if a product's scratch space is refused.
-        wide += [keras.layers.Dense(16, "tanh")] if stack == "jax" else []
-        pooled = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(3)]
-        return keras.Sequential([keras.Input((6,)), keras.layers.Dense(64), *wide, *pooled])
-
-    run = job(build, lambda: table(128), fit={"batch_size": 128, "epochs": 1})
-    job(build, lambda: table(2))([])
+    run = job(wide_model, lambda: table(128), fit={"batch_size": 128, "epochs": 1})
+    job(wide_model, lambda: table(2))([])
     guard = new_guard(host_limit=psutil.Process().memory_info().rss + 300 * MIB)
     found = run([guard])
     assert kinds(guard) == ["split"]

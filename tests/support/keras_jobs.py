@@ -163,3 +163,12 @@ def contract_job(
         return inner([*callbacks, before_step])
 
     return run
+
+
+def wide_model():
+    """Its activations are real, and far larger than its weights."""
+    wide = [layers.RepeatVector(1 << 13), layers.Activation("tanh")]
+    # JAX would fuse that away. TensorFlow aborts if a product's scratch space is refused.
+    wide += [layers.Dense(16, "tanh")] if BACKEND == "jax" else []
+    pooled = [layers.GlobalAveragePooling1D(), layers.Dense(3)]
+    return keras.Sequential([keras.Input((6,)), layers.Dense(64), *wide, *pooled])
