@@ -21,6 +21,12 @@ def test_a_quick_case_prints_its_table():
     assert cells["≤ 1.01"] in ("met", "**missed**")
 
 
+def test_the_guards_parts_are_switched_within_a_running_fit():
+    done = run("per-step", "--stack", "lightning", "--quick", "--device", "cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| All | Callback hooks | Copy to device | Forward and backward |" in done.stdout
+
+
 def test_an_unknown_case_is_refused_with_the_choices():
     done = run("helthy")
     assert done.returncode == 2

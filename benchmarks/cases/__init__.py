@@ -19,9 +19,11 @@ class Case:
 CASES = {
     "healthy": Case("Healthy run, steps of 10 ms or more", "healthy:ordinary_steps"),
     "tiny": Case("Healthy run, tiny MLP", "healthy:tiny_steps"),
+    "per-step": Case("What the guard adds to a step", "per_step:added_to_a_step"),
     "short": Case("A fit of one step", "healthy:short_fits"),
     "host-limit": Case("Healthy run with `host_limit`", "healthy:under_host_limit", needs_cpu=True),
     "too-large": Case("Every batch is too large", "splitting:every_batch"),
+    "split-peak": Case("Peak memory, every batch too large", "splitting:peak_of_every_batch"),
     "one-in-50": Case("One batch in 50 is too large", "peers:one_in_fifty"),
     "recovery": Case("One recovery, in healthy steps", "splitting:one_recovery"),
     "at-risk": Case("XLA steps at risk", "protection:steps_at_risk", ("tensorflow", "jax")),

@@ -12,19 +12,25 @@ from benchmarks.harness.figures import (
 )
 from benchmarks.harness.turns import in_rounds
 from benchmarks.training import Job
-from benchmarks.training.paced import PEAK_STEPS, PacedFit, Refits, steady
+from benchmarks.training.paced import PacedFit, Refits, steady
+from benchmarks.training.peaks import UPDATES, PeakFit
 
 TEN_MILLISECONDS = Job(width=256, hidden=768, rows=384)
 TINY = Job(width=32, hidden=64)
 # A turn should take some tens of milliseconds.
 _TINY_STEPS_A_TURN = {"tensorflow": 32, "jax": 64, "torch": 8, "lightning": 50}
-_WARM_UP_TURNS = 8
+_TINY_WARM_UP_TURNS = 20
+# Processes that do the same work differ by a percent or two for as long as they live.
+_ROUNDS = 7
 
 
 def ordinary_steps(setting):
-    rounds, step = _compare(setting, TEN_MILLISECONDS, 10, 2, setting.size(100, 10))
+    first, turns = setting.size((100, 60), (10, 10))
+    rounds, step = _compare(setting, TEN_MILLISECONDS, first, 2, turns)
     time = _ratio(rounds, "guard")
-    peak = Figure([r["guard"].result.peak / r["plain"].result.peak for r in rounds], "{:.2f}")
+    job = TEN_MILLISECONDS.but(steps=UPDATES)
+    peaks = in_rounds(setting, {"plain": PeakFit(job, False), "guard": PeakFit(job, True)}, 2)
+    peak = Figure([r["guard"].result.size / r["plain"].result.size for r in peaks], "{:.2f}")
     host = Figure([_more_host(r) / MIB for r in rounds], "{:+.1f}", " MiB")
     return [
         {
@@ -71,8 +77,8 @@ def short_fits(setting):
 
 def _tiny_row(setting, job, every):
     has_monitor = setting.stack == "lightning"
-    turns = setting.size(30 if has_monitor else 50, 5)
-    first = setting.size(_WARM_UP_TURNS, 1) * every
+    turns = setting.size(20 if has_monitor else 30, 5)
+    first = setting.size(_TINY_WARM_UP_TURNS, 1) * every
     rounds, call = _compare(setting, job, first, every, turns, has_monitor)
     time = _ratio(rounds, "guard")
     row = {
@@ -89,7 +95,7 @@ def _tiny_row(setting, job, every):
 
 
 def _paced(job, first, every, turns):
-    calls = first + every * turns + PEAK_STEPS + 1
+    calls = first + every * turns + 1
     return PacedFit(job.but(steps=calls * job.steps_per_execution), None, first, every, turns)
 
 
@@ -98,7 +104,7 @@ def _compare(setting, job, first, every, turns, with_monitor=False):
     arms = {"plain": fit, "guard": replace(fit, callback="guard"), "again": fit}
     if with_monitor:
         arms["monitor"] = replace(fit, callback="monitor")
-    rounds = in_rounds(setting, arms, 3)
+    rounds = in_rounds(setting, arms, _ROUNDS)
     return rounds, [sum(steady(r["plain"])) / turns / every for r in rounds]
 
 

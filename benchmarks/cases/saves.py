@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from benchmarks.checkpoint_saves import WIDTH, keras_runner, lightning_runner
 from benchmarks.harness.figures import Figure, milliseconds
-from benchmarks.harness.turns import alternate
+from benchmarks.harness.turns import in_rounds
+from benchmarks.training.saving import WIDTH, keras_runner, lightning_runner
 from memguard_callbacks import MemGuard
 
 _TARGETS = ("new", "overwritten")
@@ -39,14 +39,17 @@ class _Saves:
 def large_saves(setting):
     # Keras's two formats are written by the same code on every backend.
     name = {"lightning": "model.ckpt", "jax": "model.weights.h5"}.get(setting.stack, "model.keras")
-    count = setting.round_count(3)
-    records = alternate(
-        setting, {"plain": _Saves(name, False, count), "guard": _Saves(name, True, count)}
-    )
-    rows = []
+    count = setting.size(3, 1)
+    arms = {arm: _Saves(name, arm == "guard", count) for arm in ("plain", "guard", "again")}
+    rounds, rows = in_rounds(setting, arms, 3), []
     for turn, target in enumerate(_TARGETS, 1):
-        plain, guard = (records[arm].seconds[turn:-1:2] for arm in ("plain", "guard"))
-        time = Figure([a / b for a, b in zip(guard, plain, strict=True)], "{:.2f}")
+        # Stalls of the disk only ever add time, so each round counts with its quickest save.
+        plain, guard, again = ([min(r[arm].seconds[turn:-1:2]) for r in rounds] for arm in arms)
+        time = _ratio(guard, plain)
         row = {"File": f"`{name}`, {target}", "Unguarded": milliseconds(plain), "Time": time}
-        rows.append({**row, "≤ 1.05": time.at_most(1.05)})
+        rows.append({**row, "A/A": _ratio(again, plain), "≤ 1.05": time.at_most(1.05)})
     return rows
+
+
+def _ratio(ours, theirs):
+    return Figure([a / b for a, b in zip(ours, theirs, strict=True)], "{:.2f}")

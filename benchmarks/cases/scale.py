@@ -8,7 +8,7 @@ from benchmarks.harness import devices
 from benchmarks.harness.figures import MIB, mebibytes, milliseconds, paired_ratio, seconds, verdict
 from benchmarks.harness.turns import alternate
 from benchmarks.training import Job, new_training
-from benchmarks.training.paced import PEAK_STEPS, PacedFit, steady
+from benchmarks.training.paced import PacedFit, steady
 from memguard_callbacks import MemGuard
 
 _SMALL = Job(width=4, hidden=4, rows=4, group_rows=4, adam=False)
@@ -28,7 +28,7 @@ def many_steps(setting):
 
 def many_splits(setting):
     every = setting.size(10, 1)
-    lengths = (1,) * (every * (_TURNS + 1) + PEAK_STEPS + 1)
+    lengths = (1,) * (every * (_TURNS + 1) + 1)
     job = _SMALL.but(rows=16, group_rows=16, lengths=lengths, ballast=HEADROOM // 12)
     guard = PacedFit(job, "guard", every, every, _TURNS, HEADROOM, watches_host=True)
     return [_trend(setting, guard, _yardstick(setting), f"{every * _TURNS:,} splits")]
@@ -38,7 +38,7 @@ def many_shapes(setting):
     """JAX compiles for each shape, with or without the guard, so it gets fewer."""
     every = 1 if setting.stack == "jax" else setting.size(20, 1)
     turns = setting.size(_TURNS, 10)
-    job = _SMALL.but(lengths=tuple(range(1, every * (turns + 1) + PEAK_STEPS + 2)))
+    job = _SMALL.but(lengths=tuple(range(1, every * (turns + 1) + 2)))
     guard = PacedFit(job, "guard", every, every, turns, watches_host=True)
     return [_trend(setting, guard, replace(guard, callback=None), f"{every * turns:,} lengths")]
 
@@ -55,7 +55,7 @@ def many_layers(setting):
     rows = []
     for layers in setting.size((100, 1000), (4, 40)):
         turns = setting.size(20, 3)
-        job = _SMALL.but(blocks=layers // 2, steps=2 + turns + PEAK_STEPS + 1)
+        job = _SMALL.but(blocks=layers // 2, steps=2 + turns + 1)
         plain = PacedFit(job, None, 2, 1, turns)
         records = alternate(setting, {"plain": plain, "guard": replace(plain, callback="guard")})
         ours, theirs = records["guard"], records["plain"]

@@ -3,7 +3,6 @@
 import ctypes
 import importlib
 import sys
-from pathlib import Path
 
 from memguard_callbacks.accelerators.memory import device_memory
 from memguard_callbacks.probes.held import own_memory
@@ -56,30 +55,3 @@ def map_blocks_above(size=MIB):
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, size)
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
-
-
-class Peak:
-    """The most memory that training takes.
-
-    On a GPU that is the allocator's own peak. A CPU's resident memory also holds code and
-    compilers, so there it is the model's state plus the rise during a few steps.
-    """
-
-    def __init__(self, setting):
-        self._setting = setting
-        self._base = self._device().used if setting.device == "gpu" else 0
-
-    def begin_steps(self):
-        if self._setting.device == "cpu":
-            host_memory()
-            Path("/proc/self/clear_refs").write_text("5")  # Resets this process's VmHWM.
-            self._base = own_memory().resident
-
-    def read(self, state_bytes):
-        if self._setting.device == "gpu":
-            return self._device().peak - self._base
-        status = Path("/proc/self/status").read_text()
-        return state_bytes + (int(status.split("VmHWM:")[1].split()[0]) << 10) - self._base
-
-    def _device(self):
-        return device_memory(self._setting.backend)[0]

@@ -1,6 +1,7 @@
 """A `Job` in Keras, on whichever backend is loaded."""
 
 import math
+import sys
 
 import keras
 import numpy as np
@@ -37,6 +38,9 @@ class _BeforeStep(keras.callbacks.Callback):
         super().__init__()
         self._hook = hook
 
+    def on_train_begin(self, logs=None):
+        self.list = sys._getframe(1).f_locals["self"]
+
     def on_train_batch_begin(self, batch, logs=None):
         self._hook()
 
@@ -71,10 +75,16 @@ class Training:
         self._data = _data(job)
 
     def fit(self, callbacks, before_step):
-        callbacks = [_BeforeStep(before_step), *callbacks]
+        self._before_step = _BeforeStep(before_step)
+        callbacks = [self._before_step, *callbacks]
         self.model.fit(
             **self._data, epochs=self._job.epochs, shuffle=False, verbose=0, callbacks=callbacks
         )
+
+    def guards_seams(self):
+        """During a fit: the attributes through which the guard meets a step, by part."""
+        names = "on_train_batch_begin", "on_train_batch_end"
+        return {"All": [(self._before_step.list, name) for name in names]}
 
     def gradient_bytes(self):
         return _bytes(self.model.trainable_variables)

@@ -69,6 +69,20 @@ class Training:
             enable_progress_bar=False,
         ).fit(self.model, self._loader)
 
+    def guards_seams(self):
+        """During a fit: the attributes through which the guard meets a step, by part."""
+        trainer = self.model.trainer
+        parts = {
+            "Callback hooks": [(trainer, "callbacks", trainer.callbacks[:1])],
+            "Copy to device": [(trainer.strategy, "batch_to_device")],
+            "Forward and backward": [
+                (trainer.strategy, "training_step"),
+                (trainer.precision_plugin, "backward"),
+            ],
+            "Update": [(trainer.strategy, "optimizer_step")],
+        }
+        return {"All": [seam for seams in parts.values() for seam in seams], **parts}
+
     def gradient_bytes(self):
         return sum(parameter.nbytes for parameter in self.model.parameters())
 

@@ -1,6 +1,8 @@
 """An arm that trains a `Job`, and ends its turn every so many steps."""
 
+import gc
 import itertools
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -9,18 +11,21 @@ from benchmarks.harness import devices
 from benchmarks.training import Job, new_training
 from tests.support.limits import limited
 
-PEAK_STEPS = 2
-"""The updates after the last turn, in which the peak of memory is read."""
-
 
 @dataclass
 class Outcome:
     host: list[int] = field(default_factory=list)
     """Host memory at the end of each turn, if the arm `watches_host`, else of the last."""
-    peak: int = 0
-    gradient_bytes: int = 0
-    steps_begun: int = 0
     events: list = field(default_factory=list)
+    longest_collection: float = 0.0
+    _collection_began: float = 0.0
+
+    def note_collection(self, phase, _):
+        if phase == "start":
+            self._collection_began = time.perf_counter()
+        else:
+            seconds = time.perf_counter() - self._collection_began
+            self.longest_collection = max(self.longest_collection, seconds)
 
     @property
     def piece_rows(self):
@@ -32,6 +37,7 @@ class PacedFit:
     """Attributes:
     callback: "guard", "monitor" or None.
     first, every, turns: The steps of the first turn and of each later one, and the number of those.
+        The job needs one step more, which ends the last turn.
     headroom: The bytes that the arm may allocate; None for no limit.
     host_limit: The guard's argument.
     """
@@ -49,26 +55,19 @@ class PacedFit:
         setting, outcome = turns.setting, Outcome()
         last = self.first + self.every * self.turns
         counter, callbacks = itertools.count(), self._callbacks()
-        peak_ends = last + PEAK_STEPS * self.job.accumulate
 
         def read_host():
             outcome.host.append(devices.host_memory())
 
         def before_step():
-            step = outcome.steps_begun = next(counter)
+            step = next(counter)
             if self.first <= step <= last and (step - self.first) % self.every == 0:
                 turns.end(read_host if self.watches_host or step == last else None)
-            if step == last:
-                devices.map_blocks_above()
-                peak.begin_steps()
-            elif step == peak_ends:
-                outcome.peak = peak.read(training.state_bytes())
 
+        if self.headroom:
+            gc.callbacks.append(outcome.note_collection)
         with memory_limit(setting, self.headroom):
-            peak, training = devices.Peak(setting), new_training(setting, self.job)
-            training.fit(callbacks, before_step)
-        outcome.steps_begun += 1
-        outcome.gradient_bytes = training.gradient_bytes()
+            new_training(setting, self.job).fit(callbacks, before_step)
         if self.callback == "guard":
             outcome.events = callbacks[0].events
         return outcome
