@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from dataclasses import dataclass
 
 from benchmarks.cases.splitting import BEST_ROWS, HEADROOM, LENGTH, ROWS, TOO_LARGE
@@ -82,7 +83,7 @@ def one_in_fifty(setting):
             raise ModuleNotFoundError(f'this case needs {peer}: pip install ".[bench]"')
     period = setting.size(_PERIOD, 6)
     lengths = tuple(LENGTH if index == period // 2 else _SHORT for index in range(period))
-    job = TOO_LARGE.but(lengths=lengths * setting.size(3, 2))
+    job = TOO_LARGE.but(lengths=lengths * setting.size(12, 2))
     ways = {name: Way(name, job) for name in ("guard", "small batch", "accelerate", "toma")}
     rounds, rows = in_rounds(setting, ways, 2), []
     last_period = -max(period // _GROUPS_A_TURN, 1)
@@ -99,8 +100,17 @@ def one_in_fifty(setting):
             ratio = _ratio(ours, times)
             row["Goal"] = ratio.at_most(1)
             row.update({"Guard ÷ this": ratio, "In the last 50 batches": _ratio(ours_late, late)})
+        if name == "small batch":  # Its turns hold the same rows as the guard's.
+            batches = [_behind_for(r["guard"], r[name]) * _GROUPS_A_TURN for r in rounds]
+            row["Guard behind until batch"] = Figure(batches, "{:.0f}")
         rows.append(row)
     return rows
+
+
+def _behind_for(ours, theirs):
+    """The number of turns after which `ours` stays ahead."""
+    totals = zip(*(itertools.accumulate(r.seconds[1:]) for r in (ours, theirs)), strict=False)
+    return max((turn for turn, (a, b) in enumerate(totals, 1) if a > b), default=0)
 
 
 def _ratio(ours, theirs):

@@ -112,4 +112,8 @@ def _data(job):
     # Keras would take the shapes of the first two batches for those of all.
     specs = tuple(tf.TensorSpec((None, None, size)) for size in (job.width, 1))
     dataset = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
-    return {"x": dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))}
+    dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))
+    # Freeing an iterator waits out its tuner's sleep, which other arms' turns stretch to seconds.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return {"x": dataset.with_options(options)}
