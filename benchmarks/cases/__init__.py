@@ -18,6 +18,9 @@ class Case:
 
 CASES = {
     "healthy": Case("Healthy run, steps of 10 ms or more", "healthy:ordinary_steps"),
+    "heap": Case(
+        "The heap's part in that", "healthy:heap_effects", ("torch", "lightning"), needs_cpu=True
+    ),
     "tiny": Case("Healthy run, tiny MLP", "healthy:tiny_steps"),
     "per-step": Case("What the guard adds to a step", "per_step:added_to_a_step"),
     "short": Case("A fit of one step", "healthy:short_fits"),

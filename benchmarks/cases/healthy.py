@@ -46,6 +46,26 @@ def ordinary_steps(setting):
     ]
 
 
+def heap_effects(setting):
+    """glibc gives back the top of its heap after a step, and how much depends on the layout."""
+    first, turns = setting.size((100, 60), (10, 10))
+    plain = _paced(TEN_MILLISECONDS, first, 2, turns)
+    arms = {"plain": plain, "guard": replace(plain, callback="guard")}
+    arms.update({f"{name}, kept": replace(arm, keeps_heap=True) for name, arm in arms.items()})
+    rounds = in_rounds(setting, arms, _ROUNDS)
+
+    def row(heap, suffix):
+        ours, theirs = (f"{name}{suffix}" for name in ("guard", "plain"))
+        faults = [
+            Figure([r[arm].result.page_faults / (2 * turns) for r in rounds], "{:.0f}")
+            for arm in (theirs, ours)
+        ]
+        counts = dict(zip(("Page faults a step", "With the guard"), faults, strict=True))
+        return {"Heap": heap, "Time": _ratio(rounds, ours, theirs), **counts}
+
+    return [row("default", ""), row("kept", ", kept")]
+
+
 def tiny_steps(setting):
     every = _TINY_STEPS_A_TURN[setting.stack]
     rows = [_tiny_row(setting, TINY, every)]

@@ -1,12 +1,15 @@
 """What guarding a large save costs."""
 
 import os
+import time
 from dataclasses import dataclass
+from unittest import mock
 
 from benchmarks.harness.figures import Figure, milliseconds
 from benchmarks.harness.turns import in_rounds
 from benchmarks.training.saving import WIDTH, keras_runner, lightning_runner
 from memguard_callbacks import MemGuard
+from memguard_callbacks.storage import staging, ways
 
 _TARGETS = ("new", "overwritten")
 
@@ -33,7 +36,19 @@ class _Saves:
                 save(self.name)
             turns.end(os.sync)
 
-        run(self.name, MemGuard() if self.guarded else None, save_in_turns)
+        writes = []
+
+        def write_beside(target, write, name):
+            def timed(path):
+                began = time.monotonic()
+                write(path)
+                writes.append(time.monotonic() - began)
+
+            return staging.write_beside(target, timed, name)
+
+        with mock.patch.object(ways, "write_beside", write_beside):
+            run(self.name, MemGuard() if self.guarded else None, save_in_turns)
+        return writes
 
 
 def large_saves(setting):
@@ -45,9 +60,22 @@ def large_saves(setting):
     for turn, target in enumerate(_TARGETS, 1):
         # Stalls of the disk only ever add time, so each round counts with its quickest save.
         plain, guard, again = ([min(r[arm].seconds[turn:-1:2]) for r in rounds] for arm in arms)
-        time = _ratio(guard, plain)
-        row = {"File": f"`{name}`, {target}", "Unguarded": milliseconds(plain), "Time": time}
-        rows.append({**row, "A/A": _ratio(again, plain), "≤ 1.05": time.at_most(1.05)})
+        ratio = _ratio(guard, plain)
+        outside = [
+            1000 * (whole - write)
+            for record in (r["guard"] for r in rounds)
+            for whole, write in zip(record.seconds[turn:-1:2], record.result[turn::2], strict=True)
+        ]
+        rows.append(
+            {
+                "File": f"`{name}`, {target}",
+                "Unguarded": milliseconds(plain),
+                "Time": ratio,
+                "A/A": _ratio(again, plain),
+                "≤ 1.05": ratio.at_most(1.05),
+                "Outside the framework's writer": Figure(outside, "{:.0f}", " ms"),
+            }
+        )
     return rows
 
 

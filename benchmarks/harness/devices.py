@@ -50,6 +50,13 @@ def host_memory():
     return own_memory().held
 
 
+def keep_heap():
+    """Have glibc give back nothing that is freed."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+    libc.mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+
+
 def map_blocks_above(size=MIB):
     """Have glibc give such blocks back when they are freed, as the guard does under a limit."""
     libc = ctypes.CDLL(None)

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import resource
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ class Outcome:
     host: list[int] = field(default_factory=list)
     """Host memory at the end of each turn, if the arm `watches_host`, else of the last."""
     events: list = field(default_factory=list)
+    page_faults: int = 0
     longest_collection: float = 0.0
     _collection_began: float = 0.0
 
@@ -40,6 +42,7 @@ class PacedFit:
         The job needs one step more, which ends the last turn.
     headroom: The bytes that the arm may allocate; None for no limit.
     host_limit: The guard's argument.
+    keeps_heap: Freed memory stays with the process, as a GPU's does.
     """
 
     job: Job
@@ -50,6 +53,7 @@ class PacedFit:
     headroom: int | None = None
     host_limit: str | None = None
     watches_host: bool = False
+    keeps_heap: bool = False
 
     def __call__(self, turns):
         setting, outcome = turns.setting, Outcome()
@@ -61,9 +65,14 @@ class PacedFit:
 
         def before_step():
             step = next(counter)
+            if step in (self.first, last):
+                faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+                outcome.page_faults = faults - outcome.page_faults
             if self.first <= step <= last and (step - self.first) % self.every == 0:
                 turns.end(read_host if self.watches_host or step == last else None)
 
+        if self.keeps_heap:
+            devices.keep_heap()
         if self.headroom:
             gc.callbacks.append(outcome.note_collection)
         with memory_limit(setting, self.headroom):
