@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from benchmarks.cases.splitting import BEST_ROWS, HEADROOM, LENGTH, ROWS, TOO_LARGE
 from benchmarks.harness import devices
-from benchmarks.harness.figures import Figure, seconds, verdict
+from benchmarks.harness.figures import Figure, ratios, seconds, verdict
 from benchmarks.harness.turns import in_rounds
 from benchmarks.training import Job, new_training
 from benchmarks.training.paced import memory_limit
@@ -97,9 +97,9 @@ def one_in_fifty(setting):
             ours, ours_late = times, late
             row["Goal"] = verdict(progress.steps_redone == 0)
         else:
-            ratio = _ratio(ours, times)
+            ratio = ratios(ours, times)
             row["Goal"] = ratio.at_most(1)
-            row.update({"Guard ÷ this": ratio, "In the last 50 batches": _ratio(ours_late, late)})
+            row.update({"Guard ÷ this": ratio, "In the last 50 batches": ratios(ours_late, late)})
         if name == "small batch":  # Its turns hold the same rows as the guard's.
             batches = [_behind_for(r["guard"], r[name]) * _GROUPS_A_TURN for r in rounds]
             row["Guard behind until batch"] = Figure(batches, "{:.0f}")
@@ -111,7 +111,3 @@ def _behind_for(ours, theirs):
     """The number of turns after which `ours` stays ahead."""
     totals = zip(*(itertools.accumulate(r.seconds[1:]) for r in (ours, theirs)), strict=False)
     return max((turn for turn, (a, b) in enumerate(totals, 1) if a > b), default=0)
-
-
-def _ratio(ours, theirs):
-    return Figure([a / b for a, b in zip(ours, theirs, strict=True)], "{:.2f}")

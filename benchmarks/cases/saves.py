@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from unittest import mock
 
-from benchmarks.harness.figures import Figure, milliseconds
+from benchmarks.harness.figures import Figure, milliseconds, ratios
 from benchmarks.harness.turns import in_rounds
 from benchmarks.training.saving import WIDTH, keras_runner, lightning_runner
 from memguard_callbacks import MemGuard
@@ -60,7 +60,7 @@ def large_saves(setting):
     for turn, target in enumerate(_TARGETS, 1):
         # Stalls of the disk only ever add time, so each round counts with its quickest save.
         plain, guard, again = ([min(r[arm].seconds[turn:-1:2]) for r in rounds] for arm in arms)
-        ratio = _ratio(guard, plain)
+        ratio = ratios(guard, plain)
         outside = [
             1000 * (whole - write)
             for record in (r["guard"] for r in rounds)
@@ -71,13 +71,9 @@ def large_saves(setting):
                 "File": f"`{name}`, {target}",
                 "Unguarded": milliseconds(plain),
                 "Time": ratio,
-                "A/A": _ratio(again, plain),
+                "A/A": ratios(again, plain),
                 "≤ 1.05": ratio.at_most(1.05),
                 "Outside the framework's writer": Figure(outside, "{:.0f}", " ms"),
             }
         )
     return rows
-
-
-def _ratio(ours, theirs):
-    return Figure([a / b for a, b in zip(ours, theirs, strict=True)], "{:.2f}")

@@ -52,13 +52,15 @@ def host_memory():
 
 def keep_heap():
     """Have glibc give back nothing that is freed."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
-    libc.mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+    _set_malloc_thresholds(mmap=32 * MIB, trim=1024 * MIB)
 
 
 def map_blocks_above(size=MIB):
     """Have glibc give such blocks back when they are freed, as the guard does under a limit."""
+    _set_malloc_thresholds(mmap=size, trim=2 * size)
+
+
+def _set_malloc_thresholds(mmap, trim):
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, size)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
+    libc.mallopt(_M_MMAP_THRESHOLD, mmap)
+    libc.mallopt(_M_TRIM_THRESHOLD, trim)

@@ -27,6 +27,11 @@ class Figure:
         return verdict + (", within noise" if min(self.values) <= goal < max(self.values) else "")
 
 
+def ratios(ours, theirs):
+    """From each arm's value in each round."""
+    return Figure([a / b for a, b in zip(ours, theirs, strict=True)], "{:.2f}")
+
+
 def paired_ratio(seconds, baseline):
     """The ratio of two arms' total times, without the tenth of turns at either extreme."""
     pairs = sorted(zip(seconds, baseline, strict=True), key=lambda pair: pair[0] / pair[1])
