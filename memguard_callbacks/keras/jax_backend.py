@@ -162,6 +162,7 @@ class JaxRunner(Runner):
             raise
 
     def _fetch(self, iterator: Any) -> list[Any]:
+        """`replaced` and `Retry.refusing` are written out here, since it runs on every step."""
         device_put = jax.device_put
 
         def put_or_keep(array: Any, *args: Any, **kwargs: Any) -> Any:

@@ -54,12 +54,12 @@ class Runner(abc.ABC):
         self._armed, attributes[name] = armed, armed[2]
 
     def _stand_in(self, phase: str, function: Any) -> Callable[..., Any]:
-        call = functools.partial(self.call, phase)
+        call: Callable[..., Any] = functools.partial(self.call, phase)
         if obstacle := self._obstacle or self.obstacle_in(phase, function):
             announce_no_retry(self._run, obstacle)
             call = functools.partial(self.call_without_retry, self.reason_for(obstacle, phase))
         if not self._run.settings.retry_oom:
-            call = functools.partial(self.retry.limited)
+            call = self.retry.limited
 
         def stand_in(*args: Any) -> Any:
             self.disarm()
@@ -125,9 +125,8 @@ class Runner(abc.ABC):
         return "training" if phase == "train" else "prediction"
 
     def step(self, phase: str, function: Any, batch: Any) -> Any:
-        if phase not in self._phases:
-            self.engine(phase)
-        engine, splitter, name = self._phases[phase]
+        engine = self.engine(phase)
+        _, splitter, name = self._phases[phase]
         if plan := self.retry.plan(name, batch):
             return self.retry.follow(name, plan, splitter)
         outputs, failure = self.retry.attempt(engine.attempt, function, batch)

@@ -58,6 +58,7 @@ class WholeSteps:
         if self._has_peers or replica.is_wrapped:
             return self._retry.attempt(self._run_among_peers, attempt, replica, step)
         self._note_state(attempt)
+        # Not `attempt_limited`: once a step, the limit also looks for one set from outside.
         return self._retry.attempt(self._retry.limited, step)
 
     def _run_among_peers(self, attempt: Attempt, replica: Replica, step: Callable[[], Any]) -> Any:

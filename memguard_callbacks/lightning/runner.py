@@ -109,7 +109,7 @@ class LightningRunner:
         def call(piece: Any) -> Any:
             return original(transfer.to_device(piece) if transfer else piece, *args[1:], **kwargs)
 
-        replica = self._replica or self._current_replica()
+        replica = self._current_replica()
         attempt = Attempt(phase, call, transfer.batch if transfer else args[0])
         plan = transfer.plan if transfer else self._retry.plan(phase, args[0])
         if plan or (transfer and transfer.error):
@@ -132,7 +132,7 @@ class LightningRunner:
             return self._retry.refusing(IN_COMMUNICATION, self._deliver)
         if attempt is None:
             return self._retry.limited(original, loss, *args, **kwargs)
-        gradients = self._gradients or self._current_gradients()
+        gradients = self._current_gradients()
         gradients.note_before_backward()
         _, failure = self._retry.attempt_limited(original, loss, *args, **kwargs)
         if failure is None:
