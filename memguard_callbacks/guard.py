@@ -252,9 +252,7 @@ class MemGuard(DualCallback):
 
     # Lightning. Its two packages have unrelated classes, and a subclass may name either's.
 
-    @property
-    def state_key(self) -> str:
-        return "MemGuard"
+    state_key = "MemGuard"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         from memguard_callbacks.adapters.lightning.session import LightningSession

@@ -1,8 +1,9 @@
 """What the guard costs a run that never fails."""
 
+import random
 from dataclasses import replace
 
-from benchmarks.harness.figures import MIB, Figure, mebibytes, milliseconds, paired_ratio
+from benchmarks.harness.figures import MIB, Figure, milliseconds, paired_ratio
 from benchmarks.harness.turns import in_rounds
 from benchmarks.training import Job
 from benchmarks.training.paced import PacedFit, Refits, steady
@@ -63,13 +64,28 @@ def tiny_steps(setting):
     return rows
 
 
+def varying_lengths(setting):
+    """Every step counts but the first, so those at risk do too."""
+    turns = setting.size(150, 5)
+    lengths = random.Random(0).choices(range(8, 72, 4), k=2 * turns + 2)
+    job = TEN_MILLISECONDS.but(rows=16, group_rows=16, lengths=tuple(lengths))
+    fit = PacedFit(job, None, 1, 2, turns)
+    arms = {"plain": fit, "guard": replace(fit, callback="guard"), "again": fit}
+    rounds = in_rounds(setting, arms, 3)
+    totals = {arm: [sum(steady(r[arm])) for r in rounds] for arm in arms}
+
+    def ratio(arm):
+        return Figure([a / b for a, b in zip(totals[arm], totals["plain"], strict=True)])
+
+    step = milliseconds([total / (2 * turns) for total in totals["plain"]])
+    return [{"Step": step, "Time": ratio("guard"), "A/A": ratio("again")}]
+
+
 def under_host_limit(setting):
-    fit = _paced(TEN_MILLISECONDS, 10, 2, setting.size(30, 5))
-    arms = {"plain": fit, "guard": replace(fit, callback="guard", host_limit="1TiB")}
-    rounds = in_rounds(setting, arms, 2)
-    return [
-        {"Time": _ratio(rounds, "guard"), "Host memory": mebibytes(map(_more_host, rounds), "+")}
-    ]
+    fit = _paced(TEN_MILLISECONDS, 20, 2, setting.size(100, 5))
+    guards = {size: replace(fit, callback="guard", host_limit=size) for size in ("12GiB", "2GiB")}
+    rounds = in_rounds(setting, {"plain": fit, **guards}, 3)
+    return [{"host_limit": size, "Time": _ratio(rounds, size)} for size in guards]
 
 
 def short_fits(setting):

@@ -16,27 +16,40 @@ from benchmarks.harness.figures import median_with_interval, milliseconds
 from benchmarks.harness.turns import alternate
 from benchmarks.training import Job, new_training
 from memguard_callbacks import MemGuard
+from memguard_callbacks.recovery.automatic_limit import AutomaticLimit
 
 _SETTLING_STEPS, _TIMED_STEPS = 1, 3
 _BLOCK = _SETTLING_STEPS + _TIMED_STEPS
 _WARM_UP_BLOCKS = 4
-_ARMS = ("guard", "plain", "again")
+# What each arm's column shows. An accelerator's steps have no automatic limit.
+_COLUMNS = {"guard": "Time", "again": "A/A", "no limit": "No limit", "empty": "Empty callback"}
+_ARMS = ("plain", *_COLUMNS)
 
 
 class _Switch:
-    """A seam is (owner, attribute), and may add the attribute's unguarded value."""
+    """A seam is (owner, attribute), which only the guarded arms have."""
 
-    def __init__(self, seams):
-        self._seams = [
-            (vars(owner), name, vars(owner)[name], plain) for owner, name, *plain in seams
-        ]
+    def __init__(self, training):
+        self._owner, self._empty = training.callbacks_owner(), training.empty_callback()
+        self._callbacks = self._owner.callbacks
+        seams = training.guards_seams()
+        self._seams = [(vars(owner), name, vars(owner)[name]) for owner, name in seams]
+        self._impose = AutomaticLimit.impose
 
-    def set(self, is_guarded):
-        for attributes, name, guarded, plain in self._seams:
-            if is_guarded or plain:
-                attributes[name] = guarded if is_guarded else plain[0]
+    def set(self, arm):
+        is_guarded = arm in ("guard", "no limit")
+        others = [c for c in self._callbacks if is_guarded or not isinstance(c, MemGuard)]
+        self._owner.callbacks = others + [self._empty] * (arm == "empty")
+        AutomaticLimit.impose = _nothing if arm == "no limit" else self._impose
+        for attributes, name, guarded in self._seams:
+            if is_guarded:
+                attributes[name] = guarded
             else:
                 attributes.pop(name, None)
+
+
+def _nothing(*_):
+    pass
 
 
 @dataclass(frozen=True)
@@ -61,8 +74,8 @@ class _Switched:
             if step == 0 and block in (0, len(order)):
                 threads.append(_seconds_in_guards_threads())
             if step == 0 and block >= 0:
-                switch = switch or _Switch(training.guards_seams())
-                switch.set(block >= len(order) or order[block] == "guard")
+                switch = switch or _Switch(training)
+                switch.set(order[block] if block < len(order) else "guard")
 
         training.fit([MemGuard()], before_step)
         times = {arm: [] for arm in _ARMS}
@@ -73,22 +86,21 @@ class _Switched:
 
 def added_to_a_step(setting):
     rows = []
-    for name, job, usual in (("Tiny", TINY, 1200), ("Ordinary", TEN_MILLISECONDS, 400)):
+    for name, job, usual in (("Tiny", TINY, 800), ("Ordinary", TEN_MILLISECONDS, 400)):
         rounds = setting.size(usual, 8)
         steps = _BLOCK * (_WARM_UP_BLOCKS + len(_ARMS) * rounds) + 1
         arm = _Switched(job.but(steps=steps), rounds)
         times, in_threads = alternate(setting, {"guard": arm})["guard"].result
-        ours, control = (
-            [a / b for a, b in zip(times[arm], times["plain"], strict=True)]
-            for arm in ("guard", "again")
-        )
+        ratios = {
+            column: [a / b for a, b in zip(times[arm], times["plain"], strict=True)]
+            for arm, column in _COLUMNS.items()
+        }
         step = statistics.median(times["plain"])
         row = {
             "Model": name,
             "Step": milliseconds([step]),
-            "Time": median_with_interval(ours),
-            "A/A": median_with_interval(control),
-            "Added": f"{(statistics.median(ours) - 1) * step * 1e6:+.0f} µs",
+            **{column: median_with_interval(values) for column, values in ratios.items()},
+            "Added": f"{(statistics.median(ratios['Time']) - 1) * step * 1e6:+.0f} µs",
             "Threads": f"{in_threads:.2%}",
         }
         rows.append(row)

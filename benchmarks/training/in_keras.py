@@ -81,6 +81,12 @@ class Training:
             **self._data, epochs=self._job.epochs, shuffle=False, verbose=0, callbacks=callbacks
         )
 
+    def callbacks_owner(self):
+        return self._before_step.list
+
+    def empty_callback(self):
+        return keras.callbacks.Callback()
+
     def guards_seams(self):
         """During a fit: the attributes through which the guard meets a step."""
         names = "on_train_batch_begin", "on_train_batch_end"

@@ -69,12 +69,17 @@ class Training:
             enable_progress_bar=False,
         ).fit(self.model, self._loader)
 
+    def callbacks_owner(self):
+        return self.model.trainer
+
+    def empty_callback(self):
+        return pl.Callback()
+
     def guards_seams(self):
         """During a fit: the attributes through which the guard meets a step."""
         trainer = self.model.trainer
         in_strategy = "batch_to_device", "training_step", "optimizer_step"
         return [
-            (trainer, "callbacks", trainer.callbacks[:1]),
             (trainer.precision_plugin, "backward"),
             *((trainer.strategy, name) for name in in_strategy),
         ]

@@ -25,3 +25,8 @@ class Buffer(NamedTuple):
 def loaded(module: str) -> Any:
     """The module if the user's program has imported it, else None."""
     return sys.modules.get(module)
+
+
+def lineage(kind: type) -> list[str]:
+    """The names of a class and its ancestors. They need no import, and fit both Lightnings."""
+    return [ancestor.__name__ for ancestor in kind.__mro__]

@@ -3,6 +3,7 @@
 A memory-mapped data set raises the resident size for a whole epoch, and never gets anyone killed.
 """
 
+import mmap
 import os
 import re
 import sys
@@ -37,7 +38,7 @@ class WorkersMemory(NamedTuple):
 
 
 def own_memory() -> OwnMemory:
-    """Quick enough for every step. psutil can't tell mapped files from shared memory."""
+    """psutil can't tell mapped files from shared memory."""
     try:
         sizes = _STATUS.search(read("/proc/self/status"))
     except FileNotFoundError:
@@ -47,6 +48,13 @@ def own_memory() -> OwnMemory:
         return OwnMemory(info.rss, info.rss, getattr(info, "data", 0), info.vms)
     virtual, resident, of_files, data = (int(size) << 10 for size in sizes.groups(b"0"))
     return OwnMemory(resident - of_files, resident, data, virtual)
+
+
+def mapped_memory() -> tuple[int, int, int, int]:
+    """`OwnMemory`'s fields, quickly enough for every step. Linux only; `held` leaves out shm."""
+    virtual, resident, shared, _, _, data, _ = map(int, read("/proc/self/statm").split())
+    page = mmap.PAGESIZE
+    return (resident - shared) * page, resident * page, data * page, virtual * page
 
 
 def workers_memory() -> WorkersMemory:

@@ -41,19 +41,20 @@ class Arrays:
         """The batch of each replica, where each runs the step on its own."""
         return [batch]
 
+    def load(self, batch: Batch) -> int:
+        if (items := nests.children(batch)) is not None:
+            return sum(map(self.load, items.values()))
+        if nests.is_array(batch):
+            return self.elements(batch)
+        # A batch of graphs is as large as its nodes and edges, and not as its count of graphs.
+        leaves = nests.leaves(dict(getattr(batch, "__dict__", {})))
+        held = sum(self.elements(x) for _, x in leaves if nests.is_array(x))
+        return held or (len(batch) if isinstance(batch, Sized) else 1)
+
 
 def load_of(batch: Batch, arrays: Arrays) -> int:
     """A stand-in for the memory that a batch needs: the elements on its fullest replica."""
-    shards = arrays.shards(batch)
-    return max(1, *(sum(_leaf_load(x, arrays) for _, x in nests.leaves(s)) for s in shards))
-
-
-def _leaf_load(leaf: object, arrays: Arrays) -> int:
-    if nests.is_array(leaf):
-        return arrays.elements(leaf)
-    # A batch of graphs is as large as its nodes and edges, and not as its count of graphs.
-    held = [x for _, x in nests.leaves(dict(getattr(leaf, "__dict__", {}))) if nests.is_array(x)]
-    return sum(map(arrays.elements, held)) or (len(leaf) if isinstance(leaf, Sized) else 1)
+    return max(1, *map(arrays.load, arrays.shards(batch)))
 
 
 def sketch_stride(elements: int) -> int:

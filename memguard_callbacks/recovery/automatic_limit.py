@@ -12,17 +12,19 @@ import statistics
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 
 from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import contained
 from memguard_callbacks.probes import kernel_files
 from memguard_callbacks.probes.host import available
+from memguard_callbacks.probes.process_memory import mapped_memory
 from memguard_callbacks.recovery.reservations import only_reserves, plain_refusal_behind
 from memguard_callbacks.sizes import GIB, MIB
 
 if sys.platform == "linux":
-    import resource
+    from resource import RLIM_INFINITY, RLIMIT_DATA, getrlimit, setrlimit
 
 # With less room than this, libraries that can't report a failed allocation abort.
 LEAST_ROOM = 96 * MIB
@@ -32,7 +34,7 @@ _STALE_SECONDS, _MACHINE_SECONDS = 0.02, 0.1
 _FASTEST_MAPPING = 32 * GIB
 _LEAST_SECONDS, _MOST_SECONDS = 0.002, 0.25
 
-_in_force: set["AutomaticLimit"] = set()
+_limits: weakref.WeakSet["AutomaticLimit"] = weakref.WeakSet()
 
 
 class AutomaticLimit:
@@ -42,41 +44,43 @@ class AutomaticLimit:
         has_refused: A step has really needed more than there was.
         is_withdrawn: It has refused what might have fitted, and does nothing from then on.
         was_in_force: In the latest step. A tighter limit of the user's own takes its place.
+        before: While it is imposed, the limit that it has replaced.
     """
 
     def __init__(self) -> None:
         self.has_refused = self.is_withdrawn = self.was_in_force = False
-        self._before: tuple[int, int] | None = None
+        self.before: tuple[int, int] | None = None
         self._ceiling = self._held_at_start = 0
         self._stale_at = self._machine_due = 0.0
         self._capacities: deque[int] = deque(maxlen=5)
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._follower = threading.Thread(target=self._follow, name="memguard-limit", daemon=True)
         self._measure(is_start=True)
+        _limits.add(self)
         _lift_in_forks()
         self._follower.start()
 
-    def impose(self) -> None:
+    def impose(self, before: tuple[int, int]) -> None:
+        """In place of the process's present limit, `before`, unless that is tighter."""
         with self._lock:
             if time.monotonic() >= self._stale_at:
                 self._measure(is_start=True)
-            soft, hard = before = resource.getrlimit(resource.RLIMIT_DATA)
-            self.was_in_force = soft == resource.RLIM_INFINITY or self._ceiling < soft
+            soft, hard = before
+            self.was_in_force = soft == RLIM_INFINITY or self._ceiling < soft
             if self.was_in_force:
-                self._before = before
-                _in_force.add(self)
-                resource.setrlimit(resource.RLIMIT_DATA, (self._ceiling, hard))
+                self.before = before
+                setrlimit(RLIMIT_DATA, (self._ceiling, hard))
 
     def lift(self) -> None:
         with self._lock:
-            self._restore()
-
-    def limit_without_it(self) -> int:
-        return (self._before or resource.getrlimit(resource.RLIMIT_DATA))[0]
+            before, self.before = self.before, None
+            # If the step has set a limit of its own, that one stays.
+            if before and getrlimit(RLIMIT_DATA)[0] == self._ceiling:
+                setrlimit(RLIMIT_DATA, before)
 
     def headroom(self) -> int:
         with self._lock:
-            return max(self._room(_data_and_held()[1]), 0)
+            return max(self._room(mapped_memory()[0]), 0)
 
     def judge(self, error: BaseException, is_refusal: bool) -> None:
         """Call for an error of a step, while its traceback still holds the step's memory."""
@@ -99,47 +103,39 @@ class AutomaticLimit:
 
     def _is_refused_anyway(self, size: int) -> bool:
         with self._lock:
-            is_imposed = self._before is not None
-            self._restore()
+            before = self.before
+            self.lift()
             try:
                 mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()  # Untouched, it takes no memory.
             except (OSError, OverflowError):
                 return True
             finally:
-                if is_imposed:
-                    self.impose()
+                if before:
+                    self.impose(getrlimit(RLIMIT_DATA))
         return False
 
     def _was_stale(self, size: int) -> bool:
         """Whether much had been mapped, and not written to, since the limit was last moved."""
-        data, held = _data_and_held()
+        held, _, data, _ = mapped_memory()
         return self._ceiling - data < size < self._room(held) / 2
-
-    def _restore(self) -> None:
-        if before := self._before:
-            self._before = None
-            _in_force.discard(self)
-            # If the step has set a limit of its own, that one stays.
-            if resource.getrlimit(resource.RLIMIT_DATA)[0] == self._ceiling:
-                resource.setrlimit(resource.RLIMIT_DATA, before)
 
     def _follow(self) -> None:
         seconds = _LEAST_SECONDS
         while not self._closed.wait(seconds) and not self.is_withdrawn:
             with contained("following the room left"), self._lock:
-                before = self._before
-                is_ours = resource.getrlimit(resource.RLIMIT_DATA)[0] == self._ceiling
+                before = self.before
+                is_ours = getrlimit(RLIMIT_DATA)[0] == self._ceiling
                 if before and not is_ours:
                     continue
                 room = self._measure(is_start=before is None)
                 seconds = min(max(room / _FASTEST_MAPPING, _LEAST_SECONDS), _MOST_SECONDS)
                 if before:
-                    if before[0] != resource.RLIM_INFINITY:
+                    if before[0] != RLIM_INFINITY:
                         self._ceiling = min(self._ceiling, before[0])
-                    resource.setrlimit(resource.RLIMIT_DATA, (self._ceiling, before[1]))
+                    setrlimit(RLIMIT_DATA, (self._ceiling, before[1]))
 
     def _measure(self, is_start: bool) -> int:
-        data, held = _data_and_held()
+        held, _, data, _ = mapped_memory()
         left = self._room(held)
         if is_start:
             seconds = min(max(left / _FASTEST_MAPPING, _STALE_SECONDS), _MOST_SECONDS)
@@ -160,17 +156,13 @@ class AutomaticLimit:
         return statistics.median_high(self._capacities) - held - _KEPT_FREE
 
 
-def _data_and_held() -> tuple[int, int]:
-    _, resident, of_files, _, _, data, _ = map(int, kernel_files.read("/proc/self/statm").split())
-    return data * mmap.PAGESIZE, (resident - of_files) * mmap.PAGESIZE
-
-
 @functools.cache
 def _lift_in_forks() -> None:
     """Keras may start a loader's workers in the middle of a step."""
 
     def lift() -> None:
-        for limit in list(_in_force):
-            limit._restore()
+        for limit in list(_limits):
+            limit._lock = threading.RLock()  # The thread that may hold it was not forked.
+            limit.lift()
 
     os.register_at_fork(after_in_child=lift)

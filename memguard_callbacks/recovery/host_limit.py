@@ -8,17 +8,19 @@ import time
 from collections.abc import Callable
 
 from memguard_callbacks.events import contained, note_fault, tell
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.process_memory import mapped_memory, own_memory
 from memguard_callbacks.recovery.automatic_limit import LEAST_ROOM, AutomaticLimit
 from memguard_callbacks.recovery.malloc import relax_heap, tighten_heap
-from memguard_callbacks.sizes import MIB, format_size
+from memguard_callbacks.sizes import GIB, MIB, format_size
 
 if sys.platform == "linux":
-    import resource
+    from resource import RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA, getrlimit, setrlimit
+
+    _UNLIMITED = RLIM_INFINITY, RLIM_INFINITY
 
 _TEST_ROOM = 256 * MIB
-# How often to ask whether someone else has set a limit.
-_LOOK_SECONDS = 0.02
+# With more room than this, a tight heap would slow healthy steps for little gain.
+_AMPLE_ROOM, _LOOK_SECONDS = 2 * GIB, 0.1
 _FALSE_ALARM = "_memguard_false_alarm"
 _NOT_ENFORCED = (
     "host_limit is ignored: this system does not enforce a limit on a process's data (Linux does; "
@@ -49,7 +51,8 @@ class HostLimit:
         self._before: tuple[int, int] | None = None
         self._depth = 0
         self._heap_is_tight = False
-        self._look_due = 0.0
+        self._look_due = self._stale_at = 0.0
+        self._reading = 0, 0
         self._told_exceeded = False
         self.ignored: str | None = None
         with contained("trying host_limit"):
@@ -59,38 +62,30 @@ class HostLimit:
 
     def __enter__(self) -> None:
         self._depth += 1
-        if not self._heap_is_tight and time.monotonic() >= self._look_due:
-            self._look_due = time.monotonic() + _LOOK_SECONDS
-            if self._is_in_force():
-                self._heap_is_tight = True
-                tighten_heap()
-        if self._depth > 1:
+        if self._depth > 1 or sys.platform != "linux":
             return
-        if self._limit is None:
-            return self._impose_automatic()
-        with contained("setting host_limit"):
-            # The kernel limits mapped data; the user means resident memory.
-            _, resident, data, _ = own_memory()
-            if resident > self._limit and not self._told_exceeded:
-                self._told_exceeded = True
-                tell(
-                    f"this process holds {format_size(resident)} between steps, "
-                    f"more than host_limit ({format_size(self._limit)})."
-                )
-            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-            lowered = data + max(self._limit - resident, LEAST_ROOM)
-            if soft == resource.RLIM_INFINITY or lowered < soft:
-                self._before = soft, hard
-                resource.setrlimit(resource.RLIMIT_DATA, (lowered, hard))
+        try:
+            before = getrlimit(RLIMIT_DATA)
+            if self.is_set or before[0] != RLIM_INFINITY:
+                self._impose_within(before)
+            elif self.retries:
+                if self._is_on_cpu:
+                    self._start_automatic(self._is_on_cpu)
+                if (automatic := self._automatic) and not automatic.is_withdrawn:
+                    automatic.impose(before)
+        except Exception as error:
+            note_fault("limiting a step's memory", error)
 
-    def __exit__(self, kind: object, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._depth -= 1
-        if self._automatic and not self._depth:
+        if self._depth:
+            return
+        if automatic := self._automatic:
             self._has_raised = kind is not None and kind is not StopIteration
-            self._automatic.lift()
-        if self._before and not self._depth:
-            before, self._before = self._before, None
-            resource.setrlimit(resource.RLIMIT_DATA, before)
+            automatic.lift()
+        elif before := self._before:
+            self._before = None
+            setrlimit(RLIMIT_DATA, before)
 
     def note_error(self, error: BaseException, is_refusal: bool) -> None:
         """Call for an error of a step, to have it marked if `is_false_alarm`."""
@@ -101,6 +96,9 @@ class HostLimit:
             self.is_set = automatic.has_refused
             if automatic.is_withdrawn:
                 vars(error)[_FALSE_ALARM] = True
+        with contained("tightening the heap"):
+            if is_refusal and not is_false_alarm(error) and self.headroom() < math.inf:
+                self._tighten_heap()
 
     def close(self) -> None:
         self._is_on_cpu = None
@@ -112,46 +110,67 @@ class HostLimit:
             self._heap_is_tight = False
             relax_heap()
 
-    def _impose_automatic(self) -> None:
-        if not self.retries and not self.is_set:
-            return
-        try:
-            if is_on_cpu := self._is_on_cpu:
-                self._is_on_cpu = None
-                # Under a limit of the user's own, another thread's stack could be what fails.
-                if not self._is_in_force() and is_on_cpu() and _is_enforced_here():
-                    self._automatic = AutomaticLimit()
-            if self._automatic and not self._automatic.is_withdrawn:
-                self._automatic.impose()
-        except Exception as error:
-            note_fault("limiting a step to the room left", error)
-
-    def _is_in_force(self) -> bool:
-        return sys.platform == "linux" and (
-            self.is_set or self._users_data_limit() != resource.RLIM_INFINITY
-        )
-
-    def _users_data_limit(self) -> int:
-        if self._automatic:
-            return self._automatic.limit_without_it()
-        return resource.getrlimit(resource.RLIMIT_DATA)[0]
-
     def headroom(self) -> float:
         """Bytes that a step can take before an allocation fails: infinite without any limit."""
         if sys.platform != "linux":
             return math.inf
-        automatic, room = self._automatic, math.inf
+        automatic = self._automatic
+        data_limit = ((automatic and automatic.before) or getrlimit(RLIMIT_DATA))[0]
+        limits = data_limit, getrlimit(RLIMIT_AS)[0]
         # A step's error may be of a kind that is put down to memory only under a limit.
-        if automatic and (self.is_set or self._has_raised):
-            room = automatic.headroom()
-        data_limit = self._users_data_limit()
-        space_limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if data_limit == space_limit == resource.RLIM_INFINITY and self._limit is None:
-            return room
-        _, resident, data, space = own_memory()
-        pairs = ((data_limit, data), (space_limit, space), (self._limit, resident))
-        no_limit = (None, resource.RLIM_INFINITY)
+        room = automatic.headroom() if automatic and (self.is_set or self._has_raised) else math.inf
+        if limits == _UNLIMITED:
+            return room if self._limit is None else self._limit - self._recent(self._limit)[0]
+        _, resident, data, space = mapped_memory()
+        pairs = zip((*limits, self._limit), (data, space, resident), strict=True)
+        no_limit = (None, RLIM_INFINITY)
         return min(room, *(limit - used for limit, used in pairs if limit not in no_limit))
+
+    def _start_automatic(self, is_on_cpu: Callable[[], bool]) -> None:
+        self._is_on_cpu = None
+        if is_on_cpu() and _is_enforced_here():
+            self._automatic = AutomaticLimit()
+
+    def _impose_within(self, before: tuple[int, int]) -> None:
+        """Where memory is known to be limited, by `before` or by the guard."""
+        if not self._heap_is_tight and time.monotonic() >= self._look_due:
+            self._look_due = time.monotonic() + _LOOK_SECONDS
+            if self.headroom() < _AMPLE_ROOM:
+                self._tighten_heap()
+        if self._limit is not None:
+            self._impose(self._limit, before)
+        elif self.retries or self.is_set:
+            # Under a limit of the user's own, another thread's stack could be what fails.
+            self._is_on_cpu = None
+            if self._automatic and not self._automatic.is_withdrawn:
+                self._automatic.impose(before)
+
+    def _impose(self, limit: int, before: tuple[int, int]) -> None:
+        # The kernel limits mapped data; the user means resident memory.
+        resident, data = self._recent(limit)
+        if resident > limit and not self._told_exceeded:
+            self._told_exceeded = True
+            tell(
+                f"this process holds {format_size(resident)} between steps, "
+                f"more than host_limit ({format_size(limit)})."
+            )
+        lowered = data + max(limit - resident, LEAST_ROOM)
+        if before[0] == RLIM_INFINITY or lowered < before[0]:
+            self._before = before
+            setrlimit(RLIMIT_DATA, (lowered, before[1]))
+
+    def _recent(self, limit: int) -> tuple[int, int]:
+        """Resident and mapped data. Ample room can't be filled at once, so it is read less often."""
+        if (now := time.monotonic()) >= self._stale_at:
+            self._reading = resident, _ = mapped_memory()[1:3]
+            if limit - resident >= _AMPLE_ROOM and not self._heap_is_tight:
+                self._stale_at = now + _LOOK_SECONDS
+        return self._reading
+
+    def _tighten_heap(self) -> None:
+        if not self._heap_is_tight:
+            self._heap_is_tight, self._stale_at = True, 0.0
+            tighten_heap()
 
 
 def is_false_alarm(error: BaseException) -> bool:
@@ -163,16 +182,16 @@ def _is_enforced() -> bool:
     """gVisor accepts the limit and applies it to `brk` alone, so try to map more than it allows."""
     if sys.platform != "linux":
         return False
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    soft, hard = getrlimit(RLIMIT_DATA)
     lowered = own_memory().data + _TEST_ROOM
     try:
-        if soft == resource.RLIM_INFINITY or lowered < soft:
-            resource.setrlimit(resource.RLIMIT_DATA, (lowered, hard))
+        if soft == RLIM_INFINITY or lowered < soft:
+            setrlimit(RLIMIT_DATA, (lowered, hard))
         mmap.mmap(-1, 2 * _TEST_ROOM, mmap.MAP_PRIVATE).close()  # Untouched, it takes no memory.
     except OSError:
         return True
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+        setrlimit(RLIMIT_DATA, (soft, hard))
     return False
 
 

@@ -22,7 +22,7 @@ _HOST_SLACK = MIB
 _DEVICE_SLACK = 16 * MIB
 
 # A copy that stays is renewed after this many times the time that it took.
-_RENEWAL_FACTOR, _LEAST_RENEWAL_SECONDS = 150, 0.5
+_RENEWAL_FACTOR, _LEAST_RENEWAL_SECONDS = 500, 0.5
 _STANDING_SHARE = 1 / 20
 """Of the free memory or disk."""
 
@@ -51,17 +51,19 @@ class Risk:
         self._now = (0.0, 0)
 
     def threatens(self, signature: Hashable) -> bool:
-        covering = self._covering(signature)
         try:
+            headroom = self._limit.headroom()
+            if not self.has_devices and self._passed.get(signature) == (headroom, 0):
+                return False  # Nothing has changed, as on a CPU without a limit.
             devices, used = [], 0
             if self.has_devices:
                 devices = device_memory(self._backend)
                 self.has_devices, used = bool(devices), sum(device.used for device in devices)
-            self._now = self._limit.headroom(), used
+            self._now, covering = (headroom, used), self._covering(signature)
             return all(self._is_tighter_than(*self._passed[key], devices) for key in covering)
         except Exception as error:
             note_fault("judging a step's risk", error)
-        return not covering
+        return not self._covering(signature)
 
     def note_passed(self, signature: Hashable) -> None:
         """Call after a step that `threatens` flagged has finished."""

@@ -8,6 +8,8 @@ import torch
 
 from memguard_callbacks.recovery.arrays import Arrays, sketch_stride
 
+_ONLY_TENSORS = {torch.Tensor}
+
 
 class TorchArrays(Arrays):
     def __init__(self, has_row_lists: bool) -> None:
@@ -20,6 +22,13 @@ class TorchArrays(Arrays):
 
     def elements(self, array: Any) -> int:
         return array.numel() if torch.is_tensor(array) else super().elements(array)
+
+    def load(self, batch: Any) -> int:
+        kind = type(batch)
+        tensors = batch.values() if kind is dict else batch if kind in (list, tuple) else [batch]
+        if set(map(type, tensors)) == _ONLY_TENSORS:  # The usual batch, at little cost.
+            return sum(map(torch.Tensor.numel, tensors))
+        return super().load(batch)
 
     def take(self, array: Any, rows: Sequence[int]) -> Any:
         # Always a copy: a step may change its inputs, and the same rows may be run again.

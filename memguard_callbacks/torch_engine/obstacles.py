@@ -3,7 +3,7 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.frameworks import lineage, loaded
 from memguard_callbacks.torch_engine.distributed.ddp import ddp_obstacle
 from memguard_callbacks.torch_engine.private_names import PRIVATE_NAMES, check_retry
 
@@ -26,7 +26,7 @@ def obstacle_in(model: torch.nn.Module) -> str | None:
         return f"with this version of torch ({error!r})"
     if device_of(model).type == "xla" and (found := xla_obstacle()):
         return found
-    classes = {base.__name__ for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    classes = {name for kind in set(map(type, model.modules())) for name in lineage(kind)}
     if sharded := classes.intersection(_SHARDED):
         return f"under {min(sharded)}"
     ddp = ddp_in(model)

@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+
 SCRIPT = """
-import ctypes
+import ctypes, sys
 from memguard_callbacks.recovery.host_limit import HostLimit
 
 libc = ctypes.CDLL(None)
@@ -20,15 +22,16 @@ def least_mapped_kib():
     is_mapped = lambda kib: any(libc.malloc(kib << 10)[-1] & 2 for _ in range(64))
     return next(filter(is_mapped, [96, 256, 2048, 8192]), 0)
 
-limit = HostLimit(1 << 40)
+limit = HostLimit(int(sys.argv[1]))
 with limit:
+    if len(sys.argv) > 2:
+        limit.note_error(MemoryError(), is_refusal=True)
     under = least_mapped_kib()
 limit.close()
 print([under, least_mapped_kib()])
 """
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 @pytest.mark.parametrize(
     ("environment", "under_and_after"),
     [
@@ -40,6 +43,15 @@ print([under, least_mapped_kib()])
     ],
 )
 def test_the_users_thresholds_are_only_tightened_and_come_back(environment, under_and_after):
-    command = [sys.executable, "-c", SCRIPT]
-    output = subprocess.check_output(command, env=os.environ | environment, timeout=60)
-    assert json.loads(output) == under_and_after
+    assert least_mapped(environment, 1 << 30) == under_and_after
+
+
+def test_an_ample_limit_leaves_the_heap_alone_until_it_refuses_something():
+    environment = {"MALLOC_MMAP_THRESHOLD_": "4194304"}
+    assert least_mapped(environment, 1 << 40) == [8192, 8192]
+    assert least_mapped(environment, 1 << 40, "refused") == [2048, 8192]
+
+
+def least_mapped(environment, *arguments):
+    command = [sys.executable, "-c", SCRIPT, *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment, timeout=60))

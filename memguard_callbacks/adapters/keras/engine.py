@@ -9,7 +9,7 @@ from memguard_callbacks import nests
 from memguard_callbacks.adapters.keras.schedule.stages import Schedule
 from memguard_callbacks.adapters.keras.schedule.traced import TracedStep
 from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.aliases import Array, Batch, Output, Phase
+from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
@@ -89,8 +89,7 @@ def signature(batch: Batch) -> Hashable:
         return tuple(map(signature, batch))
     if isinstance(batch, dict):
         return frozenset(zip(batch, map(signature, batch.values()), strict=True))
-    array: Array = getattr(batch, "aval", batch)  # JAX's own `shape` and `dtype` are slow.
-    if hasattr(array, "shape") and hasattr(array, "dtype"):
-        return tuple(array.shape), array.dtype
+    if hasattr(batch, "shape") and hasattr(batch, "dtype"):
+        return tuple(batch.shape), batch.dtype
     parts = None if batch is None else nests.children(batch)
     return None if parts is None else signature(parts)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from memguard_callbacks.frameworks import lineage
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.log_writes import skips_log_writes, tensorboard_patches, unless_full
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import pytorch_lightning as pl
 
 _WRITING_METHODS = ("log_metrics", "log_hyperparams", "log_graph", "save", "finalize")
+_TENSORBOARD = "TensorBoard"
 
 # Loggers are finalized after the guard's last hook. A run that never got there is tidied here.
 _lingering = ExitStack()
@@ -32,18 +34,19 @@ class _Loggers:
     def __init__(self, run: Run, loggers: list[pl.loggers.Logger]) -> None:
         self._run = run
         self._open = weakref.WeakValueDictionary({id(logger): logger for logger in loggers})
+        self._names = {id(logger): _name_of(type(logger)) for logger in loggers}
         self._patches = ExitStack()
 
     def attach(self) -> None:
         enter, loggers = self._patches.enter_context, list(self._open.values())
         self._run.cleanup.callback(_lingering.callback, self._patches.close)
         for kind in {type(logger) for logger in loggers}:
-            if _is_a(kind, "CSVLogger"):
+            if "CSVLogger" in lineage(kind):
                 enter(patch(kind, "save", self._save_whole_rows))
             for name in _WRITING_METHODS:
                 enter(patch(kind, name, self._write))
             enter(patch(kind, "finalize", self._finalize))
-        if any(_is_a(type(logger), "TensorBoardLogger") for logger in loggers):
+        if _TENSORBOARD in self._names.values():
             for writer_patch in tensorboard_patches(self._run):
                 enter(writer_patch)
 
@@ -53,8 +56,7 @@ class _Loggers:
         write = functools.partial(original, logger, *args, **kwargs)
         if id(logger) not in self._open:
             return write()
-        name = "TensorBoard" if _is_a(type(logger), "TensorBoardLogger") else type(logger).__name__
-        return unless_full(self._run, name)(write)
+        return unless_full(self._run, self._names[id(logger)])(write)
 
     def _finalize(
         self, original: Function, logger: pl.loggers.Logger, *args: object, **kwargs: object
@@ -90,6 +92,5 @@ class _Loggers:
             raise
 
 
-def _is_a(kind: type, name: str) -> bool:
-    """By name, since Lightning comes as two packages."""
-    return any(base.__name__ == name for base in kind.__mro__)
+def _name_of(kind: type) -> str:
+    return _TENSORBOARD if "TensorBoardLogger" in lineage(kind) else kind.__name__

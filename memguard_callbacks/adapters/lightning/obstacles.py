@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from memguard_callbacks.adapters.lightning.checkpoints.shards import lineage_of
+from memguard_callbacks.frameworks import lineage
 from memguard_callbacks.torch_engine.distributed.ddp import ddp_obstacle
 from memguard_callbacks.torch_engine.distributed.fsdp import UNDER_FSDP, sharding_obstacle
 from memguard_callbacks.torch_engine.obstacles import xla_obstacle
@@ -35,27 +35,27 @@ def restart_obstacle(trainer: "pl.Trainer", hook: str) -> str | None:
 
 
 def is_sharding(strategy: "pl.strategies.Strategy") -> bool:
-    return not {"FSDPStrategy", "ModelParallelStrategy"}.isdisjoint(lineage_of(strategy))
+    return not {"FSDPStrategy", "ModelParallelStrategy"}.isdisjoint(lineage(type(strategy)))
 
 
 def _in_strategy(strategy: "pl.strategies.Strategy", training: bool) -> str | None:
-    lineage = lineage_of(strategy)  # DeepSpeed's and XLA's derive from DDP's.
-    if "SingleDeviceXLAStrategy" in lineage:
+    classes = lineage(type(strategy))  # DeepSpeed's and XLA's derive from DDP's.
+    if "SingleDeviceXLAStrategy" in classes:
         return xla_obstacle()
-    if strategy.root_device.type != "xla" and "DeepSpeedStrategy" not in lineage:
-        if "SingleDeviceStrategy" in lineage:
+    if strategy.root_device.type != "xla" and "DeepSpeedStrategy" not in classes:
+        if "SingleDeviceStrategy" in classes:
             return None
         if is_sharding(strategy):
             return sharding_obstacle(strategy.model)
-        if "DDPStrategy" in lineage and isinstance(strategy.model, DistributedDataParallel):
+        if "DDPStrategy" in classes and isinstance(strategy.model, DistributedDataParallel):
             return ddp_obstacle(strategy.model, training)
         if (
-            "DDPStrategy" in lineage
+            "DDPStrategy" in classes
             and strategy.model is strategy.lightning_module
             and not training
         ):
             return None
-    return f"under {lineage[0]}"
+    return f"under {classes[0]}"
 
 
 def _shares_statistics(layer: torch.nn.Module) -> bool:

@@ -133,9 +133,8 @@ class LightningRunner:
             self._attempts.refusing(IN_COMMUNICATION, self._torch.replica.begin_forward)
         else:
             protected = self._protection.begin(phase, step.batch, is_wary=not self._splits_first)
-            output, error = self._attempts.attempt_whole(
-                phase, lambda: step.run(protected.forward()) if protected else step.run(), step.undo
-            )
+            whole = (lambda: step.run(protected.forward())) if protected else step.run
+            output, error = self._attempts.attempt_whole(phase, whole, step.undo)
             if error is None:
                 if step.training and output is not None:
                     self._awaiting_backward = step
@@ -157,10 +156,13 @@ class LightningRunner:
             return self._backward_once(backward)
         if step is None:
             return self._attempts.limited(backward)
-        with self._protection.step.backward() if self._protection.step else nullcontext():
+        if protected := self._protection.step:
+            with protected.backward():
+                error = step.attempt_backward(loss, backward)
+        else:
             error = step.attempt_backward(loss, backward)
         if error is None:
-            return self._finish("training")
+            return self._finish("training") if protected else None
         self._give_up_below(step)
         self._recover(step, error)  # Lightning keeps the output of the whole forward pass.
         try:
@@ -172,18 +174,26 @@ class LightningRunner:
     def _optimizer_step(
         self, original: Function, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
     ) -> object:
-        is_guarded = not self._must_run_whole("training")
-        is_at_risk = is_guarded and self._protects_updates and self._updates.is_at_risk(optimizer)
         try:
-            with self._updates.protecting(optimizer) if is_at_risk else nullcontext():
-                if self._attempts.limit.is_set:
-                    return self._update_limited(original, optimizer, *args, **kwargs)
-                return original(optimizer, *args, **kwargs)
+            if self._updates.is_at_risk(optimizer) or self._attempts.limit.is_set:
+                return self._update_with_care(original, optimizer, *args, **kwargs)
+            return original(optimizer, *args, **kwargs)
         except Exception as error:
             # Hooks such as `on_after_backward` run within this call too.
-            if is_guarded and not self._attempts.run.causes.is_outside_step(error):
+            causes = self._attempts.run.causes
+            if not self._must_run_whole("training") and not causes.is_outside_step(error):
                 self._updates.refuse_if_ran_out(optimizer, error)
             raise
+
+    def _update_with_care(
+        self, original: Function, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
+    ) -> object:
+        is_guarded = self._protects_updates and not self._must_run_whole("training")
+        is_at_risk = is_guarded and self._updates.is_at_risk(optimizer)
+        with self._updates.protecting(optimizer) if is_at_risk else nullcontext():
+            if self._attempts.limit.is_set:
+                return self._update_limited(original, optimizer, *args, **kwargs)
+            return original(optimizer, *args, **kwargs)
 
     def _update_limited(
         self,

@@ -10,6 +10,7 @@ A trainer's adapter uses it like this, and falls back on its ladder if an error 
         protection.finish()
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,8 +18,7 @@ from typing import NamedTuple
 from torch import nn
 
 from memguard_callbacks.aliases import Batch, Phase
-from memguard_callbacks.events import contained
-from memguard_callbacks.recovery.arrays import load_of
+from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.failures import collector
 from memguard_callbacks.recovery.loads import FailedLoads
@@ -38,6 +38,7 @@ class _Model(NamedTuple):
     layout: Layout
     interception: Interception
     trainable: int
+    steps_until_routine: int
 
 
 @dataclass
@@ -49,6 +50,7 @@ class _History:
     knowledge: Knowledge = field(default_factory=Knowledge)
     plan: Plan | None = None
     steps: int = 0
+    """Counted until they are routine."""
     resource: str = "device_memory"
 
 
@@ -70,7 +72,7 @@ class Protection:
         self.step: ProtectedStep | None = None
         self._trainer = trainer
         self._attempts = attempts
-        self._histories: dict[Phase, _History] = {}
+        self._histories = defaultdict[Phase, _History](lambda: _History(Risk(attempts.limit)))
         self._load = 0
         self._began_whole = True
         self._model: _Model | None = None
@@ -80,14 +82,19 @@ class Protection:
 
     def begin(self, phase: Phase, batch: Batch, is_wary: bool = True) -> ProtectedStep | None:
         """A step's protection, if it is as large as one that failed or, when wary, at risk."""
-        self.abandon()
-        with contained("judging a step's risk"):
-            history, self._load = self._history(phase), load_of(batch, _ARRAYS)
-            history.steps += 1
-            is_short = history.loads.should_avoid(self._load)
-            is_at_risk = is_wary and history.risk.threatens(self._load, self._circumstances(phase))
+        if self.step:
+            self.abandon()
+        try:
+            history, model = self._histories[phase], self._model or self._survey()
+            load = self._load = _ARRAYS.load(batch) or 1
+            if history.steps < (model.steps_until_routine if phase == "training" else 1):
+                history.steps += 1
+            is_short = history.plan is not None and history.loads.should_avoid(load)
+            is_at_risk = is_wary and history.risk.threatens(load, (model.trainable, history.steps))
             if is_short or is_at_risk:
                 return self._protect(phase, history.plan if is_short else None)
+        except Exception as error:
+            note_fault("judging a step's risk", error)
         return None
 
     def begin_after_failure(
@@ -108,7 +115,7 @@ class Protection:
         with contained("reporting a recovery"):
             if step is None:
                 return False
-            history = self._history(step.phase)
+            history = self._histories[step.phase]
             if step.error:
                 history.resource = self._attempts.ran_out(step.error) or history.resource
                 self._remember(history, step)
@@ -129,9 +136,9 @@ class Protection:
 
     def _protect(self, phase: Phase, plan: Plan | None) -> ProtectedStep:
         collector.begin_attempt()
-        layout, interception, _ = self._survey()
+        layout, interception, *_ = self._survey()
         if plan is None or plan.layout is not layout:
-            plan = Plan(layout, self._history(phase).knowledge)
+            plan = Plan(layout, self._histories[phase].knowledge)
         self._began_whole = plan.rung == WHOLE
         self.step = ProtectedStep(self._trainer, self._attempts, interception, plan, phase)
         return self.step
@@ -147,11 +154,6 @@ class Protection:
         history.loads.note_failure(self._load)
         history.risk.note_failed(self._load)
 
-    def _history(self, phase: Phase) -> _History:
-        if phase not in self._histories:
-            self._histories[phase] = _History(Risk(self._attempts.limit))
-        return self._histories[phase]
-
     def _survey(self) -> _Model:
         if self._model is None:
             module = self._trainer.module
@@ -159,12 +161,10 @@ class Protection:
             if self._layout is None or shape != self._shape:
                 self._layout, self._shape = self._new_layout(module), shape
             trainable = sum(parameter.requires_grad for parameter in module.parameters())
-            self._model = _Model(self._layout, self._new_interception(self._layout), trainable)
+            interception = self._new_interception(self._layout)
+            early = self._trainer.steps_until_routine()
+            self._model = _Model(self._layout, interception, trainable, early)
         return self._model
-
-    def _circumstances(self, phase: Phase) -> Hashable:
-        early = self._trainer.steps_until_routine() if phase == "training" else 1
-        return self._survey().trainable, min(self._history(phase).steps, early)
 
     def _close(self) -> None:
         self.abandon()

@@ -48,13 +48,12 @@ class Updates:
                 del self._fitted[optimizer]
 
     def is_at_risk(self, optimizer: Optimizer) -> bool:
+        if optimizer in self._fitted:
+            return False
         # Another's kernels may read a gradient's memory unseen.
         step = getattr(type(optimizer), "step", None)
-        return (
-            getattr(step, "__module__", "").startswith("torch.optim")
-            and optimizer not in self._fitted
-            and not any(parameter.is_xla for parameter in _parameters_of(optimizer))
-        )
+        is_torchs = getattr(step, "__module__", "").startswith("torch.optim")
+        return is_torchs and not any(parameter.is_xla for parameter in _parameters_of(optimizer))
 
     @contextmanager
     def protecting(self, optimizer: Optimizer) -> Iterator[None]:

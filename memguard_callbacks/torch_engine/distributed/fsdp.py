@@ -4,10 +4,11 @@ A unit is a module whose weights FSDP gathers around its call. Between those gat
 split, recompute and offload as it likes, and the others see only a slow rank.
 """
 
-import functools
 import traceback
 
 from torch import nn
+
+from memguard_callbacks.frameworks import lineage
 
 IN_FSDP = (
     "memory ran out while FSDP gathered weights or reduced gradients, which can't be repeated on "
@@ -19,12 +20,12 @@ _PACKAGE = "torch.distributed.fsdp"
 
 
 def is_unit(module: nn.Module) -> bool:
-    return not _lineage(module.__class__).isdisjoint((_WRAPPER, _MIXIN))
+    return not {_WRAPPER, _MIXIN}.isdisjoint(lineage(module.__class__))
 
 
 def is_wrapper(module: nn.Module) -> bool:
     """The first FSDP puts one around each unit. FSDP2 leaves the module in its place."""
-    return _WRAPPER in _lineage(module.__class__)
+    return _WRAPPER in lineage(module.__class__)
 
 
 def gathers_within(module: nn.Module) -> bool:
@@ -44,7 +45,7 @@ def is_fsdps_own(error: BaseException) -> bool:
 
 def is_distributed_tensor(kind: type) -> bool:
     """Any operation on one may communicate, unseen by a dispatch mode."""
-    return "DTensor" in _lineage(kind)
+    return "DTensor" in lineage(kind)
 
 
 def sharding_obstacle(model: nn.Module) -> str | None:
@@ -60,8 +61,3 @@ def _divides_layers(module: nn.Module, is_in_unit: bool) -> bool:
         if placements and not (is_in_unit and all(p.is_replicate() for p in placements[:-1])):
             return True
     return any(_divides_layers(child, is_in_unit) for child in module.children())
-
-
-@functools.lru_cache(1024)
-def _lineage(kind: type) -> frozenset[str]:
-    return frozenset(base.__name__ for base in kind.__mro__)

@@ -2,12 +2,16 @@
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 
 from memguard_callbacks.recovery.refusal import Refusal, unsupported
 from memguard_callbacks.torch_engine.undo.snapshot import version
+
+_GRAD = attrgetter("grad")
 
 
 def summed(total: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
@@ -34,9 +38,10 @@ class Gradients:
         self.is_collecting = False
 
     def note_before_backward(self) -> None:
-        self._before = {
-            id(p): (grad, version(grad)) for p in self.parameters if (grad := p.grad) is not None
-        }
+        self._before = {}
+        if any(map(is_not, map(_GRAD, self.parameters), repeat(None))):  # Usually none has one.
+            pairs = zip(self.parameters, map(_GRAD, self.parameters), strict=True)
+            self._before = {id(p): (grad, version(grad)) for p, grad in pairs if grad is not None}
 
     def note_after_backward(self) -> None:
         self._before = {}

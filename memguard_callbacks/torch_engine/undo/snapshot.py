@@ -1,10 +1,13 @@
 """Noticing and undoing in-place changes to tensors, with no device synchronisation."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from memguard_callbacks import nests
 from memguard_callbacks.events import note_fault
@@ -15,6 +18,10 @@ from memguard_callbacks.recovery.refusal import Refusal, unsupported
 _MOST_ELEMENTS_COPIED = 1 << 16
 # Longer containers hold rows, too many to look into on every step.
 _MOST_ITEMS_OPENED = 32
+_LAZY = UninitializedBuffer, UninitializedParameter
+# These run over all weights or buffers on every step, so the loops are left to C.
+_VERSION = attrgetter("_version")
+_KIND = attrgetter("device", "dtype", "ndim", "layout", "is_nested", "requires_grad")
 
 
 def version(tensor: Any) -> int:
@@ -40,8 +47,8 @@ class Watch:
         return [tensor for tensor, before, now in readings if now != before]
 
     def _read(self) -> list[int]:
-        try:  # It runs over all weights on every step, and nearly all tensors keep a count.
-            return [tensor._version for tensor in self._tensors]
+        try:  # Nearly all tensors keep a count.
+            return list(map(_VERSION, self._tensors))
         except RuntimeError:
             return list(map(version, self._tensors))
 
@@ -67,9 +74,6 @@ class BatchBackup:
             raise Refusal(unsupported("that changes its batch in place; change a copy instead"))
 
     def _copied(self, node: Any, depth: int) -> Any:
-        kind = type(node)
-        if depth and (kind is list or kind is tuple) and len(node) <= _MOST_ITEMS_OPENED:
-            return kind([self._copied(item, depth - 1) for item in node])  # The usual batch.
         if isinstance(node, torch.Tensor):
             if node.dtype is torch.int64 and is_small(node):
                 return node.clone()
@@ -78,6 +82,9 @@ class BatchBackup:
             elif _is_dense(node) and node.is_contiguous():
                 self._samples.append((node, _sample(node).clone()))
             return node
+        kind = type(node)
+        if depth and (kind is list or kind is tuple) and len(node) <= _MOST_ITEMS_OPENED:
+            return kind(map(self._copied, node, repeat(depth - 1)))  # The usual batch.
         if depth == 0 or (items := nests.children(node)) is None:
             return node
         if len(items) <= _MOST_ITEMS_OPENED:
@@ -93,17 +100,22 @@ class TensorSnapshot:
     """Copies small tensors, with one kernel for each dtype, and only watches the others."""
 
     def __init__(self, tensors: Iterable[Any], copy_all: bool = False) -> None:
-        groups: dict[tuple[Any, Any, bool], list[Any]] = {}
-        large = []
-        for tensor in tensors:
-            if is_lazy(tensor):
+        tensors, groups = list(tensors), defaultdict(list)
+        if any(map(isinstance, tensors, repeat(_LAZY))):
+            tensors = [t for t in tensors if not isinstance(t, _LAZY)]
+        for kind, tensor in zip(map(_KIND, tensors), tensors, strict=True):
+            groups[kind].append(tensor)
+        self._copies, large = [], []
+        for (_, _, ndim, layout, is_nested, _), group in groups.items():
+            if layout != torch.strided or (is_nested and not copy_all):
+                large += group
                 continue
-            if is_small(tensor) or (copy_all and tensor.layout == torch.strided):
-                groups.setdefault((tensor.device, tensor.dtype, not tensor.ndim), []).append(tensor)
-            else:
-                large.append(tensor)
+            if ndim and not copy_all and max(map(torch.numel, group)) > _MOST_ELEMENTS_COPIED:
+                large += filterfalse(is_small, group)
+                group = list(filter(is_small, group))
+            if group:
+                self._copies.append((group, _joined(group)))
         self._large = Watch(large) if large else None
-        self._copies = [(group, _joined(group, key[2])) for key, group in groups.items()]
 
     def lost(self) -> list[Any]:
         """The tensors that have changed and were too large to copy."""
@@ -126,11 +138,14 @@ class TensorSnapshot:
                 yield tensor, old.view(tensor.shape)
 
 
-def _joined(tensors: list[Any], are_scalars: bool) -> Any:
-    tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
-    if are_scalars:
+def _joined(tensors: list[Any]) -> Any:
+    """They are all of one kind."""
+    first = tensors[0]
+    if first.requires_grad:
+        tensors = [tensor.detach() for tensor in tensors]
+    if first.ndim == 0:
         return torch.stack(tensors)
-    return torch.cat([tensor.flatten() if tensor.ndim > 1 else tensor for tensor in tensors])
+    return torch.cat(tensors if first.ndim == 1 else list(map(torch.flatten, tensors)))
 
 
 NO_TENSORS = TensorSnapshot(())

@@ -1,6 +1,7 @@
 """Everything besides gradients that a torch step changes, so that it can be undone."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -86,12 +87,13 @@ class StepState:
         self.logs = logs
         module = self._module = inventory.module
         self._attributes = Attributes(vars(module), inventory.internals)
-        self._buffers: list[tuple[str, Any, dict[str, Any]]] = []
-        tensors = [tensor for _, tensor in self._attributes.tensors]
-        for prefix, owner in inventory.buffer_owners.items():
-            if owner.training or owner is module:
-                self._buffers.append((prefix, owner, owner._buffers.copy()))
-                tensors += [buffer for buffer in owner._buffers.values() if buffer is not None]
+        self._buffers = [
+            (prefix, owner, owner._buffers.copy())
+            for prefix, owner in inventory.buffer_owners.items()
+            if owner.training or owner is module
+        ]
+        tensors = [b for _, _, saved in self._buffers for b in saved.values() if b is not None]
+        tensors += map(itemgetter(1), self._attributes.tensors)
         self._tensors = TensorSnapshot(tensors) if tensors else NO_TENSORS
         self._metrics = MetricState(inventory.metrics.values()) if inventory.metrics else None
 

@@ -1,6 +1,7 @@
 """Cutting and joining JAX's arrays, and the batches of one execution."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,14 @@ import numpy as np
 from jax.experimental import sparse
 from keras.src.trainers.data_adapters import data_adapter_utils
 
+from memguard_callbacks.adapters.keras.engine import signature
 from memguard_callbacks.adapters.keras.jax import devices
 from memguard_callbacks.aliases import Array, Batch
 from memguard_callbacks.recovery.arrays import Arrays
 
 # Where this exists, the batches of one execution arrive stacked, or in a list of this type.
 BatchList = getattr(data_adapter_utils, "PartialBatchList", None)
+_SHAPE_AND_TYPE = attrgetter("aval.shape", "aval.dtype")  # The array's own are slow.
 
 
 class JaxArrays(Arrays):
@@ -34,6 +37,15 @@ class JaxArrays(Arrays):
         if devices.is_spread(arrays[0]):
             return devices.placed_like(np.concatenate(arrays), arrays[0])
         return jnp.concatenate(arrays)
+
+
+def quick_signature(batch: Batch) -> Hashable:
+    """Like `signature`, for every step."""
+    leaves, structure = jax.tree_util.tree_flatten(batch)
+    try:
+        return structure, *map(_SHAPE_AND_TYPE, leaves)
+    except AttributeError:  # Not all of it is on the device.
+        return signature(batch)
 
 
 def unstacked(fetched: list[Batch]) -> list[Batch]:

@@ -113,11 +113,11 @@ class Need:
 class Reservations:
     def __init__(self, limit: HostLimit) -> None:
         self._limit = limit
-        self._on_cpu = jax.default_backend() == "cpu"
+        self.on_cpu = jax.default_backend() == "cpu"
         self._needs: dict[Hashable, Need | None] = {}
 
     def host_is_limited(self) -> bool:
-        return self._on_cpu and self._limit.headroom() < math.inf
+        return self.on_cpu and self._limit.headroom() < math.inf
 
     @contextmanager
     def within(self, function: Function) -> Iterator[None]:
@@ -132,7 +132,7 @@ class Reservations:
                 cell.cell_contents = jitted
 
     def call(self, jitted: jax.stages.Wrapped, *arguments: Nest) -> Output:
-        if not self._on_cpu or self.host_is_limited():
+        if not self.on_cpu or self.host_is_limited():
             key = jitted, signature(arguments[1:] or arguments)
             if key not in self._needs:
                 # JAX caches both stages, so the call below compiles nothing again.
@@ -144,13 +144,13 @@ class Reservations:
         self, lowered: jax.stages.Lowered, arguments: Nest, is_stage: bool = False
     ) -> tuple[jax.stages.Compiled, Need | None]:
         """The need is None where the program may as well be left to fail."""
-        if is_stage and self._on_cpu:
+        if is_stage and self.on_cpu:
             self.check(Need(_ROOM_TO_COMPILE, (jax.local_devices()[0],)))
         compiled = lowered.compile()
         with contained("reading the compiler's memory plan"):
             arrays = jax.tree.leaves((arguments, compiled.out_info))
             spread = next((x.sharding.device_set for x in arrays if is_spread(x)), None)
-            if self._on_cpu and (spread or is_stage):
+            if self.on_cpu and (spread or is_stage):
                 size = _planned_on_cpu(compiled)
                 if spread and _UNPLANNED in compiled.as_text() and self.host_is_limited():
                     size = max(size, _planned_on_cpu(lowered.compile(_ALL_PLANNED)))
@@ -163,7 +163,7 @@ class Reservations:
         """Raise the allocator's own error if some device lacks the room."""
         if need is None:
             return
-        if not self._on_cpu:
+        if not self.on_cpu:
             for device in need.devices:
                 figures = device.memory_stats() or {}
                 if need.size > figures.get("bytes_limit", math.inf) - figures.get(
@@ -181,13 +181,13 @@ class Reservations:
     @contextmanager
     def until_freed(self) -> Iterator[None]:
         """A CPU piece's buffers are freed just after it, and could make the next one fail."""
-        before = self._limit.headroom() if self._on_cpu else math.inf
+        before = self._limit.headroom() if self.on_cpu else math.inf
         yield
         self._wait_for_room(before)
 
     def once_freed(self, function: Function, *arguments: Nest) -> list[jax.Array]:
         """Call it, and wait for its results and for the rest of its memory."""
-        before = self._limit.headroom() if self._on_cpu else math.inf
+        before = self._limit.headroom() if self.on_cpu else math.inf
         results = jax.block_until_ready(function(*arguments))
         self._wait_for_room(before - sum(array.nbytes for array in results))
         return results

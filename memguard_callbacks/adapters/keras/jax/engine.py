@@ -12,7 +12,7 @@ import numpy as np
 
 from memguard_callbacks.adapters.keras.engine import signature
 from memguard_callbacks.adapters.keras.jax import devices
-from memguard_callbacks.adapters.keras.jax.arrays import BatchList
+from memguard_callbacks.adapters.keras.jax.arrays import BatchList, quick_signature
 from memguard_callbacks.adapters.keras.jax.piece import CompiledPiece
 from memguard_callbacks.adapters.keras.jax.state import GROUPS, State
 from memguard_callbacks.adapters.keras.jax.traced import TracedJaxStep
@@ -69,7 +69,8 @@ class JaxEngine(PieceEngine[State]):
         if function is not self._function:  # A callback may compile the model again.
             self._function, self._pieces, self._update, self._zeros = function, {}, None, None
             self._is_spread = any(map(devices.is_spread, jax.tree.leaves((self.state, fetched))))
-        return self._protected(signature(fetched), function, iter(fetched), self._step_reserving)
+        shapes = quick_signature(fetched)
+        return self._protected(shapes, function, iter(fetched), self._step_reserving)
 
     def _step_reserving(self, function: Function, state: State, batches: Iterator[Batch]) -> Output:
         with self.reservations.within(function):
@@ -102,7 +103,8 @@ class JaxEngine(PieceEngine[State]):
                 outputs, state = reserve(function, self.state, data)
             else:
                 outputs, state = function(self.state, data)
-            if at_risk or reserving or self._limit.is_set:
+            # A CPU's step allocates in the background, and must do so under the limit.
+            if at_risk or reserving or (self._limit.is_set and self.reservations.on_cpu):
                 jax.block_until_ready((outputs, state))
         if at_risk:
             self._rollback.note_passed()

@@ -110,7 +110,7 @@ class JaxRunner(Runner[JaxEngine]):
                 self.attempts.refuse(error, self._go_back())
 
     def _note_dispatched(self, outputs: Output) -> None:
-        leaves = jax.tree.leaves(outputs)
+        leaves = jax.tree_util.tree_leaves(outputs)
         self._latest = leaves[0] if leaves and isinstance(leaves[0], jax.Array) else None
         if self._unfinished is None:
             self._unfinished = self._latest

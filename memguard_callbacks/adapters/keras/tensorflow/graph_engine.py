@@ -177,7 +177,7 @@ class GraphEngine(Engine):
     ) -> Output:
         self._undo = _nothing_to_undo
         values = read()
-        self._undo = partial(assign, [[variable] for variable in variables], values)
+        self._undo = partial(_put_back, variables, values)
         with self._limit:
             outputs = step()
         self._undo = _nothing_to_undo
@@ -202,6 +202,10 @@ class GraphEngine(Engine):
         outputs = self._rollback.run(shapes, variables, uses_xla, step)
         self._undo = _nothing_to_undo
         return outputs
+
+
+def _put_back(variables: list[tf.Variable], values: list[tf.Tensor]) -> None:
+    assign([[variable] for variable in variables], values)
 
 
 def _nothing_to_undo() -> None:

@@ -25,6 +25,7 @@ class GraphRunner(Runner[GraphEngine]):
 
     def __init__(self, run: Run, model: "keras.Model") -> None:
         self._replicas = Replicas(model)
+        self._spec_without_optionals: object = None
         super().__init__(run, model, TensorFlowArrays(self._replicas))
 
     def obstacle(self) -> str | None:
@@ -51,7 +52,13 @@ class GraphRunner(Runner[GraphEngine]):
         return self.step(kind, function, self._next(source))
 
     def _next(self, source: Iterator[Batch]) -> Batch:
-        return without_optionals(self.attempts.refusing(INPUT_PIPELINE, self._fetch, source))
+        batch = self.attempts.refusing(INPUT_PIPELINE, self._fetch, source)
+        spec = getattr(source, "element_spec", batch)
+        if spec is not self._spec_without_optionals:
+            if without_optionals(spec) is not spec or spec is batch:
+                return without_optionals(batch)
+            self._spec_without_optionals = spec
+        return batch
 
     def _fetch(self, iterator: Iterator[Batch]) -> Batch:
         if self._replicas.count == 1 or not isinstance(iterator, tf.distribute.DistributedIterator):

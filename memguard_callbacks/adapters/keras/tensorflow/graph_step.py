@@ -90,6 +90,8 @@ def _reader(variables: list[tf.Variable]) -> Reader:
     """TensorFlow copies a buffer that someone holds before it writes to it."""
     with contained("reading variables together"):
         reads = [_joint_read(list(own)) for _, own in itertools.groupby(variables, _device_of)]
+        if len(reads) == 1:
+            return reads[0]
         return lambda: [value for read in reads for value in read()]
     return lambda: [variable.read_value() for variable in variables]
 

@@ -3,6 +3,7 @@
 import ctypes
 import operator
 from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -117,7 +118,7 @@ class BatchSizes(tuple[int, ...]):
     @classmethod
     def of(cls, batch: Batch) -> "BatchSizes":
         with contained("measuring a batch"):
-            return cls(size for leaf in tf.nest.flatten(batch) for size in _sizes(leaf))
+            return cls(chain.from_iterable(map(_sizes, tf.nest.flatten(batch))))
         return cls()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import keras
@@ -48,6 +49,7 @@ from memguard_callbacks.torch_engine.undo.gradients import summed
 from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup, TensorSnapshot, Watch
 
+_VALUE = attrgetter("_value")
 _AFTER_AN_UPDATE = (
     "memory ran out after the step had begun to update the weights, so it can't be run again. "
     + SMALLER_BATCH
@@ -145,7 +147,7 @@ class TorchEngine(PieceEngine[_Saved]):
 
     def _run(self, function: Function, batch: Batch, protected: ProtectedStep | None) -> Output:
         self._before, self._random = self._snapshot(), TorchRandomState(self._trainer.device)
-        self._watch = Watch([variable._value for variable in self._weights])
+        self._watch = Watch(map(_VALUE, self._weights))
         self._inputs, self.obstacle_below = BatchBackup(batch), None
         # A compiled step changes weights without counting it until it has finished.
         self._is_opaque = self.kind == "train" and self.model.jit_compile and not protected
@@ -208,7 +210,7 @@ class TorchEngine(PieceEngine[_Saved]):
         self._restore_tensors(saved.tensors)
 
     def _snapshot(self) -> TensorSnapshot:
-        return TensorSnapshot([*(variable._value for variable in self._small), *self._buffers])
+        return TensorSnapshot([*map(_VALUE, self._small), *self._buffers])
 
     def _restore_tensors(self, saved: TensorSnapshot) -> None:
         saved.restore()
@@ -251,7 +253,7 @@ class TorchEngine(PieceEngine[_Saved]):
         return PieceRun([outputs], total, [tracing.readings()], tracer.facts)
 
     def update(self, gradients: list[torch.Tensor], facts: Facts) -> None:
-        watch = Watch([variable._value for variable in self._weights])
+        watch = Watch(map(_VALUE, self._weights))
         try:
             with torch.no_grad(), self._limit:
                 facts.optimizer.apply(gradients, facts.variables)

@@ -1,7 +1,6 @@
 """Stands in for Keras's step functions on torch."""
 
 import sys
-from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -44,7 +43,10 @@ class TorchRunner(Runner[TorchEngine]):
         return None
 
     def call(self, kind: StepKind, function: Function, *args: Any) -> Output:
-        return self.steps(kind, function, list(args[0]))
+        batches = list(args[0])
+        if len(batches) == 1:
+            return self.step(kind, function, batches[0])
+        return self.steps(kind, function, batches)
 
     def _new_loader(self, original: Function, *args: Any) -> object:
         """Keras's loaders copy each batch to the device, with the function that they find now."""
@@ -53,8 +55,10 @@ class TorchRunner(Runner[TorchEngine]):
         def convert_or_keep(array: Array) -> Array:
             """What doesn't fit stays on the host, where it can still be cut."""
             tensor, error = self.attempts.attempt(convert, array)
-            with keras.device("cpu") if error else nullcontext():
-                return convert(array) if error else tensor
+            if error is None:
+                return tensor
+            with keras.device("cpu"):
+                return convert(array)
 
         with replaced(sys.modules[convert.__module__], "convert_to_tensor", convert_or_keep):
             return original(*args)

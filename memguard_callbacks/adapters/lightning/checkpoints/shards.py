@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from memguard_callbacks.frameworks import lineage
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage.files import destination
 from memguard_callbacks.storage.space import disk_full, is_disk_full, room_at
@@ -20,11 +21,11 @@ _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
 def splits_the_model(strategy: pl.strategies.Strategy) -> bool:
-    return not _SHARDING.isdisjoint(lineage_of(strategy))
+    return not _SHARDING.isdisjoint(lineage(type(strategy)))
 
 
 def saves_shards(strategy: pl.strategies.Strategy) -> bool:
-    classes = lineage_of(strategy)
+    classes = lineage(type(strategy))
     if "FSDPStrategy" in classes:
         return strategy._state_dict_type == "sharded"
     if "ModelParallelStrategy" in classes:
@@ -33,7 +34,7 @@ def saves_shards(strategy: pl.strategies.Strategy) -> bool:
 
 
 def why_unguarded(strategy: pl.strategies.Strategy) -> str | None:
-    if "DeepSpeedStrategy" in lineage_of(strategy):
+    if "DeepSpeedStrategy" in lineage(type(strategy)):
         return "DeepSpeed's ranks would wait for ever for one that skipped a save"
     return "they are sharded over several machines" if strategy.num_nodes > 1 else None
 
@@ -73,8 +74,3 @@ def write_shards(write: Callable[[str], None], path: str, is_rank_zero: bool) ->
                 raise disk_full(path, None, room_at(path)) from error
             raise
     staged.commit()
-
-
-def lineage_of(strategy: pl.strategies.Strategy) -> list[str]:
-    """The names of its classes, which are the same in both of Lightning's packages."""
-    return [ancestor.__name__ for ancestor in type(strategy).__mro__]
