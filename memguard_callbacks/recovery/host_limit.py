@@ -160,7 +160,7 @@ class HostLimit:
             setrlimit(RLIMIT_DATA, (lowered, before[1]))
 
     def _recent(self, limit: int) -> tuple[int, int]:
-        """Resident and mapped data. Ample room can't be filled at once, so it is read less often."""
+        """Resident and mapped data. Ample room is slow to fill, so it is read less often."""
         if (now := time.monotonic()) >= self._stale_at:
             self._reading = resident, _ = mapped_memory()[1:3]
             if limit - resident >= _AMPLE_ROOM and not self._heap_is_tight:

@@ -1,4 +1,4 @@
-"""A healthy step runs little of the guard's code. Each call costs microseconds, from cold caches."""
+"""A healthy step runs little of the guard's code, since each call finds the caches cold."""
 
 import os
 import sys
