@@ -4,7 +4,10 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 EXTRA ?= dev
 TESTS ?= tests
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS)
+HAS_GPU := nvidia-smi --list-gpus >/dev/null 2>&1
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 
 # pip compiles nothing, which saves minutes; Python compiles the few files that are used, once.
@@ -39,7 +42,14 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks
 
 # One stamp file for each extra that has been installed.
-$(VENV)/.%: setup.cfg $(CONSTRAINTS)
+$(VENV)/.%: setup.cfg $(CONSTRAINTS) | $(VENV)/.base
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# On Linux, PyPI's torch brings gigabytes of CUDA libraries. A CPU build that is there first stays.
+$(VENV)/.base: $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS) --editable ".[$*]"
+	@test "$$(uname)" != Linux || $(HAS_GPU) \
+	  || $(INSTALL) --no-deps --retries 1 --timeout 10 --index-url $(TORCH_CPU_INDEX) torch \
+	  || echo "No CPU build of torch came from $(TORCH_CPU_INDEX). Taking the usual one, with CUDA."
 	touch $@

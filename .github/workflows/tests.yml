@@ -27,8 +27,6 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Allow user namespaces, in which the tests mount small disks and run clusters
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
-      - name: Make room for torch's CUDA libraries
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: ${{ matrix.command }}
         env:
           PIP_NO_CACHE_DIR: "1"
