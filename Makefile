@@ -4,16 +4,17 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 EXTRA ?= dev
 TESTS ?= tests
+COMPILE ?= --no-compile
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint $(CONSTRAINTS)
+INSTALL := $(BIN)/python -m pip install --quiet $(COMPILE) --constraint $(CONSTRAINTS)
 HAS_GPU := nvidia-smi --list-gpus >/dev/null 2>&1
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 
 # pip compiles nothing, which saves minutes; Python compiles the few files that are used, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-kaggle test-xla test-gpu lint bench
+.PHONY: demo test test-all test-kaggle test-xla test-gpu gpu lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -32,6 +33,16 @@ test-xla:
 
 test-gpu: $(VENV)/.$(EXTRA)
 	$(BIN)/python -m pytest -m gpu
+
+# Kaggle's releases all use CUDA 12. The newest mix 12 and 13, whose packages overwrite each other.
+# pip compiles here, so that the ten minutes don't go to that.
+gpu: export COMPILE = --compile
+gpu:
+	@$(HAS_GPU) || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi lists none." \
+	  "To rehearse on a CPU: $(BIN)/python -m benchmarks.gpu --quick"; exit 1; }
+	$(MAKE) .venv-gpu/.gpu VENV=.venv-gpu CONSTRAINTS=constraints-kaggle.txt
+	-$(MAKE) .venv-composer/.composer VENV=.venv-composer CONSTRAINTS=constraints-composer.txt
+	.venv-gpu/bin/python -m benchmarks.gpu --composer-python .venv-composer/bin/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The remedies below a Lightning step, on real architectures with real activations."""
 
+import io
 import statistics
 from dataclasses import dataclass, replace
 
@@ -21,11 +22,13 @@ _MULTIPLES = (1.5, 2, 3, 4, 6, 8, 16)
 
 
 class ResNet18(pl.LightningModule):
+    config = transformers.ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
+    )
+
     def __init__(self, by_hand):
         super().__init__()
-        widths = [64, 128, 256, 512]
-        config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=widths)
-        self.net = transformers.ResNetForImageClassification(config)
+        self.net = transformers.ResNetForImageClassification(self.config)
         stages = self.net.resnet.encoder.stages
         blocks = [self.net.resnet.embedder, *(block for s in stages for block in s.layers)]
         for block in blocks if by_hand else ():
@@ -43,19 +46,23 @@ class ResNet18(pl.LightningModule):
 
 
 class DistilGpt2(ResNet18):
+    config = transformers.GPT2Config(use_cache=False)
     dropout = 0.1
 
     def __init__(self, by_hand):
         pl.LightningModule.__init__(self)
-        rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), self.dropout)
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        self.net = load("distilbert/distilgpt2", use_cache=False, **rates).train()
+        self.net = self.load().train()
         if by_hand:
             self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
-    @staticmethod
-    def batch(rows, size):
-        tokens = torch.randint(50_000, (rows, size))
+    def load(self):
+        rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), self.dropout)
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        return load("distilbert/distilgpt2", use_cache=False, **rates)
+
+    @classmethod
+    def batch(cls, rows, size):
+        tokens = torch.randint(cls.config.vocab_size, (rows, size))
         return {"input_ids": tokens, "labels": tokens}
 
 
@@ -73,17 +80,20 @@ class Fit:
     headroom: int | None
     way: str = "guard"
     steps: int = 1
+    split_step: str = "never"
 
     def __call__(self, turns):
         torch.manual_seed(0)
-        module, guard = (
-            self.model(self.way == "by hand"),
-            MemGuard(log_dir=None, split_step="never"),
-        )
+        module = self.model(self.way == "by hand")
+        guard = MemGuard(log_dir=None, split_step=self.split_step)
         batches = [self.model.batch(self.rows, self.size)] * self.steps
         if self.way == "at risk":
             Risk.threatens = lambda *_: True
-        callbacks = [guard] if self.way in ("guard", "at risk") else []
+        if self.way == "unrepeatable":  # The guard runs no module twice that uses a file.
+            file = io.StringIO()
+            for inner in module.net.modules():
+                inner.register_forward_pre_hook(lambda *_: file.flush())
+        callbacks = [] if self.way in ("plain", "by hand") else [guard]
         callbacks.append(pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: turns.end()))
         trainer = new_trainer(callbacks, max_epochs=1, logger=False)
         data = torch.utils.data.DataLoader(batches, None)

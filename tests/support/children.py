@@ -22,6 +22,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -127,8 +128,10 @@ def on_stacks(*stacks, gpu_too=False, timeout=180):
     def decorate(test):
         @functools.wraps(test)
         def in_parent(tmp_path, **kwargs):
-            gpu = kwargs.get("device") == "gpu"
-            run_in_child(kwargs["stack"], test, kwargs, tmp_path, timeout, gpu)
+            stack, gpu = kwargs["stack"], kwargs.get("device") == "gpu"
+            if gpu and not _can_use_gpu(stack):  # Or the test might pass on the CPU.
+                pytest.skip(f"{stack} can't use the GPU; its CUDA libraries may be missing")
+            run_in_child(stack, test, kwargs, tmp_path, timeout, gpu)
 
         names = ["tmp_path", *inspect.signature(test).parameters]
         in_parent.__signature__ = inspect.Signature(
@@ -140,6 +143,21 @@ def on_stacks(*stacks, gpu_too=False, timeout=180):
         return pytest.mark.parametrize("stack", stacks or STACKS)(in_parent)
 
     return decorate
+
+
+@functools.cache
+def _can_use_gpu(stack):
+    """Asked in a child of its own, since a test may have to configure the device first."""
+    with tempfile.TemporaryDirectory() as folder:
+        return run_in_child(stack, _finds_gpu, {"stack": stack}, folder, gpu=True)
+
+
+def _finds_gpu(stack):
+    if stack == "tensorflow":
+        return bool(importlib.import_module("tensorflow").config.list_physical_devices("GPU"))
+    if stack == "jax":
+        return importlib.import_module("jax").default_backend() == "gpu"
+    return importlib.import_module("torch").cuda.is_available()
 
 
 @atexit.register
