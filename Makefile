@@ -62,5 +62,5 @@ $(VENV)/.base: $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@test "$$(uname)" != Linux || $(HAS_GPU) \
 	  || $(INSTALL) --no-deps --retries 1 --timeout 10 --index-url $(TORCH_CPU_INDEX) torch \
+	  && touch $@ \
 	  || echo "No CPU build of torch came from $(TORCH_CPU_INDEX). Taking the usual one, with CUDA."
-	touch $@
