@@ -29,6 +29,14 @@ def memory() -> list[DeviceMemory]:
     return [DeviceMemory(i, f["current"], f["peak"]) for i, f in enumerate(figures)]
 
 
+def idle_host_pool() -> int:
+    """Bytes that oneDNN's allocator has freed and keeps. To the system they are still in use."""
+    with suppress(ValueError):  # Another allocator keeps no figures, and no pool.
+        figures = loaded("tensorflow").config.experimental.get_memory_info("CPU:0")
+        return figures["peak"] - figures["current"]
+    return 0
+
+
 def is_tensor(kind: type) -> bool:
     tf = loaded("tensorflow")
     return tf is not None and issubclass(kind, (tf.Variable, tf.__internal__.EagerTensor))

@@ -10,6 +10,7 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.recovery.arrays import Arrays, load_of
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector
 from memguard_callbacks.recovery.refusal import Obstacle, Refusal
 from memguard_callbacks.recovery.remedy import Remedy, Shortage, StepT
@@ -65,9 +66,8 @@ class Recovery(Generic[StepT]):
     def recover(self, step: StepT, error: BaseException | None = None) -> Output:
         """Run with remedies a step that has failed with `error`, or that is foreseen to."""
         if error is not None:
-            self._attempts.undo(error, step.undo)
-        load = load_of(step.batch, self._arrays)
-        rungs = self._phases[step.phase] if error is None else self._after(step.phase, load, error)
+            self._note_failure(step, error)
+        load, rungs = load_of(step.batch, self._arrays), self._phases[step.phase]
         obstacles = {}
         for at in range(rungs.first_for(load), len(rungs.remedies)):
             remedy = rungs.remedies[at]
@@ -83,14 +83,15 @@ class Recovery(Generic[StepT]):
                 return output
         self._attempts.refuse(error or rungs.shortage.error, _listed(obstacles))
 
-    def _after(self, phase: Phase, load: int, error: BaseException) -> _Rungs[StepT]:
-        if phase not in self._phases:
+    def _note_failure(self, step: StepT, error: BaseException) -> None:
+        excess = Excess(self._attempts, error)
+        self._attempts.undo(error, step.undo)
+        if (phase := step.phase) not in self._phases:
             shortage = Shortage(phase, self._attempts, error)
             self._phases[phase] = _Rungs(shortage, self._ladder(shortage))
         rungs = self._phases[phase]
-        rungs.shortage.note_failure(load, error)
+        rungs.shortage.note_failure(load_of(step.batch, self._arrays), error, excess)
         rungs.least_loads.clear()  # A cheaper remedy may do by now.
-        return rungs
 
 
 def _listed(obstacles: dict[str, str]) -> str:

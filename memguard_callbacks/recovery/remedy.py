@@ -6,6 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.loads import FailedLoads
 
 
@@ -34,10 +35,13 @@ class Shortage:
     error: BaseException
     """The latest refused allocation."""
     loads: FailedLoads = field(default_factory=FailedLoads)
+    excess: float = 1.0
+    """How many times too large the attempt was that raised `error`, at least."""
 
-    def note_failure(self, load: float, error: BaseException) -> None:
-        self.loads.note_failure(load)
-        self.error = error
+    def note_failure(self, load: float, error: BaseException, excess: Excess) -> None:
+        """Call once the attempt's memory is free."""
+        self.error, self.excess = error, excess.factor
+        self.loads.note_failure(load, self.excess)
 
     @property
     def resource(self) -> str:

@@ -10,7 +10,6 @@ import pytest
 
 from memguard_callbacks import MemGuard, nests
 from memguard_callbacks.recovery.arrays import Arrays
-from memguard_callbacks.recovery.loads import FailedLoads
 from memguard_callbacks.recovery.refusal import Refusal
 from memguard_callbacks.recovery.split import sizing
 from memguard_callbacks.recovery.split.batches import CuttableBatch
@@ -120,23 +119,3 @@ def test_ambiguous_batches_are_refused(data, expected_rows):
 
 def test_a_short_last_batch_as_wide_as_the_batch_size_is_not_time_major():
     assert batch_of(np.zeros((20, 32)), expected_rows=[32, 20]).rows == 20
-
-
-def test_halving_uses_every_row_once_in_at_most_two_sizes_none_too_small():
-    for rows in range(1, 70):
-        for least in (1, 2, 5):
-            parts = 1
-            while parts := sizing.halved(rows, parts, least):
-                pieces = sizing.cut(rows, parts)
-                assert [row for piece in pieces for row in piece] == list(range(rows))
-                assert min(map(len, pieces)) >= max(least, len(pieces[0]) - 1)
-
-
-def test_larger_pieces_are_tried_at_growing_intervals():
-    sizer, tried_at = FailedLoads(), []
-    for step in range(300):
-        if not sizer.should_avoid(100):
-            tried_at.append(step)
-            sizer.note_failure(100)
-        assert not sizer.should_avoid(99)
-    assert np.diff(tried_at).tolist() == [9, 17, 33, 65, 129]

@@ -16,6 +16,7 @@ from memguard_callbacks.adapters.transformers.counted_step import (
     habits_of,
 )
 from memguard_callbacks.aliases import Output
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.refusal import Obstacle
 from memguard_callbacks.recovery.remedy import Remedy, Shortage
 from memguard_callbacks.recovery.split import sizing
@@ -59,24 +60,26 @@ class SummedPieces(Remedy[TorchStep]):
         if not self.may_serve(step) or batch_norms_in_training(step.trainer.module):
             raise Obstacle(_NOT_A_SUM)
         assert isinstance(step, CountedStep)
-        rows, least = _rows(step), self._least_rows
-        parts: int | None = max(sizing.fewest_parts(self.shortage.loads, load, rows, least), 2)
+        rows, least, loads = _rows(step), self._least_rows, self.shortage.loads
         state, random = step.trainer.note_state(), RandomState(step.trainer.device)
         try:
-            while parts:
+            while True:
+                parts, piece_load, _ = sizing.choose(loads, load, rows, least)
                 try:
                     output, error = self._attempts.attempt(self._run_cut, step, parts, random)
                 except CannotKeep:  # Another kernel has served these rows than the trial's.
                     self._habits = self._habits and self._habits._replace(draws=None)
                     continue
                 if error is None:
+                    loads.note_fitted(piece_load)
                     self._announce(step, parts)
                     return output
+                excess = Excess(self._attempts, error)
                 self._attempts.undo(error, state.restore)
                 random.restore()
-                self.shortage.note_failure(load * sizing.largest_piece(rows, parts) / rows, error)
-                parts = sizing.halved(rows, parts, least)
-            raise Obstacle("its smallest pieces fail too.")
+                self.shortage.note_failure(piece_load, error, excess)
+                if not sizing.can_be_finer(rows, parts, least):
+                    raise Obstacle("its smallest pieces fail too.")
         except Obstacle:
             state.restore()
             random.restore()

@@ -5,6 +5,7 @@ from typing import Any
 from memguard_callbacks.aliases import Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_deferred
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector, release
 from memguard_callbacks.recovery.malloc import tighten_heap_for_pieces
 from memguard_callbacks.recovery.refusal import FailedPiece, Obstacle, filled_up
@@ -32,18 +33,20 @@ class SplitStep(Remedy[StepT]):
         self._trials = Trials(self._attempts.ran_out, self._run.settings.min_batch_size)
         self._announcer = Announcer(shortage)
         self._counts_vary = False
+        self._excess: Excess | None = None
+        """Of pieces whose memory had to be freed before their error came out."""
 
     def may_serve(self, step: StepT) -> bool:
         try:
             batch = self._cuttable(step)
         except Obstacle:
             return False
-        return sizing.halved(batch.rows, 1, self._least_allowed(batch)) is not None
+        return sizing.can_be_finer(batch.rows, 1, self._least_allowed(batch))
 
     def run(self, step: StepT, load: int) -> Output:
         batch, self._splitter.step = self._cuttable(step), step
         try:
-            return self._run_halving(batch, load)
+            return self._run_sized(batch, load)
         finally:
             self._splitter.step = None
 
@@ -52,27 +55,27 @@ class SplitStep(Remedy[StepT]):
             raise Obstacle(_FORBIDDEN)
         return self._splitter.cuttable(step)
 
-    def _run_halving(self, batch: CuttableBatch, load: int) -> Output:
-        loads = self.shortage.loads
-        self._more_parts(batch, 1)
+    def _run_sized(self, batch: CuttableBatch, load: int) -> Output:
+        loads, parts = self.shortage.loads, 1
+        self._require_finer(batch, parts)
         self._learn_if_due(batch)
-        parts = sizing.fewest_parts(loads, load, batch.rows, self._least_rows(batch))
-        if parts == 1:
-            parts = self._more_parts(batch, 1)
         while True:
+            self._require_finer(batch, parts)
+            choice = sizing.choose(loads, load, batch.rows, self._least_rows(batch))
+            parts, self._excess = choice.parts, None
             pieces = sizing.cut(batch.rows, parts)
             output, error = self._attempts.attempt(self._run_cut, batch, pieces)
             if error is None:
+                loads.note_fitted(choice.load)
                 with contained("reporting a split"):
                     self._announcer.announce(batch, parts, self._splitter.findings)
                 return output
-            if not loads.is_growing:
+            excess = self._excess or Excess(self._attempts, error)
+            if not choice.is_a_try:
                 collector.make_next_full()
             tighten_heap_for_pieces()
-            piece_rows = sizing.largest_piece(batch.rows, parts)
-            self.shortage.note_failure(load * piece_rows / batch.rows, error)
             release(error)
-            parts = self._more_parts(batch, parts)
+            self.shortage.note_failure(choice.load, error, excess)
 
     def _learn_if_due(self, batch: CuttableBatch) -> None:
         splitter = self._splitter
@@ -99,7 +102,7 @@ class SplitStep(Remedy[StepT]):
         except BaseException as error:
             with interrupts_deferred():
                 if self._attempts.ran_out(error):
-                    done = None
+                    self._excess, done = Excess(self._attempts, error), None
                     release(error)
                 splitter.restore(saved)
             raise
@@ -130,10 +133,10 @@ class SplitStep(Remedy[StepT]):
         needs_two = self._splitter.findings.batch_norms and batch.stride == 1
         return max(self._least_allowed(batch), 2 if needs_two else 1)
 
-    def _more_parts(self, batch: CuttableBatch, parts: int) -> int:
+    def _require_finer(self, batch: CuttableBatch, parts: int) -> None:
         least = self._least_rows(batch)
-        if more := sizing.halved(batch.rows, parts, least):
-            return more
+        if sizing.can_be_finer(batch.rows, parts, least):
+            return
         run, error = self._run, self.shortage.error
         if growth := run.causes.note_release(error):
             raise Obstacle(filled_up(run.all_steps - 1, growth))

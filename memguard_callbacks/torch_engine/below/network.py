@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from memguard_callbacks.aliases import Nest, Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.refusal import quoted
 from memguard_callbacks.torch_engine.below.calls import Call, Reconsider
 from memguard_callbacks.torch_engine.below.interception import Interception
@@ -35,6 +36,7 @@ class Shortfall(Protocol):
 
     plan: Plan
     least_rows: int
+    excess: Excess | None
 
     def ran_out(self, error: BaseException) -> bool: ...
 
@@ -201,7 +203,8 @@ class Network:
         # No remedy for this call frees what earlier ones have saved.
         if self._step.offload_earlier_calls() and self._step.plan.rung != WHOLE:
             return True
-        return self._step.plan.escalate(path[len(self._path) - 1 :], torch.is_grad_enabled())
+        path = path[len(self._path) - 1 :]
+        return self._step.plan.escalate(path, torch.is_grad_enabled(), self._step.excess)
 
     def _as_planned(
         self, visit: Visit, function: Function, arguments: Nest, call: Call | None
@@ -209,13 +212,14 @@ class Network:
         module, plan, first_visit = visit.module, self._step.plan, len(self.visits)
         has_rows = True
         while plan.rung != WHOLE:
-            parts = plan.parts_for(module) if has_rows else 1
-            if parts == 1 and not (torch.is_grad_enabled() and plan.recomputes(module)):
+            splits = has_rows and plan.splits(module)
+            if not splits and not (torch.is_grad_enabled() and plan.recomputes(module)):
                 break
             if (treated := self._new_call(module, function, arguments)) is None:
                 break
             try:
-                return self._treated(visit, treated, parts, is_outermost=call is not None)
+                treatment: Treatment = "split" if splits else "recompute"
+                return self._treated(visit, treated, treatment, is_outermost=call is not None)
             except TooFewRows:
                 has_rows = False
             except Reconsider:
@@ -238,15 +242,16 @@ class Network:
 
     # Treatments
 
-    def _treated(self, visit: Visit, call: Call, parts: int, is_outermost: bool) -> Output:
-        treatment: Treatment = "split" if parts > 1 else "recompute"
+    def _treated(
+        self, visit: Visit, call: Call, treatment: Treatment, is_outermost: bool
+    ) -> Output:
         visit.treatment, call.is_treated = treatment, True
         if not call.is_repeatable:
             self._rule_out(call.module, _NOT_REPEATABLE, "split", "recompute")
         with self._opened(call):
             try:
                 if treatment == "split":
-                    output = self._split(visit, call, parts, is_outermost)
+                    output = self._split(visit, call, is_outermost)
                 else:
                     output = self._checkpointed(call, call.run, call.inputs, frozenset())
             except Unsplittable as obstacle:
@@ -264,10 +269,10 @@ class Network:
     def _within_checkpoint(self, visit: Visit, function: Function, arguments: Nest) -> Output:
         if visit.module in (self._nested_blocks or ()) and torch.is_grad_enabled():
             call = Call(self._trainer, visit.module, function, arguments)
-            return self._treated(visit, call, 1, is_outermost=False)
+            return self._treated(visit, call, "recompute", is_outermost=False)
         return self._whole(visit.module, function, arguments)
 
-    def _split(self, visit: Visit, call: Call, parts: int, is_outermost: bool) -> Output:
+    def _split(self, visit: Visit, call: Call, is_outermost: bool) -> Output:
         plan = self._step.plan
         inner = (module for module in plan.layout.blocks if module is not call.module)
         blocks = frozenset(filter(plan.is_block, inner) if plan.recomputes_in_pieces else ())
@@ -279,7 +284,7 @@ class Network:
                 return run(inputs)
 
         split = Split(call, visit, plan, self._trainer, self._step.least_rows)
-        return split.run(parts, run_piece, self._step.ran_out, is_outermost, self.is_redoing)
+        return split.run(run_piece, self._step.ran_out, is_outermost, self.is_redoing)
 
     def _checkpointed(
         self, call: Call, run: Run, inputs: list[torch.Tensor], blocks: frozenset[nn.Module]

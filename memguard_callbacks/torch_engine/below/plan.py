@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from memguard_callbacks.recovery.excess import Excess
+from memguard_callbacks.recovery.loads import FailedLoads
+from memguard_callbacks.recovery.split.sizing import Choice, choose
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.torch_engine.below.layout import Layout, may_split
 
@@ -54,6 +57,7 @@ class Visit:
     rows: int = 0
     parts: int = 1
     piece_rows: int = 0
+    piece_load: float = 0
     can_be_finer: bool = False
     remark: Literal["anew", "unchecked", None] = None
 
@@ -81,17 +85,34 @@ class Plan:
         self.rung = WHOLE
         self.recomputes_in_pieces = self.is_exhausted = self.has_several_calls = False
         self._has_heavy_weights = False
-        self._parts: dict[nn.Module, int] = {}
+        self.load = 1
+        """Of the step under way. A piece of a call counts as the same share of it."""
+        self.excess: Excess | None = None
+        """Of the latest failure that was in no piece."""
+        self._loads: dict[nn.Module, FailedLoads] = {}
+        self._failed_pieces: dict[nn.Module, tuple[float, Excess | None]] = {}
         self._singled_out: set[type] = set()
 
-    def parts_for(self, module: nn.Module) -> int:
-        if (
+    def splits(self, module: nn.Module) -> bool:
+        return (
             self.rung.splits
             and self._is_suspected(module)
             and self._may_split(module, self.rung.draws)
-        ):
-            return self._parts.get(module, 2)
-        return 1
+        )
+
+    def pieces_for(self, module: nn.Module, rows: int, least_rows: int) -> Choice:
+        """A failure is sized up here, since the graph of one in backward is freed only by now.
+
+        What has fitted is not noted, so larger pieces are never tried. They would save little
+        recomputing, and not every backward pass can be resumed.
+        """
+        if module not in self._loads:
+            self._loads[module] = FailedLoads()
+            self._loads[module].note_failure(self.load, self.excess.factor if self.excess else 1)
+        if module in self._failed_pieces:
+            piece_load, excess = self._failed_pieces.pop(module)
+            self._loads[module].note_failure(piece_load, excess.factor if excess else 1)
+        return choose(self._loads[module], self.load, rows, least_rows)
 
     def recomputes(self, module: nn.Module) -> bool:
         """A block is not recomputed around a split, which would then run three times."""
@@ -111,18 +132,20 @@ class Plan:
         )
         self._has_heavy_weights = weights > max(_LIGHT_WEIGHTS, activations / 8)
 
-    def escalate(self, path: list[Visit], has_gradients: bool) -> bool:
+    def escalate(self, path: list[Visit], has_gradients: bool, excess: Excess | None) -> bool:
         """Add a remedy after a failure in these calls, outermost first. False if none is left."""
         if split := next((visit for visit in path if visit.treatment == "split"), None):
             if split.can_be_finer:
-                self._parts[split.module] = 2 * split.parts
+                self._failed_pieces[split.module] = split.piece_load, excess
                 return True
             if has_gradients and not self.recomputes_in_pieces:
                 self.recomputes_in_pieces = True
                 return True
-        elif self._single_out(path if self._is_stuck(has_gradients) else self._in_blocks(path)):
-            self._move_to(_FIRST_SPLIT)
-            return True
+        else:
+            self.excess = excess
+            if self._single_out(path if self._is_stuck(has_gradients) else self._in_blocks(path)):
+                self._move_to(_FIRST_SPLIT)
+                return True
         self.is_exhausted = not self.climb(has_gradients)
         return not self.is_exhausted
 
@@ -137,7 +160,8 @@ class Plan:
 
     def _move_to(self, rung: Rung) -> None:
         self.rung, self.recomputes_in_pieces = rung, False
-        self._parts.clear()
+        self._loads.clear()
+        self._failed_pieces.clear()
 
     def _is_stuck(self, has_gradients: bool) -> bool:
         """Whether nothing saved for backward is in the way, so the failure is where it shows."""

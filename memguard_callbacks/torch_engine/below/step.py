@@ -14,6 +14,7 @@ from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import release
 from memguard_callbacks.recovery.host_limit import is_false_alarm
 from memguard_callbacks.recovery.malloc import loosen_heap_after_pieces, tighten_heap_for_pieces
@@ -39,6 +40,7 @@ _RESERVE = 2 * MIB
 class ProtectedStep:
     """Attributes:
     error: The latest refused allocation, if there was any.
+    excess: By how much that one missed.
     has_other_draw: Backward has used other random numbers than forward did.
     """
 
@@ -55,6 +57,7 @@ class ProtectedStep:
         self.is_compiled = interception.is_compiled
         self.least_rows = attempts.run.settings.min_batch_size
         self.error: BaseException | None = None
+        self.excess: Excess | None = None
         self.has_other_draw = self.failed_between_calls = self.has_offloaded_calls = False
         self.offloader = Offloader(Vault(attempts.run.settings.spill_dir))
         self.network = Network(trainer, self, interception, self.offloader)
@@ -95,7 +98,7 @@ class ProtectedStep:
         if self.plan.rung == WHOLE:
             with contained("weighing the activations"):
                 self.plan.weigh(self._operations.live_bytes())
-        self.error = error
+        self.error, self.excess = error, Excess(self._attempts, error)
         tighten_heap_for_pieces()  # A limit may have come since the step began.
         release(error)
         self._reserve = _reserve()
@@ -111,7 +114,7 @@ class ProtectedStep:
         """For a step that starts again after a failure in a backward pass that it didn't follow."""
         splits = [visit for visit in self.network.visits if visit.treatment == "split"]
         self.network.visits.clear()
-        return self.plan.escalate(splits[:1], has_gradients=True)
+        return self.plan.escalate(splits[:1], has_gradients=True, excess=None)
 
     def close(self) -> None:
         for call in list(self.network.calls):
@@ -239,7 +242,7 @@ class ProtectedStep:
                 self._failed_in_module = any(v.first_node <= number < v.end_node for v in visits)
                 raise error
             return progress.remainder({})
-        if not self.plan.escalate(progress.path_to_failure(calls[0]), True):
+        if not self.plan.escalate(progress.path_to_failure(calls[0]), True, self.excess):
             raise error
         for call in calls:
             if not keeps_graph:

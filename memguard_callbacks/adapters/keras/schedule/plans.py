@@ -1,9 +1,10 @@
 """Choosing the quickest way to run a program within a budget of memory."""
 
+import bisect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from memguard_callbacks.adapters.keras.schedule.loops import Loop, largest_cut, with_loops
@@ -86,11 +87,8 @@ class Planner:
 
     def plan(self, budget: float, least_rows: int = 1) -> Plan:
         """The quickest within the budget, or else the smallest."""
-        parts, rows = [1], self.rows // self.replicas
-        while more := sizing.halved(
-            rows, parts[-1], sizing.largest_piece(least_rows, self.replicas)
-        ):
-            parts.append(more)
+        least_each = sizing.largest_piece(least_rows, self.replicas)
+        parts = sizing.choices(self.rows // self.replicas, least_each)
         plans = [self._plan(self._head, 1, False)]
         starts = [(self._head, False), *(self._with_loops() if parts[1:] else ())]
         for may_recompute in (False, True):
@@ -131,6 +129,11 @@ class Planner:
         rows = self.rows // self.replicas
         return sizing.largest_piece(rows, parts) / rows
 
+    def _fewest(self, choices: list[int], fits: Callable[[float], bool]) -> int:
+        """The fewest parts whose share of the rows fits, or else the most."""
+        at = bisect.bisect_left(choices, True, key=lambda parts: fits(self._share(parts)))
+        return choices[min(at, len(choices) - 1)]
+
     def _fitted(
         self,
         program: Program,
@@ -141,14 +144,12 @@ class Planner:
     ) -> Plan:
         if not may_recompute:
             enough = max(budget, 1.05 * program.peak(self._share(choices[-1])))
-            parts = next(n for n in choices if program.peak(self._share(n)) <= enough)
+            parts = self._fewest(choices, lambda share: program.peak(share) <= enough)
             return self._plan(program, parts, False, loops_all)
         # The loops get half of the budget, and what is held around them the other.
         loops = [node.operation for node in program.nodes if isinstance(node.operation, Loop)]
-        fits = (
-            n for n in choices if all(loop.scratch(self._share(n)) <= budget / 2 for loop in loops)
-        )
-        share = self._share(parts := next(fits, choices[-1]))
+        parts = self._fewest(choices, lambda s: all(x.scratch(s) <= budget / 2 for x in loops))
+        share = self._share(parts)
         nodes = [
             replace(node, operation=Loop(recomputing(node.operation.body, share, budget / 2)))
             if isinstance(node.operation, Loop)

@@ -11,6 +11,7 @@ from memguard_callbacks.adapters.keras.stock import is_stock
 from memguard_callbacks.aliases import Output
 from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.frameworks.memory import device_memory
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector
 from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal
 from memguard_callbacks.recovery.remedy import Remedy, Shortage
@@ -31,12 +32,15 @@ class Reschedule(Remedy[KerasStep]):
         super().__init__(shortage)
         self._attempts = shortage.attempts
         self._run = shortage.attempts.run
-        self._fitted = math.inf
+        self._fitted = self._estimate = math.inf
+        self._known_error: BaseException | None = None
         self._most_parts = self._shapes_in_one_pass = 0
 
     def run(self, step: KerasStep, load: int) -> Output:
         traced = self._traced(step)
         failed = traced.planner.whole_peak
+        if self.shortage.error is not self._known_error:
+            self._note_failure(failed, self.shortage.excess)
         while True:
             if traced.schedule is None:
                 traced.schedule = self._smaller_than(failed, traced, step.engine)
@@ -60,9 +64,16 @@ class Reschedule(Remedy[KerasStep]):
                 return output
             failed, traced.schedule, self._fitted = schedule.plan.peak, None, math.inf
             del schedule
+            excess = Excess(self._attempts, error)
             collector.make_next_full()
             self.shortage.error = error
             self._attempts.undo(error, step.undo)
+            self._note_failure(failed, excess.factor)
+
+    def _note_failure(self, peak: float, excess: float) -> None:
+        """The allocator's figures say what the planner's are worth, for any shape of batch."""
+        self._known_error = self.shortage.error
+        self._estimate = peak / excess / sizing.MARGIN if excess > 1 else math.inf
 
     def _traced(self, step: KerasStep) -> TracedStep:
         # Kept on Keras's function, so that `compile` drops them.
@@ -86,7 +97,8 @@ class Reschedule(Remedy[KerasStep]):
     def _smaller_than(self, failed: float, traced: TracedStep, engine: Engine) -> Schedule:
         planner = traced.planner
         room = traced.overstated * max(self._room(), engine.room_before)
-        budget = min(_AIM * failed, room, 1.1 * self._fitted)  # Another shape's plan is a guide.
+        guide = 1.1 * self._fitted  # Another shape's plan.
+        budget = min(_AIM * failed, room, self._estimate, guide)
         try:
             plan = planner.plan(budget, self._run.settings.min_batch_size)
             if plan.peak < _WORTH_TRYING * failed:

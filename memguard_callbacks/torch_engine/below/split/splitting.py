@@ -65,7 +65,6 @@ class Split:
 
     def run(
         self,
-        parts: int,
         run_piece: RunPiece,
         ran_out: Callable[[BaseException], bool],
         is_outermost: bool,
@@ -76,13 +75,9 @@ class Split:
         if self._call.is_packed:
             raise Unsplittable("its input is a packed sequence")
         self._run_piece, self._ran_out = run_piece, ran_out
-        is_costly = parts > _MOST_PARTS_KEEPING_DRAWS and not is_redoing
-        must = self._allowed == "anew" or (is_costly and self._allowed == "kept")
-        # A reentrant checkpoint around an inner call would draw the whole batch's in backward.
-        self._draws_anew = must and (is_outermost or torch.is_grad_enabled())
         axis, *others = knowledge.row_axes.get(module) or self._likely_axes()
         try:
-            return self._run_along(axis, parts)
+            return self._run_along(axis, is_outermost, is_redoing)
         except CannotKeep:
             if self._allowed == "anew":
                 raise Unsplittable("it draws random numbers within a checkpoint") from None
@@ -109,14 +104,21 @@ class Split:
         layers = self._call.module.modules()
         return [0, 1] if any(getattr(m, "batch_first", None) is False for m in layers) else [0]
 
-    def _run_along(self, axis: int, parts: int) -> Output:
+    def _run_along(self, axis: int, is_outermost: bool, is_redoing: bool) -> Output:
         visit, state = self._visit, self._call.state
         self._inputs = inputs = Inputs(self._call.inputs, axis)
-        if (parts := min(parts, inputs.rows // self._least_rows)) < 2:
+        if inputs.rows < 2 * self._least_rows:
             raise TooFewRows
+        parts, visit.piece_load, _ = self._plan.pieces_for(
+            self._call.module, inputs.rows, self._least_rows
+        )
+        is_costly = parts > _MOST_PARTS_KEEPING_DRAWS and not is_redoing
+        must = self._allowed == "anew" or (is_costly and self._allowed == "kept")
+        # A reentrant checkpoint around an inner call would draw the whole batch's in backward.
+        self._draws_anew = must and (is_outermost or torch.is_grad_enabled())
         cuts = cut(inputs.rows, parts, self._least_rows)
         visit.rows, visit.parts, visit.piece_rows = inputs.rows, parts, max(map(len, cuts))
-        visit.can_be_finer = sizing.halved(inputs.rows, parts, self._least_rows) is not None
+        visit.can_be_finer = sizing.can_be_finer(inputs.rows, parts, self._least_rows)
         visit.remark = None
         pieces, self._gathering = [], Gathering(inputs.rows)
         for rows in cuts:
