@@ -20,6 +20,7 @@ from memguard_callbacks.aliases import Batch, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.recovery.arrays import load_of
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector
 from memguard_callbacks.recovery.loads import FailedLoads
 from memguard_callbacks.torch_engine.arrays import TorchArrays
@@ -98,6 +99,7 @@ class Protection:
         with contained("protecting a step"):
             self._load, step = load, self._protect(phase, None)
             step.error, self._began_whole = error, False
+            step.plan.excess = Excess(self._attempts, error)
             step.plan.climb(has_gradients=phase == "training")
             return step
         return None
@@ -132,7 +134,7 @@ class Protection:
         layout, interception, _ = self._survey()
         if plan is None or plan.layout is not layout:
             plan = Plan(layout, self._history(phase).knowledge)
-        self._began_whole = plan.rung == WHOLE
+        self._began_whole, plan.load = plan.rung == WHOLE, self._load
         self.step = ProtectedStep(self._trainer, self._attempts, interception, plan, phase)
         return self.step
 
@@ -144,7 +146,8 @@ class Protection:
         if (step.failed_between_calls or is_late) and not plan.rung.offloads:
             plan.climb(training)
         history.plan = plan
-        history.loads.note_failure(self._load)
+        excess = plan.excess.factor if plan.excess and self._began_whole else 1
+        history.loads.note_failure(self._load, excess)
         history.risk.note_failed(self._load)
 
     def _history(self, phase: Phase) -> _History:
