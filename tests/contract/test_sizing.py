@@ -84,4 +84,4 @@ def test_activations_that_fill_the_room_bit_by_bit_settle_on_the_fewest_pieces(s
     job = training(lambda: Counted(Network()), lambda: rows(5 * 36, 36))
     guard, failures = recovered(stack, job, "first", room=230 * MIB)
     assert (failures, piece_rows(guard)) == (2, 9)
-    assert [size for step, size in sizes if step == 4] == [12] * 3
+    assert sizes[-4:] == [(3, 12), (4, 12), (4, 12), (4, 12)]
