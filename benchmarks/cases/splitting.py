@@ -10,8 +10,8 @@ from benchmarks.training.paced import PacedFit, steady
 from benchmarks.training.peaks import UPDATES, PeakFit
 
 ROWS, LENGTH, HEADROOM = 48, 64, 2048 * MIB
-# 16 long rows fit and 24 don't. So the best size is a third of the batch, which halving misses.
-BEST_ROWS, _PIECE_ROWS = 16, 12
+# 16 long rows fit and 24 don't. So the best size is a third of the batch.
+BEST_ROWS = 16
 TOO_LARGE = Job(width=256, hidden=1024, rows=ROWS, group_rows=ROWS, ballast=90 * MIB // LENGTH)
 # The guard checks its pieces on these split steps, counted from 1.
 _CHECKED_STEPS = (1, 4, 16)
@@ -22,42 +22,37 @@ def every_batch(setting):
     guard, parts = _each_step_a_turn(TOO_LARGE, setting.size(128, 5)), ROWS // BEST_ROWS
     by_hand = replace(guard, job=_by_hand(guard.job), callback=None, first=parts, every=parts)
     _check_dies(setting, replace(by_hand, job=by_hand.job.but(rows=ROWS // (parts - 1))))
-    rounds = in_rounds(setting, {"by hand": by_hand, "guard": guard}, 2)
-    pairs = [(r["guard"], r["by hand"]) for r in rounds]
-    time = Figure([_total_ratio(*pair) for pair in pairs])
+    default = replace(guard, job=guard.job.but(has_forward=True), split_step=None)
+    rounds = in_rounds(setting, {"by hand": by_hand, '"first"': guard, "default": default}, 2)
     return [
-        {
-            "Update by hand": milliseconds([statistics.median(steady(b)) for _, b in pairs]),
-            "Rows a piece": f"{pairs[0][0].result.piece_rows} against {BEST_ROWS}",
-            "Time": time,
-            f"First {_EARLY}": Figure([_total_ratio(*pair, _EARLY) for pair in pairs]),
-            "Median step": Figure([_median_ratio(*pair) for pair in pairs]),
-            "Start, with compilation": " against ".join(
-                seconds([record.seconds[0] for record in side]) for side in zip(*pairs, strict=True)
-            ),
-        }
+        {"`split_step`": arm, **_against_hand([(r[arm], r["by hand"]) for r in rounds])}
+        for arm in ('"first"', "default")
     ]
+
+
+def _against_hand(pairs):
+    return {
+        "Update by hand": milliseconds([statistics.median(steady(b)) for _, b in pairs]),
+        "Rows a piece": f"{pairs[0][0].result.piece_rows} against {BEST_ROWS}",
+        "Time": Figure([_total_ratio(*pair) for pair in pairs]),
+        f"First {_EARLY}": Figure([_total_ratio(*pair, _EARLY) for pair in pairs]),
+        "Median step": Figure([_median_ratio(*pair) for pair in pairs]),
+        "Start, with compilation": " against ".join(
+            seconds([record.seconds[0] for record in side]) for side in zip(*pairs, strict=True)
+        ),
+    }
 
 
 def peak_of_every_batch(setting):
     job = TOO_LARGE.but(lengths=(LENGTH,) * UPDATES)
-    arms = {
-        "guard": PeakFit(job, True, HEADROOM),
-        "best": PeakFit(_by_hand(job), False, HEADROOM),
-        "same": PeakFit(_by_hand(job, _PIECE_ROWS), False, HEADROOM),
-    }
+    arms = {"guard": PeakFit(job, True, HEADROOM), "best": PeakFit(_by_hand(job), False, HEADROOM)}
     rounds = [{name: r[name].result for name in arms} for r in in_rounds(setting, arms, 2)]
-
-    def against(arm):
-        ratios = [(r["guard"].size - r["guard"].gradient_bytes) / r[arm].size for r in rounds]
-        return Figure(ratios, "{:.2f}")
-
+    ratios = [(r["guard"].size - r["guard"].gradient_bytes) / r["best"].size for r in rounds]
     return [
         {
             "By hand": mebibytes([r["best"].size for r in rounds]),
             "Guard": mebibytes([r["guard"].size for r in rounds]),
-            "Less gradients ÷ by hand": against("best"),
-            f"Against {_PIECE_ROWS} rows by hand": against("same"),
+            "Less gradients ÷ by hand": Figure(ratios, "{:.2f}"),
         }
     ]
 
@@ -95,8 +90,8 @@ def one_recovery(setting):
     ]
 
 
-def _by_hand(job, rows=BEST_ROWS):
-    return job.but(rows=rows, accumulate=ROWS // rows)
+def _by_hand(job):
+    return job.but(rows=BEST_ROWS, accumulate=ROWS // BEST_ROWS)
 
 
 def _each_step_a_turn(job, turns):

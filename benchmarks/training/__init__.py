@@ -15,6 +15,8 @@ class Job:
             longest row. Without lengths, the data is an array of `steps` batches.
         ballast: Bytes for each token that a step allocates after its layers and never touches.
             They set what fits, at no cost in time.
+        has_forward: In Lightning, the layers and the ballast are in a `forward` that the step
+            calls, and not in the step's own code.
     """
 
     width: int
@@ -26,6 +28,7 @@ class Job:
     group_rows: int = 32
     epochs: int = 1
     ballast: int = 0
+    has_forward: bool = False
     accumulate: int = 1
     steps_per_execution: int = 1
     jit: bool = False

@@ -22,19 +22,27 @@ class Network(pl.LightningModule):
             nn.init.zeros_(block[-1].weight)
         self.head = nn.Linear(job.width, 1)
 
-    def training_step(self, batch):
-        x, y = batch
+    def outputs(self, x):
         for block in self.blocks:
             x = x + block(x)
         x = self.head(x)
         if self.job.ballast:
             ballast(x.view(-1, 1), per_row=self.job.ballast)
-        loss = nn.functional.mse_loss(x, y)
+        return x
+
+    def training_step(self, batch):
+        x, y = batch
+        loss = nn.functional.mse_loss(self(x) if self.job.has_forward else self.outputs(x), y)
         self.log("loss", loss)
         return loss
 
     def configure_optimizers(self):
         return (torch.optim.Adam if self.job.adam else torch.optim.SGD)(self.parameters(), 1e-4)
+
+
+class _WithForward(Network):
+    def forward(self, x):
+        return self.outputs(x)
 
 
 class _BeforeStep(pl.Callback):
@@ -49,7 +57,7 @@ class Training:
     def __init__(self, job, device):
         torch.manual_seed(0)
         self._job, self._device = job, device
-        self.model = Network(job)
+        self.model = (_WithForward if job.has_forward else Network)(job)
         if job.lengths:
             self._loader = DataLoader(job.batches(), batch_size=None, collate_fn=_as_tensors)
         else:
