@@ -4,6 +4,7 @@ import bisect
 import math
 
 _FIRST_PATIENCE = 8
+_DOUBTFUL_EXCESS = 4
 
 
 class FailedLoads:
@@ -33,7 +34,9 @@ class FailedLoads:
         if load <= self.fitted:
             self.fitted = 0.0
         if excess > 1 and load / excess > self.fitted:
-            self.estimate = min(self.estimate, load / excess)
+            # An estimate that rules out much is put to the test when the batch has failed again.
+            if excess < _DOUBTFUL_EXCESS or not self._is_growing:
+                self.estimate = min(self.estimate, load / excess)
             # Shorter rows may need less by the square, as in attention. This much is sure to fail.
             load /= math.sqrt(excess)
         if load not in self._failed:
@@ -53,9 +56,7 @@ class FailedLoads:
             return False
         self._calm_steps += 1
         if self._calm_steps > self._patience:
-            # An estimate that has ruled out much is put to the test on its own.
-            if self.estimate >= self._failed[0] / 2:
-                del self._failed[0]
+            del self._failed[0]
             self.estimate, self._is_growing = math.inf, True
         return self.is_too_large(load)
 

@@ -58,8 +58,8 @@ def test_three_pieces_are_found_at_once(stack, order, fails_in):
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS)
 def test_a_batch_sixteen_times_too_large_fails_once(stack, order):
-    guard, failures = with_ballast(stack, order, rows=112, batch_size=112, per_row=ROOM * 2 // 16)
-    assert (failures, piece_rows(guard)) == (1, 7)
+    guard, failures = with_ballast(stack, order, rows=80, batch_size=80, per_row=ROOM * 10 // 49)
+    assert (failures, piece_rows(guard)) == (1, 4)
 
 
 @ORDERS

@@ -41,9 +41,13 @@ def test_every_choice_uses_every_row_once_in_at_most_two_sizes_none_too_small():
             assert sizing.can_be_finer(rows, parts, least) == (parts != choices[-1])
 
 
-@pytest.mark.parametrize(("fitting", "parts"), [(26, 2), (20, 3), (10.6, 5), (3.2, 16), (1, 48)])
+@pytest.mark.parametrize(("fitting", "parts"), [(27, 2), (20, 3), (11.5, 5), (3.4, 16), (1, 48)])
 def test_a_failure_that_shows_the_need_is_the_only_one(fitting, parts):
     assert search(48, lambda rows: rows / fitting, 9) == [[1, parts], *[[parts]] * 8]
+
+
+def test_pieces_that_leave_little_to_spare_are_tried_from_the_second_step():
+    assert search(48, lambda rows: rows / 16.5, 3) == [[1, 4], [3], [3]]
 
 
 @pytest.mark.parametrize("rows", [7, 48, 100, 512])

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from memguard_callbacks.recovery.loads import FailedLoads
 
-MARGIN = 1.05
-"""Pieces stay this far below an estimate, which is of their least need."""
+MARGIN = 1.1
+"""The first pieces stay this far below an estimate. Compiled programs and the optimizer's state
+will take some of the room."""
 # Larger pieces are worth the risk of a failure, and on XLA a compilation, if they gain this much.
 _LEAST_GAIN = 1.1
 
@@ -47,11 +48,9 @@ class Choice(NamedTuple):
 def choose(loads: FailedLoads, load: float, rows: int, least_rows: int) -> Choice:
     """The fewest parts that may fit, or else the most. Two at least, if the rows allow it."""
     cuts = [Choice(n, load * largest_piece(rows, n) / rows) for n in choices(rows, least_rows)]
-    hopeful = [
-        c
-        for c in cuts[1:]
-        if not loads.is_too_large(c.load) and c.load <= max(loads.estimate / MARGIN, loads.fitted)
-    ] or cuts[-1:]
+    most = loads.estimate if loads.fitted else loads.estimate / MARGIN
+    hopeful = [c for c in cuts[1:] if c.load <= most and not loads.is_too_large(c.load)]
+    hopeful = hopeful or cuts[-1:]
     if not loads.fitted:
         # However little each failure shows, there are no more of them than with halving.
         parts = 2
