@@ -58,8 +58,8 @@ def test_three_pieces_are_found_at_once(stack, order, fails_in):
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS)
 def test_a_batch_sixteen_times_too_large_fails_once(stack, order):
-    guard, failures = with_ballast(stack, order, rows=80, batch_size=80, per_row=ROOM * 10 // 49)
-    assert (failures, piece_rows(guard)) == (1, 4)
+    guard, failures = with_ballast(stack, order, rows=152, batch_size=152, per_row=ROOM * 2 // 19)
+    assert (failures, piece_rows(guard)) == (1, 8)
 
 
 @ORDERS
@@ -85,3 +85,31 @@ def test_activations_that_fill_the_room_bit_by_bit_settle_on_the_fewest_pieces(s
     guard, failures = recovered(stack, job, "first", room=230 * MIB)
     assert (failures, piece_rows(guard)) == (2, 9)
     assert sizes[-4:] == [(3, 12), (4, 12), (4, 12), (4, 12)]
+
+
+@ORDERS
+@on_stacks("lightning")
+def test_a_cards_figures_serve_as_the_hosts_do(stack, order):
+    """The card is a stand-in: it reports its memory, and refuses ballast in CUDA's words."""
+    import torch
+
+    from memguard_callbacks.frameworks import DeviceMemory
+    from memguard_callbacks.frameworks import torch as torch_figures
+
+    refused, empty = [], torch.empty
+
+    def on_the_card(*size, **options):
+        if options.get("dtype") is not torch.uint8:
+            return empty(*size, **options)
+        if size[0] > ROOM:
+            refused.append(size[0])
+            words = f"CUDA out of memory. Tried to allocate {size[0] / MIB:.2f} MiB."
+            raise torch.OutOfMemoryError(words)
+        return None
+
+    size = {"rows": 96, "batch_size": 48, "per_row": ROOM // 21}
+    expected, guard = contract_job(stack, fails_in=None, **size)([]), new_guard(split_step=order)
+    torch.empty = on_the_card
+    torch_figures.memory = lambda: [DeviceMemory(0, ROOM, ROOM, 2 * ROOM)]
+    assert_same(expected, contract_job(stack, **size)([guard]))
+    assert (len(refused), piece_rows(guard)) == (1, 16)
