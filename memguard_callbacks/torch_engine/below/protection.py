@@ -20,6 +20,7 @@ from torch import nn
 from memguard_callbacks.aliases import Batch, Phase
 from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector
 from memguard_callbacks.recovery.loads import FailedLoads
 from memguard_callbacks.torch_engine.arrays import TorchArrays
@@ -105,6 +106,7 @@ class Protection:
         with contained("protecting a step"):
             self._load, step = load, self._protect(phase, None)
             step.error, self._began_whole = error, False
+            step.plan.excess = Excess(self._attempts, error)
             step.plan.climb(has_gradients=phase == "training")
             return step
         return None
@@ -139,7 +141,7 @@ class Protection:
         layout, interception, *_ = self._survey()
         if plan is None or plan.layout is not layout:
             plan = Plan(layout, self._histories[phase].knowledge)
-        self._began_whole = plan.rung == WHOLE
+        self._began_whole, plan.load = plan.rung == WHOLE, self._load
         self.step = ProtectedStep(self._trainer, self._attempts, interception, plan, phase)
         return self.step
 
@@ -151,7 +153,8 @@ class Protection:
         if (step.failed_between_calls or is_late) and not plan.rung.offloads:
             plan.climb(training)
         history.plan = plan
-        history.loads.note_failure(self._load)
+        excess = plan.excess.factor if plan.excess and self._began_whole else 1
+        history.loads.note_failure(self._load, excess)
         history.risk.note_failed(self._load)
 
     def _survey(self) -> _Model:
