@@ -141,7 +141,7 @@ def on_long_rows(build, rows):
         return x, x[:, 0, :1]
 
     # Larger steps through so many BatchNorms would amplify rounding past the tolerance.
-    optimizer = lambda: keras.optimizers.SGD(2e-4)  # noqa: E731
+    optimizer = lambda: keras.optimizers.SGD(1e-4)  # noqa: E731
     return job(build, data, {"batch_size": rows, "epochs": 1}, loss="mse", optimizer=optimizer)
 
 
