@@ -63,7 +63,7 @@ class Deep(nn.Module):
 
 
 class Wide(nn.Module):
-    """A single operation needs too much for more than 8 rows, so only fewer rows help."""
+    """A single operation needs too much for the whole batch, so only fewer rows help."""
 
     def __init__(self, fails_in="forward", *middle):
         super().__init__()
