@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.harness import devices
-from benchmarks.harness.figures import MIB, Figure, milliseconds, seconds
+from benchmarks.harness.figures import MIB, milliseconds, ratios, seconds
 from benchmarks.harness.turns import ArmFailed, alternate, in_rounds
 from benchmarks.training.paced import memory_limit, steady
 
@@ -39,21 +39,23 @@ class _Fit:
 
 
 def against_remat(setting):
-    """The arm with remat by hand has no limit: only its time is wanted."""
+    """Remat by hand, and accumulation over halves, have no limit: only their time is wanted."""
     steps, rows = setting.size(7, 5), []
     for title, norm in _NORMS.items():
         arms = {
             "hand": _Fit(norm, _TOO_MANY_ROWS, "hand", steps, None),
             "guard": _Fit(norm, _TOO_MANY_ROWS, "guard", steps),
+            "halves": _Fit(norm, _TOO_MANY_ROWS, "halves", steps, None),
         }
         rounds = in_rounds(setting, arms, 1)
-        hand, guard = ([statistics.median(steady(r[arm])) for r in rounds] for arm in arms)
+        hand, guard, halves = ([statistics.median(steady(r[arm])) for r in rounds] for arm in arms)
         rows.append(
             {
                 "Model": title,
                 "Remedy": ", ".join(sorted(rounds[0]["guard"].result)),
                 "By hand": milliseconds(hand),
-                "Time": Figure([a / b for a, b in zip(guard, hand, strict=True)], "{:.2f}"),
+                "Time": ratios(guard, hand),
+                "÷ accumulation": ratios(guard, halves),
                 "Start": " against ".join(
                     seconds([r[arm].seconds[0] for r in rounds]) for arm in ("guard", "hand")
                 ),

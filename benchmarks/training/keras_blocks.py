@@ -48,12 +48,17 @@ def fit(arm, callbacks, after_step):
     for _ in range(_BLOCKS):
         h = Block(arm.norm, arm.way == "hand")(h)
     model = keras.Model(inputs, layers.Dense(1)(layers.GlobalAveragePooling1D()(h)))
-    model.compile(keras.optimizers.SGD(1e-4), "mse")
+    parts = 2 if arm.way == "halves" else 1
+    optimizer = keras.optimizers.SGD(1e-4, gradient_accumulation_steps=parts if parts > 1 else None)
+    model.compile(optimizer, "mse")
     if arm.way == "hand" and keras.backend.backend() == "jax":
         _keep_checkpoints()
     x = np.random.default_rng(0).normal(size=(arm.rows * arm.steps, _LENGTH, 4)).astype("float32")
-    turn = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda at, logs: at and after_step())
-    model.fit(x, x[:, 0, :1], arm.rows, shuffle=False, verbose=0, callbacks=[*callbacks, turn])
+    turn = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda at, logs: at and at % parts == 0 and after_step()
+    )
+    rows = arm.rows // parts
+    model.fit(x, x[:, 0, :1], rows, shuffle=False, verbose=0, callbacks=[*callbacks, turn])
     model.get_weights()  # On JAX, `fit` may return from a step that has failed.
 
 
