@@ -75,6 +75,8 @@ def test_weights_that_do_not_fit(stack, version, hook, reason):
 
     def make_job(rank):
         def tighten(*_):
+            with torch.enable_grad():  # A first backward pass may start threads, with their stacks.
+                torch.ones((), requires_grad=True).backward()
             limits.enter_context(host_headroom(40 * MIB))
 
         module = type("Module", (WithAdam,), {hook: tighten} if rank else {})
