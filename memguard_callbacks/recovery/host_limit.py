@@ -51,8 +51,7 @@ class HostLimit:
         self._before: tuple[int, int] | None = None
         self._depth = 0
         self._heap_is_tight = False
-        self._look_due = self._stale_at = 0.0
-        self._reading = 0, 0
+        self._look_due = 0.0
         self._told_exceeded = False
         self.ignored: str | None = None
         with contained("trying host_limit"):
@@ -119,8 +118,8 @@ class HostLimit:
         limits = data_limit, getrlimit(RLIMIT_AS)[0]
         # A step's error may be of a kind that is put down to memory only under a limit.
         room = automatic.headroom() if automatic and (self.is_set or self._has_raised) else math.inf
-        if limits == _UNLIMITED:
-            return room if self._limit is None else self._limit - self._recent(self._limit)[0]
+        if limits == _UNLIMITED and self._limit is None:
+            return room
         _, resident, data, space = mapped_memory()
         pairs = zip((*limits, self._limit), (data, space, resident), strict=True)
         no_limit = (None, RLIM_INFINITY)
@@ -146,8 +145,9 @@ class HostLimit:
                 self._automatic.impose(before)
 
     def _impose(self, limit: int, before: tuple[int, int]) -> None:
-        # The kernel limits mapped data; the user means resident memory.
-        resident, data = self._recent(limit)
+        # The kernel limits mapped data; the user means resident memory. No older reading will do,
+        # since a loader may just have mapped a file that is larger than the room.
+        _, resident, data, _ = mapped_memory()
         if resident > limit and not self._told_exceeded:
             self._told_exceeded = True
             tell(
@@ -159,17 +159,9 @@ class HostLimit:
             self._before = before
             setrlimit(RLIMIT_DATA, (lowered, before[1]))
 
-    def _recent(self, limit: int) -> tuple[int, int]:
-        """Resident and mapped data. Ample room is slow to fill, so it is read less often."""
-        if (now := time.monotonic()) >= self._stale_at:
-            self._reading = resident, _ = mapped_memory()[1:3]
-            if limit - resident >= _AMPLE_ROOM and not self._heap_is_tight:
-                self._stale_at = now + _LOOK_SECONDS
-        return self._reading
-
     def _tighten_heap(self) -> None:
         if not self._heap_is_tight:
-            self._heap_is_tight, self._stale_at = True, 0.0
+            self._heap_is_tight = True
             tighten_heap()
 
 
