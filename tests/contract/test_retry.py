@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import resource
 
 import numpy as np
@@ -157,6 +158,18 @@ def test_host_limit_gives_the_retry_and_does_not_outlive_the_run(stack):
         job([new_guard(host_limit=limit, min_batch_size=32)])
     assert "min_batch_size=32" in full_text(caught.value)
     assert resource.getrlimit(resource.RLIMIT_DATA) == before
+
+
+@on_stacks("jax", "lightning")
+def test_what_is_mapped_between_steps_and_never_written_does_not_count_against_host_limit(stack):
+    shards = []
+
+    def open_or_close_a_shard():
+        shards.pop().close() if shards else shards.append(mmap.mmap(-1, 4 << 30, mmap.MAP_PRIVATE))
+
+    guard = new_guard(host_limit=psutil.Process().memory_info().rss + (3 << 30))
+    contract_job(stack, hook=open_or_close_a_shard, per_row=4 * MIB)([guard])
+    assert guard.events == []
 
 
 @on_stacks(*KERAS_STACKS)
