@@ -44,10 +44,23 @@ def test_orbax_goes_on_from_the_score_on_disk(stack, in_background, leaving):
     before_saves = {epoch: once_written(saver, action) for epoch, action in actions.items()}
     guard, biases = fit(model, saver, epochs=3, scores=[5, 1, 3], before_saves=before_saves)
     saver.wait_until_finished()
-    assert (os.listdir(disk), saver.best) == (["2"], 3)
+    assert (found := (os.listdir(disk), saver.best)) == (["2"], 3), found
     assert np.array_equal(keras.saving.load_model(disk).get_weights()[1], biases[2])
     assert [event.kind for event in guard.events] == ["save_skipped", "not_on_disk"]
     assert "(score 1) are not on disk" in guard.events[-1].message
+
+
+@on_stacks("jax")
+def test_what_orbax_writes_after_a_save_has_failed_is_cleared_too(stack):
+    disk = mount("disk", 8 * MIB)
+
+    def write_late():
+        unfill(disk)
+        os.makedirs(os.path.join(disk, "1.orbax-checkpoint-tmp", "pytree"), exist_ok=True)
+
+    actions = {1: lambda: fill(disk, 0), 2: write_late}
+    fit(build(), orbax_checkpoint(disk, False), epochs=3, before_saves=actions)
+    assert os.listdir(disk) == ["2"]
 
 
 @pytest.mark.parametrize("policy", ["skip", "raise"])

@@ -37,6 +37,7 @@ class OrbaxSaves:
         self._scores = scores
         self._score_on_disk = callback.best
         self._under_way: _Step | None = None
+        self._unfinished: list[str] = []
 
     def open_patches(self, enter: Enter) -> None:
         if self._callback.is_multihost_enabled():
@@ -93,13 +94,18 @@ class OrbaxSaves:
         callback, step, self._under_way = self._callback, self._under_way, None
         if step is None:
             return
-        if not (_meets_a_full_disk(callback.checkpointer.wait) or has_failed):
+        has_failed = _meets_a_full_disk(callback.checkpointer.wait) or has_failed
+        path = os.path.join(callback.directory, str(step.number))
+        if has_failed:
+            self._unfinished.append(path + UNFINISHED_SUFFIX)
+        # Earlier ones too: Orbax's other threads go on writing after one has failed.
+        for folder in self._unfinished:
+            files.remove(folder)
+        if not has_failed:
             self._score_on_disk = step.score
             self._saves.forget(id(callback))
             return
         callback._async_futures.clear()  # `wait_until_finished` would raise the error again.
-        path = os.path.join(callback.directory, str(step.number))
-        files.remove(path + UNFINISHED_SUFFIX)
         if step.score is not self._score_on_disk:
             self._scores.note(callback, step.score)
         if callback.best is step.score:
