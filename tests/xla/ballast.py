@@ -6,7 +6,10 @@ XLA drops whatever nothing reads, but reserves room for a branch that is never t
 import torch
 from torch_xla.core import xla_builder, xla_op_registry
 
-from tests.support.limits import BALLAST_PER_ROW
+from tests.support.limits import MIB
+
+# Four pieces of a batch of 32 fit with room to spare, and three clearly don't.
+BALLAST_PER_ROW = 80 * MIB
 
 
 def _with_idle_branch(x, size):

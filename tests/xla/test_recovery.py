@@ -74,7 +74,7 @@ def test_a_step_with_one_huge_operation_is_split(stack, trainer, fails_in, accum
 
     _, guard = recovered(JOBS[trainer](functools.partial(Wide, fails_in), accumulates))
     assert kinds(guard) == ["split"]
-    assert 8 < piece_rows(guard) <= 16  # Whether halves fit depends on the number of threads.
+    assert 8 <= piece_rows(guard) <= 16  # What is room depends on the number of threads.
     assert "approximate" in [event.kind for event in guard.events]
 
 
