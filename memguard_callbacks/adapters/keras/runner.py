@@ -95,7 +95,7 @@ class Runner(StandIns, Generic[EngineT]):
         return ladder(self.engine(kind), shortage)
 
     def step(self, kind: StepKind, function: Function, batch: Batch) -> Output:
-        engine = self._engines.get(kind) or self.engine(kind)
+        engine = self.engine(kind)
         output = self._recovery.run(KerasStep(self._phases[kind], batch, engine, function))
         engine.steps_done += 1
         return output

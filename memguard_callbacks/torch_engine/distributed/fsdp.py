@@ -4,6 +4,7 @@ A unit is a module whose weights FSDP gathers around its call. Between those gat
 split, recompute and offload as it likes, and the others see only a slow rank.
 """
 
+import functools
 import traceback
 
 from torch import nn
@@ -43,6 +44,7 @@ def is_fsdps_own(error: BaseException) -> bool:
     return bool(known) and known[-1].startswith(_PACKAGE)
 
 
+@functools.lru_cache(1024)
 def is_distributed_tensor(kind: type) -> bool:
     """Any operation on one may communicate, unseen by a dispatch mode."""
     return "DTensor" in lineage(kind)

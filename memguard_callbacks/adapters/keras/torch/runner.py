@@ -43,10 +43,7 @@ class TorchRunner(Runner[TorchEngine]):
         return None
 
     def call(self, kind: StepKind, function: Function, *args: Any) -> Output:
-        batches = list(args[0])
-        if len(batches) == 1:
-            return self.step(kind, function, batches[0])
-        return self.steps(kind, function, batches)
+        return self.steps(kind, function, list(args[0]))
 
     def _new_loader(self, original: Function, *args: Any) -> object:
         """Keras's loaders copy each batch to the device, with the function that they find now."""
