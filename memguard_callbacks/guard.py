@@ -45,9 +45,10 @@ class MemGuard(DualCallback):
 
     Args:
         retry_oom: Run a step that runs out of memory in less, with the same update.
-        split_step: When the step's own code may run once for each piece of its batch: "last",
-            if nothing else fits; "first", which is fastest; or "never". The default is "last",
-            or "first" if `loss_weight`, `count_rows`, `take_rows` or `join_outputs` is given.
+        split_step: When your step may run again, once for each piece of its batch, which can
+            change its result: "never"; "last", if nothing else fits; or "first", which is fastest.
+            The default is "never", or "first" if `loss_weight`, `count_rows`, `take_rows` or
+            `join_outputs` is given.
         min_batch_size: The smallest piece to try.
         loss_weight: `piece -> number`, a piece's share of the loss, such as its count of real
             tokens. For losses whose reduction the guard can't work out.
@@ -56,8 +57,7 @@ class MemGuard(DualCallback):
         join_outputs: `list of the pieces' predictions -> the batch's`, where the rows of the
             predictions are not on axis 0.
         host_limit: Make a step's allocations fail once this process would hold more than this,
-            so that the step is retried where the kernel would have killed it. With None, a
-            step on a CPU is limited to what the machine has left. Linux only.
+            so that the step is retried where the kernel would have killed it. Linux only.
         check_disk: Guard checkpoint saves.
         disk_reserve: Free space below which the guard warns; None for no such warning.
         on_disk_full: "skip" a save that doesn't fit, or "raise".

@@ -36,8 +36,8 @@ class Settings:
     rescue_path: str | None
     sample_seconds: float
     verbose: bool
-    time_limit: float | None = None
-    resume: bool = False
+    time_limit: float | None
+    resume: bool
 
     @classmethod
     def checked(cls, **arguments: object) -> "Settings":
@@ -51,13 +51,9 @@ class Settings:
             raise ValueError("resume=True needs a place to look in: give log_dir or rescue_path.")
         return settings
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        """One that an earlier release has pickled lacks the later arguments."""
-        vars(self).update({"split_step": _implied_order(state), **state})
-
 
 def _implied_order(arguments: dict[str, object]) -> SplitOrder:
-    return "first" if any(arguments[name] is not None for name in _FOR_SPLITTING) else "last"
+    return "first" if any(arguments[name] is not None for name in _FOR_SPLITTING) else "never"
 
 
 def checked(name: str, value: object) -> Any:

@@ -16,13 +16,12 @@ from benchmarks.harness.figures import median_with_interval, milliseconds
 from benchmarks.harness.turns import alternate
 from benchmarks.training import Job, new_training
 from memguard_callbacks import MemGuard
-from memguard_callbacks.recovery.automatic_limit import AutomaticLimit
 
 _SETTLING_STEPS, _TIMED_STEPS = 1, 3
 _BLOCK = _SETTLING_STEPS + _TIMED_STEPS
 _WARM_UP_BLOCKS = 4
-# What each arm's column shows. An accelerator's steps have no automatic limit.
-_COLUMNS = {"guard": "Time", "again": "A/A", "no limit": "No limit", "empty": "Empty callback"}
+# What each arm's column shows.
+_COLUMNS = {"guard": "Time", "again": "A/A", "empty": "Empty callback"}
 _ARMS = ("plain", *_COLUMNS)
 
 
@@ -34,22 +33,16 @@ class _Switch:
         self._callbacks = self._owner.callbacks
         seams = training.guards_seams()
         self._seams = [(vars(owner), name, vars(owner)[name]) for owner, name in seams]
-        self._impose = AutomaticLimit.impose
 
     def set(self, arm):
-        is_guarded = arm in ("guard", "no limit")
+        is_guarded = arm == "guard"
         others = [c for c in self._callbacks if is_guarded or not isinstance(c, MemGuard)]
         self._owner.callbacks = others + [self._empty] * (arm == "empty")
-        AutomaticLimit.impose = _nothing if arm == "no limit" else self._impose
         for attributes, name, guarded in self._seams:
             if is_guarded:
                 attributes[name] = guarded
             else:
                 attributes.pop(name, None)
-
-
-def _nothing(*_):
-    pass
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from memguard_callbacks.aliases import Phase
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.reasons import add_reason, has_reason
 from memguard_callbacks.recovery.failures import (
@@ -12,18 +11,13 @@ from memguard_callbacks.recovery.failures import (
     memory_that_ran_out,
     release,
 )
-from memguard_callbacks.recovery.host_limit import HostLimit, is_false_alarm
+from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Refusal, quoted
 from memguard_callbacks.run import Run
 
 T = TypeVar("T")
 RanOut = Callable[[BaseException], str | None]
 """Which memory an error is about, if it is a refused allocation."""
-
-_RESTARTED = (
-    "reserved more host memory than is left, so it was started again without the automatic"
-    " host_limit. Its update is the same, but its code has run twice."
-)
 
 
 class Attempts:
@@ -32,7 +26,7 @@ class Attempts:
     def __init__(self, run: Run, ran_out: RanOut = memory_that_ran_out) -> None:
         self.run = run
         self._ran_out = run.causes.ran_out = ran_out
-        self.limit = HostLimit(run.settings.host_limit, lambda: run.trainer.platform() == "cpu")
+        self.limit = HostLimit(run.settings.host_limit)
         if ignored := self.limit.ignored:
             run.log.record("no_retry", ignored, quiet=run.log.has_said(ignored))
         collector.make_next_full()
@@ -41,8 +35,9 @@ class Attempts:
     def ran_out(self, error: BaseException) -> str | None:
         """Which memory, if the error is a refused allocation that calls for a remedy."""
         resource = self._ran_out(error)
-        self.limit.note_error(error, resource == "host_memory")
-        return None if is_false_alarm(error) else resource
+        if resource == "host_memory":
+            self.limit.note_refusal()
+        return resource
 
     def attempt(
         self, call: Callable[..., T], /, *args: Any, **kwargs: Any
@@ -51,27 +46,12 @@ class Attempts:
 
         Acting on the error inside an `except` block would chain every later one to it.
         """
-        self.limit.retries += 1
         try:
             return call(*args, **kwargs), None
         except Exception as error:
-            if isinstance(error, Refusal) or not (self.ran_out(error) or is_false_alarm(error)):
+            if isinstance(error, Refusal) or not self.ran_out(error):
                 raise
             return None, error
-        finally:
-            self.limit.retries -= 1
-
-    def attempt_whole(
-        self, phase: Phase, call: Callable[[], T], undo: Callable[[], None]
-    ) -> tuple[T | None, Exception | None]:
-        """The same for a step's first attempt, which is repeated after a false alarm."""
-        output, error = self.attempt(call)
-        if error is None or not is_false_alarm(error):
-            return output, error
-        self.undo(error, undo)
-        message = f"a {phase} step {_RESTARTED}"
-        self.run.log.record("approximate", message, phase=phase, causes=["restarted"], layers=[])
-        return self.attempt(call)
 
     def limited(self, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call under `host_limit`, if there is one."""

@@ -8,7 +8,7 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import tensorflow
 from memguard_callbacks.probes.gauges import gauges_in
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.automatic_limit import LEAST_ROOM
+from memguard_callbacks.recovery.host_limit import LEAST_ROOM
 
 
 class Excess:

@@ -1,15 +1,12 @@
 """`host_limit`: making a step's allocations fail where the kernel would kill the process."""
 
-import functools
 import math
 import mmap
 import sys
 import time
-from collections.abc import Callable
 
 from memguard_callbacks.events import contained, note_fault, tell
 from memguard_callbacks.probes.process_memory import mapped_memory, own_memory
-from memguard_callbacks.recovery.automatic_limit import LEAST_ROOM, AutomaticLimit
 from memguard_callbacks.recovery.malloc import relax_heap, tighten_heap
 from memguard_callbacks.sizes import GIB, MIB, format_size
 
@@ -18,10 +15,11 @@ if sys.platform == "linux":
 
     _UNLIMITED = RLIM_INFINITY, RLIM_INFINITY
 
+# With less room than this, libraries that can't report a failed allocation abort.
+LEAST_ROOM = 96 * MIB
 _TEST_ROOM = 256 * MIB
 # With more room than this, a tight heap would slow healthy steps for little gain.
 _AMPLE_ROOM, _LOOK_SECONDS = 2 * GIB, 0.1
-_FALSE_ALARM = "_memguard_false_alarm"
 _NOT_ENFORCED = (
     "host_limit is ignored: this system does not enforce a limit on a process's data (Linux does; "
     "macOS, Windows and the gVisor sandbox do not). A step that runs out of host RAM can't be "
@@ -35,19 +33,11 @@ class HostLimit:
 
     Attributes:
         ignored: What to tell the user if the limit that they asked for can't work here.
-        is_set: The user has set it, or the automatic one has refused a step. Until then that one
-            shows neither here nor in `headroom`, so that a healthy run pays for no precautions.
-        retries: How many calls that could be undone and run again are under way. Outside of one,
-            a refusal would end a run that might have fitted, so the automatic limit stays off.
+        is_set: The user has given a limit, and it works here.
     """
 
-    def __init__(self, limit: int | None, is_on_cpu: Callable[[], bool] | None = None) -> None:
-        """With `is_on_cpu`, which is asked at the first step, a limit of None is automatic."""
+    def __init__(self, limit: int | None) -> None:
         self._limit = limit
-        self._is_on_cpu = is_on_cpu if limit is None else None
-        self._automatic: AutomaticLimit | None = None
-        self._has_raised = False
-        self.retries = 0
         self._before: tuple[int, int] | None = None
         self._depth = 0
         self._heap_is_tight = False
@@ -67,44 +57,22 @@ class HostLimit:
             before = getrlimit(RLIMIT_DATA)
             if self.is_set or before[0] != RLIM_INFINITY:
                 self._impose_within(before)
-            elif self.retries:
-                if self._is_on_cpu:
-                    self._start_automatic(self._is_on_cpu)
-                if (automatic := self._automatic) and not automatic.is_withdrawn:
-                    automatic.impose(before)
         except Exception as error:
             note_fault("limiting a step's memory", error)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._depth -= 1
-        if self._depth:
-            return
-        if automatic := self._automatic:
-            self._has_raised = kind is not None and kind is not StopIteration
-            automatic.lift()
-        elif before := self._before:
+        if not self._depth and (before := self._before):
             self._before = None
             setrlimit(RLIMIT_DATA, before)
 
-    def note_error(self, error: BaseException, is_refusal: bool) -> None:
-        """Call for an error of a step, to have it marked if `is_false_alarm`."""
-        is_steps, self._has_raised = self._has_raised or self._depth, False
-        if is_steps and (automatic := self._automatic) and not automatic.is_withdrawn:
-            with contained("judging a refusal"):
-                automatic.judge(error, is_refusal)
-            self.is_set = automatic.has_refused
-            if automatic.is_withdrawn:
-                vars(error)[_FALSE_ALARM] = True
+    def note_refusal(self) -> None:
+        """Tighten the heap after a refused allocation, if memory is limited."""
         with contained("tightening the heap"):
-            if is_refusal and not is_false_alarm(error) and self.headroom() < math.inf:
+            if self.headroom() < math.inf:
                 self._tighten_heap()
 
     def close(self) -> None:
-        self._is_on_cpu = None
-        if automatic := self._automatic:
-            self._automatic = None
-            automatic.lift()
-            automatic.close()
         if self._heap_is_tight:
             self._heap_is_tight = False
             relax_heap()
@@ -113,22 +81,13 @@ class HostLimit:
         """Bytes that a step can take before an allocation fails: infinite without any limit."""
         if sys.platform != "linux":
             return math.inf
-        automatic = self._automatic
-        data_limit = ((automatic and automatic.before) or getrlimit(RLIMIT_DATA))[0]
-        limits = data_limit, getrlimit(RLIMIT_AS)[0]
-        # A step's error may be of a kind that is put down to memory only under a limit.
-        room = automatic.headroom() if automatic and (self.is_set or self._has_raised) else math.inf
+        limits = getrlimit(RLIMIT_DATA)[0], getrlimit(RLIMIT_AS)[0]
         if limits == _UNLIMITED and self._limit is None:
-            return room
+            return math.inf
         _, resident, data, space = mapped_memory()
         pairs = zip((*limits, self._limit), (data, space, resident), strict=True)
         no_limit = (None, RLIM_INFINITY)
-        return min(room, *(limit - used for limit, used in pairs if limit not in no_limit))
-
-    def _start_automatic(self, is_on_cpu: Callable[[], bool]) -> None:
-        self._is_on_cpu = None
-        if is_on_cpu() and _is_enforced_here():
-            self._automatic = AutomaticLimit()
+        return min(limit - used for limit, used in pairs if limit not in no_limit)
 
     def _impose_within(self, before: tuple[int, int]) -> None:
         """Where memory is known to be limited, by `before` or by the guard."""
@@ -138,11 +97,6 @@ class HostLimit:
                 self._tighten_heap()
         if self._limit is not None:
             self._impose(self._limit, before)
-        elif self.retries or self.is_set:
-            # Under a limit of the user's own, another thread's stack could be what fails.
-            self._is_on_cpu = None
-            if self._automatic and not self._automatic.is_withdrawn:
-                self._automatic.impose(before)
 
     def _impose(self, limit: int, before: tuple[int, int]) -> None:
         # The kernel limits mapped data; the user means resident memory. No older reading will do,
@@ -165,11 +119,6 @@ class HostLimit:
             tighten_heap()
 
 
-def is_false_alarm(error: BaseException) -> bool:
-    """The step that raised this is to be undone and run again as it was, now without the limit."""
-    return _FALSE_ALARM in vars(error)
-
-
 def _is_enforced() -> bool:
     """gVisor accepts the limit and applies it to `brk` alone, so try to map more than it allows."""
     if sys.platform != "linux":
@@ -185,6 +134,3 @@ def _is_enforced() -> bool:
     finally:
         setrlimit(RLIMIT_DATA, (soft, hard))
     return False
-
-
-_is_enforced_here = functools.cache(_is_enforced)

@@ -44,7 +44,7 @@ class Recovery(Generic[StepT]):
     def run(self, step: StepT) -> Output:
         if self.foresees_failure(step):
             return self.recover(step)
-        output, error = self._attempts.attempt_whole(step.phase, step.run, step.undo)
+        output, error = self._attempts.attempt(step.run)
         return output if error is None else self.recover(step, error)
 
     def foresees_failure(self, step: StepT) -> bool:

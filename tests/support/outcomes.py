@@ -26,17 +26,18 @@ def new_guard(**settings):
     return MemGuard(log_dir=None, **settings)
 
 
-def findings(guard):
-    """Without the event that every split of a step gives, if that names nothing else."""
-    return [e for e in guard.events if e.details.get("causes") != ["once_per_piece"]]
-
-
 def kinds(guard):
-    return [event.kind for event in findings(guard) if event.kind in (*REMEDIES, "approximate")]
+    return [event.kind for event in guard.events if event.kind in (*REMEDIES, "approximate")]
 
 
 def message(guard, kind):
-    return " ".join(event.message for event in findings(guard) if event.kind == kind)
+    return " ".join(event.message for event in guard.events if event.kind == kind)
+
+
+def approximations(guard):
+    """The causes of the `approximate` events."""
+    events = (event for event in guard.events if event.kind == "approximate")
+    return {cause for event in events for cause in event.details["causes"]}
 
 
 def piece_rows(guard):
@@ -86,6 +87,15 @@ def assert_same(expected, found, tolerance=1e-5):
 def assert_recovers_exactly(job, stack, device="cpu", tolerance=1e-5, **settings):
     expected, found, guard = run_both(job, stack, device, **settings)
     assert "approximate" not in kinds(guard), message(guard, "approximate")
+    assert_same(expected, found, tolerance)
+    return guard
+
+
+def assert_pieces_add_up(job, stack, device="cpu", tolerance=1e-5, split_step="last", **settings):
+    """The user has asked for the step itself to be split, and this step comes out the same."""
+    expected, found, guard = run_both(job, stack, device, split_step=split_step, **settings)
+    assert "step" in [event.details["scope"] for event in guard.events if event.kind == "split"]
+    assert approximations(guard) <= {"once_per_piece"}, message(guard, "approximate")
     assert_same(expected, found, tolerance)
     return guard
 

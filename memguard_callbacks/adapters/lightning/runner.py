@@ -134,7 +134,7 @@ class LightningRunner:
         else:
             protected = self._protection.begin(phase, step.batch, is_wary=not self._splits_first)
             whole = (lambda: step.run(protected.forward())) if protected else step.run
-            output, error = self._attempts.attempt_whole(phase, whole, step.undo)
+            output, error = self._attempts.attempt(whole)
             if error is None:
                 if step.training and output is not None:
                     self._awaiting_backward = step

@@ -17,8 +17,9 @@ from memguard_callbacks.recovery.split.splitter import Splitter
 from memguard_callbacks.recovery.split.trials import Trials
 
 _FORBIDDEN = (
-    'the step fits only if its code runs once for each piece, which split_step="never" forbids. '
-    'Lower the batch size, or allow it with split_step="last".'
+    'lower the batch size, or pass MemGuard(split_step="last") to go on. That runs your step again,'
+    " once for each piece of the batch, which changes whatever it counts, keeps or scores over the"
+    " whole batch, such as BatchNorm or a contrastive loss."
 )
 
 

@@ -16,7 +16,6 @@ from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import release
-from memguard_callbacks.recovery.host_limit import is_false_alarm
 from memguard_callbacks.recovery.malloc import loosen_heap_after_pieces, tighten_heap_for_pieces
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.torch_engine.below.backward import Progress, Start, starts_of
@@ -143,7 +142,7 @@ class ProtectedStep:
     def _make_room(self, error: Exception) -> bool:
         """For an operation that has failed. Making its call again with a remedy is cheaper."""
         if not self.ran_out(error):
-            return is_false_alarm(error)  # The automatic limit has withdrawn.
+            return False
         can_unwind = self.network.can_unwind
         if can_unwind and not self.plan.rung.offloads:
             return False
