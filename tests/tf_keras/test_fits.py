@@ -68,10 +68,10 @@ def test_steps_that_do_not_fit_are_recovered_exactly(stack):
     def use(*callbacks):
         tf_keras.utils.set_random_seed(0)
         layers = tf_keras.layers
-        large = [layers.RepeatVector(1 << 16), layers.ReLU(), layers.GlobalAveragePooling1D()]
+        large = [layers.RepeatVector(1 << 14), layers.ReLU(), layers.GlobalAveragePooling1D()]
         norms = [layers.Reshape((2, 2, 64)), layers.BatchNormalization(), layers.Flatten()]
         model = tf_keras.Sequential([layers.Dense(256), *large, *norms])
-        model.compile("sgd", lambda y, p: tf.sqrt(tf.reduce_mean((y - p) ** 2)))
+        model.compile("sgd", lambda y, p: tf.sqrt(tf.reduce_mean((tf.cast(y, p.dtype) - p) ** 2)))
         losses = fit(model, *callbacks, batch_size=8, epochs=2, shuffle=False)["loss"]
         return [
             *model.get_weights(),
@@ -80,12 +80,13 @@ def test_steps_that_do_not_fit_are_recovered_exactly(stack):
         ]
 
     tighten_heap()
+    tf_keras.backend.set_floatx("float64")  # In float32, the long mean alone is off by 5e-4.
     expected, guard = use(), MemGuard(log_dir=None)
-    with limited(stack, headroom=400 * MIB):
+    with limited(stack, headroom=224 * MIB):
         found = use(guard)
         with pytest.raises(tf.errors.ResourceExhaustedError):
             use()
-    assert largest_difference(expected, found) < 1e-5
+    assert largest_difference(expected, found) < 1e-10
     assert [event.details["phase"] for event in guard.events] == ["training", "prediction"]
 
 
