@@ -5,15 +5,20 @@ import numpy as np
 from keras import layers, ops
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from tests.support.limits import BALLAST_PER_ROW
+from tests.support.limits import BALLAST_PER_ROW, MIB
 from tests.support.outcomes import KEPT_ALIVE, Outcome
 
 BACKEND = keras.backend.backend()
+# With `Wide`, one activation of 32 rows is larger than this room, which still holds a compiler.
+WIDE_PER_ROW, WIDE_HEADROOM = 11 * MIB, 320 * MIB
 
 
 @keras.saving.register_keras_serializable("tests")
 class Ballast(layers.Layer):
-    """The identity, at a price in memory. `fails_in` is forward, backward or evaluation."""
+    """The identity, at a price in memory that only running the whole step on fewer rows lowers.
+
+    `fails_in` is forward, backward or evaluation.
+    """
 
     def __init__(self, fails_in="forward", per_row=BALLAST_PER_ROW, **kwargs):
         super().__init__(**kwargs)
@@ -32,6 +37,9 @@ class Ballast(layers.Layer):
             fails_in = None if training else "forward"
         if fails_in is None or in_symbolic_scope() or (fails_in == "backward" and not training):
             return x
+        return self.costly(x, fails_in)
+
+    def costly(self, x, fails_in):
         if BACKEND == "torch":
             import torch
 
@@ -39,17 +47,41 @@ class Ballast(layers.Layer):
 
             return torch.compiler.disable(ballast)(x, fails_in, self.per_row)
         allocate = _allocate_in_jax if BACKEND == "jax" else _allocate_in_tensorflow
-        if fails_in == "forward":
-            return allocate(x, self.per_row)
+        return _in_pass(fails_in, lambda x: allocate(x, self.per_row), x)
 
-        @ops.custom_gradient
-        def costly_gradient(x):
-            def gradient(*args, upstream=None):
-                return allocate(args[0] if upstream is None else upstream, self.per_row)
 
-            return ops.copy(x), gradient
+@keras.saving.register_keras_serializable("tests")
+class Wide(Ballast):
+    """Adds soft bins of its input, by way of real activations of `per_row` bytes a row."""
 
-        return costly_gradient(x)
+    def __init__(self, fails_in="forward", per_row=WIDE_PER_ROW, **kwargs):
+        super().__init__(fails_in, per_row, **kwargs)
+
+    def costly(self, x, fails_in):
+        return _in_pass(fails_in, self._with_bins, x)
+
+    def _with_bins(self, x):
+        width = x.shape[-1]
+        count = max(self.per_row // (4 * 256 * width), 1)
+        coarse, fine = (ops.cast(ops.arange(n), x.dtype) / n for n in (count, 256))
+        bins = ops.relu((x[..., None] + coarse)[..., None] - fine)
+        # XLA would fuse a mean away. TensorFlow aborts if a product's scratch space is refused.
+        if BACKEND == "jax":
+            bins = ops.matmul(bins, ops.stack([fine, 1 - fine], 1) / 128)
+        return x + ops.mean(ops.mean(bins, -1), -1) * x / 4
+
+
+def _in_pass(which, function, x):
+    """Apply a function to `x` in "forward", or to its gradient in "backward"."""
+
+    @ops.custom_gradient
+    def in_backward(x):
+        def gradient(*args, upstream=None):
+            return function(args[0] if upstream is None else upstream)
+
+        return ops.copy(x), gradient
+
+    return function(x) if which == "forward" else in_backward(x)
 
 
 def _allocate_in_jax(x, per_row):
@@ -90,10 +122,10 @@ def table(rows=64, classes=3):
     return x, generator.integers(classes, size=rows).astype("int32")
 
 
-def mlp(*middle, fails_in="forward", per_row=BALLAST_PER_ROW, cls=keras.Model, outputs=3):
-    """The ballast comes early, so that in backward later layers have their gradients first."""
+def mlp(*middle, costly=Ballast, cls=keras.Model, outputs=3, **price):
+    """The costly layer comes early, so in backward later layers have their gradients first."""
     x = inputs = keras.Input((6,))
-    for layer in (layers.Dense(8, "tanh"), Ballast(fails_in, per_row), *middle):
+    for layer in (layers.Dense(8, "tanh"), costly(**price), *middle):
         x = layer(x)
     return cls(inputs, layers.Dense(outputs, dtype="float32")(layers.Dense(8, "tanh")(x)))
 
@@ -137,14 +169,15 @@ def job(build=mlp, data=table, fit=None, evaluates=False, **compile_options):
 
 
 def contract_job(
-    fails_in="forward", rows=64, batch_size=32, per_row=BALLAST_PER_ROW, noisy=False, jit=None,
-    evaluates=False, hook=None, epochs=2,
+    fails_in="forward", rows=64, batch_size=32, per_row=None, noisy=False, jit=None,
+    evaluates=False, hook=None, epochs=2, ballast=False,
 ):  # fmt: skip
     """See `tests.support.jobs`."""
 
     def build():
         middle = [layers.BatchNormalization(name="norm"), layers.Dropout(0.3)] if noisy else []
-        return mlp(*middle, fails_in=fails_in, per_row=per_row)
+        price = {"fails_in": fails_in} | ({} if per_row is None else {"per_row": per_row})
+        return mlp(*middle, costly=Ballast if ballast else Wide, **price)
 
     inner = job(
         build,
