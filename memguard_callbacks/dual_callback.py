@@ -111,10 +111,5 @@ class _ImportWatcher:
             DualCallback._join_frameworks()
 
 
-def _blank(own: type) -> Any:
-    """Guards pickled by version 0.1.0 are rebuilt through this name."""
-    return object.__new__(own)
-
-
 DualCallback._join_frameworks()
 sys.meta_path.insert(0, _ImportWatcher())

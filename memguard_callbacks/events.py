@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -63,7 +64,10 @@ def tell(message: str, level: int = logging.WARNING) -> None:
 
 
 class contained:
-    """A block of the guard's own bookkeeping, whose failure must not stop training."""
+    """A block of the guard's own bookkeeping, whose failure must not stop training.
+
+    The user hears nothing of it. Where a failure costs them a feature, use `Run.feature`.
+    """
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
@@ -78,7 +82,12 @@ class contained:
         return True
 
 
+def in_brief(error: BaseException) -> str:
+    """Return an error's type and the start of its message, on one line."""
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+
+
 def note_fault(activity: str, error: Exception) -> None:
-    """What `contained` does, for code that runs on every step: a `try` costs it no calls."""
+    """Log a contained fault. Code on every step calls this from a `try`, which costs no calls."""
     with suppress(Exception):  # The user's log handler may be what is broken.
         logger.debug("MemGuard: %s failed", activity, exc_info=error)

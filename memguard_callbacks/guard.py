@@ -184,7 +184,7 @@ class MemGuard(DualCallback):
         run = Run(self.settings, self._log, trainer, task)
         if trainer.place:
             run.take_place(*trainer.place)
-        with contained("following the folds"):
+        with run.feature("following the folds"):
             self._folds.attach(run)
         parent = None
         if trainer.place:
@@ -192,7 +192,7 @@ class MemGuard(DualCallback):
             for address, fold in filter(None, (self._origin(), self._copied_from)):
                 if address.is_parents():
                     parent, run.fold = address, fold
-        with contained("starting the journal"):
+        with run.feature("the journal and the rescue"):
             self._recorder.attach(run, parent)
         if task == "fit":
             with contained("trying the folders"):

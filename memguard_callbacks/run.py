@@ -4,11 +4,11 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeAlias
 
-from memguard_callbacks.events import EventLog, contained, note_fault
+from memguard_callbacks.events import EventLog, contained, in_brief, note_fault
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.sampling import Sample, Sampler
 from memguard_callbacks.settings import Settings
@@ -16,6 +16,14 @@ from memguard_callbacks.trainer_view import Task, TrainerView
 
 _WATCH_SECONDS = 0.25
 _open_runs: set["Run"] = set()
+
+
+class Clock(Protocol):
+    """The part of the `time` module that a run reads."""
+
+    def time(self) -> float: ...
+
+    def monotonic(self) -> float: ...
 
 
 class Run:
@@ -31,8 +39,11 @@ class Run:
         step: Steps begun in this run; during a fit, training steps only.
         all_steps: The same with a fit's validation steps.
         causes: Says why memory ran out, if it does.
+        clock: Tells the time to all that is paced or has a deadline.
         sampler: Reads the probes, for the logged keys and for the journal.
         recovered_steps: Steps that needed a remedy, by phase.
+        has_torn_weights: Set by whoever gives up on a step that has left the weights or the
+            optimizer's state half updated or dead, so that they are not saved.
         status: "running", then "finished", "stopped", "failed" or "interrupted".
         stopped_for: Why the guard ends the fit early, if it does.
         status_if_abandoned: What it becomes if the framework leaves without a word.
@@ -46,7 +57,15 @@ class Run:
         resume: For the adapter to call once the model can take weights. It may raise.
     """
 
-    def __init__(self, settings: Settings, log: EventLog, trainer: TrainerView, task: Task) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        log: EventLog,
+        trainer: TrainerView,
+        task: Task,
+        clock: Clock = time,
+        sampler: Sampler | None = None,
+    ) -> None:
         from memguard_callbacks.causes import Causes  # Not at the top, to keep the import quick.
 
         self.settings = settings
@@ -60,7 +79,9 @@ class Run:
         self.epoch = 0
         self.step = self.all_steps = 0
         self.causes = Causes(self.backend, settings.host_limit)
-        self.sampler = Sampler(self.backend, settings.host_limit)
+        self.clock = clock
+        self.sampler = sampler or Sampler(self.backend, settings.host_limit)
+        self.has_torn_weights = False
         self.recovered_steps: dict[str, int] = {}
         self.status = "running"
         self.stopped_for: str | None = None
@@ -77,6 +98,7 @@ class Run:
         self._host_peak = self._recovered_in_epoch = 0
         self._unlogged: Sample | None = None
         self._said: set[Hashable] = set()
+        self._untold: dict[str, str] | None = {}  # Features that went off before the start.
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._pid = os.getpid()
@@ -95,9 +117,41 @@ class Run:
     def start(self, still_running: Callable[[], bool] | None = None) -> None:
         """Begin sampling. `still_running` is for a framework that can leave without a word."""
         self._still_running = still_running
-        _notify(self.on_start)
-        with contained("starting the sampler"):
+        self._notify(self.on_start)
+        with self.feature("sampling within steps"):
             threading.Thread(target=self._watch, name="memguard", daemon=True).start()
+        untold, self._untold = self._untold, None
+        if untold:
+            self._tell_off(untold)
+
+    @contextmanager
+    def feature(self, name: str) -> Iterator[None]:
+        """Contain a fault in the block, and tell the user that it has cost them a feature.
+
+        Args:
+            name: The feature in the user's words, such as "the disk guard" or "time_limit".
+        """
+        try:
+            yield
+        except Exception as error:
+            self.turn_off(name, error)
+
+    def turn_off(self, name: str, reason: str | Exception) -> None:
+        """Say once that a feature doesn't serve this run. Those before `start` share one event."""
+        if isinstance(reason, Exception):
+            note_fault(name, reason)
+            reason = f"it failed with this {self.trainer.name} ({in_brief(reason)})"
+        if self.is_first(("off", name)):
+            if self._untold is None:
+                self._tell_off({name: reason})
+            else:
+                self._untold[name] = reason
+
+    def _tell_off(self, reasons: dict[str, str]) -> None:
+        message = "".join(f"{name} is off: {reason}. " for name, reason in reasons.items())
+        message += "The run goes on."
+        quiet = bool(self.rank) or self.log.has_said(message)
+        self.log.record("unguarded", message, quiet=quiet, features=list(reasons))
 
     def is_first(self, key: Hashable) -> bool:
         """True once in a run for each key."""
@@ -121,11 +175,12 @@ class Run:
 
     def begin_step(self, counted: bool = True) -> Sample | None:
         """Note a new step. Returns a sample if one has been taken since the last was logged."""
-        _notify(self.on_step)
+        self._notify(self.on_step)
         if self.interruption:
             self._interrupt()
         if self.all_steps == 1:
-            _notify([self.causes.growth.note_start])
+            with contained("measuring memory"):
+                self.causes.growth.note_start()
         self.all_steps += 1
         self.step += counted
         sample, self._unlogged = self._unlogged, None
@@ -153,7 +208,7 @@ class Run:
     def end_epoch(self) -> Sample:
         sample = self.sample()
         self._host_peak = self._recovered_in_epoch = 0
-        _notify(self.on_epoch_end)
+        self._notify(self.on_epoch_end)
         self._interrupt()
         return sample
 
@@ -188,14 +243,26 @@ class Run:
 
     def _watch(self) -> None:
         interval = self.settings.sample_seconds
-        due = time.monotonic() + interval
+        due = self.clock.monotonic() + interval
         while not self._closed.wait(min(interval, _WATCH_SECONDS)):
             with contained("sampling"):
                 self.close_if_abandoned()
-                if self.status == "running" and time.monotonic() >= due:
-                    due = time.monotonic() + interval
+                if self.status == "running" and self.clock.monotonic() >= due:
+                    due = self.clock.monotonic() + interval
                     self._unlogged = self.sample()
-            _notify(self.on_tick)
+            self._notify(self.on_tick)
+
+    def _notify(self, listeners: list[Callable[[], None]]) -> None:
+        """Call each listener. One that is a method may name its `feature` on its object."""
+        for listener in tuple(listeners):
+            try:
+                listener()
+            except Exception as error:
+                name = getattr(getattr(listener, "__self__", None), "feature", None)
+                if name and self.status == "running":
+                    self.turn_off(name, error)
+                else:
+                    note_fault("a listener of the run", error)
 
 
 NewRun: TypeAlias = Callable[[TrainerView, Task], Run]
@@ -225,11 +292,3 @@ def _status_after(error: BaseException | None) -> str:
     if error is None:
         return "finished"
     return "failed" if isinstance(error, Exception) else "interrupted"
-
-
-def _notify(listeners: list[Callable[[], None]]) -> None:
-    for listener in tuple(listeners):
-        try:
-            listener()
-        except Exception as error:
-            note_fault("a listener of the run", error)

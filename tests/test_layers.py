@@ -31,7 +31,6 @@ LAYERS = [
     "guard",
     "__init__",
     "cli doctor __main__ tpu.__main__",
-    "journal.mailbox journal.report storage.helper",  # Where 0.2.1 had some names.
 ]
 TRAINERS = {
     "keras",

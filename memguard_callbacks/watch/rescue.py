@@ -46,6 +46,8 @@ def attach(run: Run, pressure: Pressure, deadline: Deadline | None, is_spawned: 
 class Rescue:
     """One for each fit."""
 
+    feature = "the rescue (time_limit, resume and SIGTERM)"
+
     def __init__(
         self, run: Run, pressure: Pressure, deadline: Deadline | None, is_spawned: bool
     ) -> None:

@@ -153,7 +153,7 @@ def test_folders_that_take_no_files_are_reported_before_the_first_step(stack):
 @pytest.mark.parametrize(
     ("arguments", "order"),
     [
-        ({}, "last"),
+        ({}, "never"),
         ({"loss_weight": len}, "first"),
         ({"join_outputs": sum}, "first"),
         ({"count_rows": len, "take_rows": max}, "first"),

@@ -1,4 +1,5 @@
 import csv
+import multiprocessing
 import time
 
 from tests.support.children import on_stacks
@@ -34,12 +35,16 @@ def test_workers_are_counted_and_reach_a_csv_file(stack):
 
     from tests.support.lightning_jobs import Classifier, loader, new_trainer
 
-    held = []
-    data = loader(
-        num_workers=2,
-        persistent_workers=True,
-        worker_init_fn=lambda _: held.append(b"x" * (100 << 20)),
-    )
+    held, have_filled = [], multiprocessing.Barrier(3)
+
+    def fill(worker):
+        held.append(b"x" * (100 << 20))
+        have_filled.wait()
+
+    data = loader(num_workers=2, persistent_workers=True, worker_init_fn=fill)
+    # The figure may be a second old, so the workers must be full before the run begins.
+    iter(data)
+    have_filled.wait()
     logger = pl.loggers.CSVLogger("logs", version=0)
     new_trainer([new_guard()], logger=logger, max_epochs=1).fit(Classifier(fails_in=None), data)
     with open(f"{logger.log_dir}/metrics.csv") as file:

@@ -150,9 +150,9 @@ class KerasSession:
         self._run, self._outer_phase = run, phase
         self._logs = MemoryLogs(run, self._callbacks.callbacks)
         if run.settings.check_disk:
-            with contained("guarding saves"):
+            with run.feature("the disk guard"):
                 self.saves(run, self.model, self._callbacks.callbacks).attach()
-        with contained("guarding the loggers"):
+        with run.feature("the loggers' disk guard"):
             loggers.attach(run, self._callbacks.callbacks)
         try:
             self._runner = self.new_runner(run)
@@ -160,11 +160,11 @@ class KerasSession:
             announce_no_retry(run, f"with this Keras and its {backend} backend ({error})")
         run.cleanup.callback(setattr, self, "_runner", None)
         if task == "fit" and self._runner:
-            with contained("guarding the callbacks' own calls"):
+            with run.feature("the retry of the callbacks' own calls"):
                 other_calls.cover_within(run, self.model, self._runner)
         run.causes.scene = causes.scene_of(self.model, self._callbacks.callbacks, frame)
         if loop.is_keras_own(caller):
-            with contained("watching for errors outside the hooks"):
+            with run.feature("explaining errors between steps"):
                 loop.watch_for_errors(run, caller)
         run.start(functools.partial(_is_executing, frame) if frame else None)
         return run

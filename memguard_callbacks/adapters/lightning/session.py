@@ -56,13 +56,13 @@ class LightningSession:
         if run.task == "fit" and run.settings.resume:
             view.restorer.attach(run)
         run.causes.scene = causes.scene_of(trainer)
-        with contained("listening to the other ranks"):
+        with run.feature("ending all ranks when one fails"):
             alarm.attach(run, lambda: trainer.interrupted)
-        with contained("watching for a spawned rank's errors"):
+        with run.feature("explaining a spawned rank's errors"):
             spawned.attach(run, trainer)
-        with contained("guarding saves"):
+        with run.feature("the disk guard"):
             saves.attach(run, trainer)
-        with contained("guarding the loggers"):
+        with run.feature("the loggers' disk guard"):
             loggers.attach(run, trainer)
         run.start()
         return cls(trainer, run)

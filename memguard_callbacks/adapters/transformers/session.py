@@ -40,16 +40,16 @@ class TransformersSession:
 
     def start(self) -> None:
         run, trainer, handler = self._run, self._trainer, self._trainer.callback_handler
-        with contained("following an evaluation's outputs"):
+        with run.feature("naming what an evaluation holds"):
             run.causes.scene = causes.scene_of(run, trainer)
-        with contained("listening to the other ranks"):
+        with run.feature("ending all ranks when one fails"):
             alarm.attach(run)
         seams: list[tuple[object, str, Around]] = [
             (trainer, "log", self._log),
             (trainer, "prediction_step", self._prediction_step),
         ]
         if run.task == "fit":
-            with contained("guarding saves"):
+            with run.feature("the disk guard"):
                 checkpoints.attach(run, trainer, self._view)
             seams += [
                 (trainer, "training_step", self._training_step),
