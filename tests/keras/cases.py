@@ -73,7 +73,7 @@ def masked_mean_by_hand():
 
 
 def rarely_ignored():
-    """None of the rows that the trial samples is ignored."""
+    """None of the few rows that are probed is ignored."""
     x, y = table()
     y[1:7] = y[33:38] = -1
     return x, y
@@ -263,42 +263,24 @@ def ragged_and_sparse_inputs():
     return job(Mixed, data)
 
 
-def batch_norm():
-    return job(net(layers.BatchNormalization))
-
-
-def batch_level_dice():
-    def data():
-        x, y = table()
-        return x, np.eye(3, dtype="float32")[y]
-
-    def dice(y, logits):
-        return keras.losses.dice(y, ops.sigmoid(logits))
-
-    return job(net(), data, loss=dice)
-
-
 def contrastive_loss():
     def contrastive(_, z):
         return per_row_loss(ops.arange(ops.shape(z)[0]), ops.matmul(z, ops.transpose(z)))
 
-    return job(net(), loss=contrastive)
+    return job(net(lambda: layers.Dropout(0.5)), loss=contrastive)
 
 
-def mixup_in_the_step():
-    class Mix(layers.Layer):
-        def __init__(self):
-            super().__init__()
-            self.seed = keras.random.SeedGenerator(1)
-
-        def compute_output_shape(self, shape):
-            return shape
+def summed_term_that_warms_up():
+    class Warming(layers.Layer):
+        def build(self, shape):
+            self.beta = self.add_weight((), "zeros", trainable=False)
 
         def call(self, x):
-            return 0.7 * x + 0.3 * ops.stop_gradient(keras.random.shuffle(x, seed=self.seed))
+            self.add_loss(self.beta * ops.sum(ops.square(x)))
+            return x
 
-    return job(net(Mix, lambda: layers.Dropout(0.5)))
+    class WarmUp(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.layers[3].beta.assign(0.01 * epoch)
 
-
-def dropout_and_noise():
-    return job(net(lambda: layers.Dropout(0.5), lambda: layers.GaussianNoise(0.2)))
+    return lambda callbacks: job(net(Warming), fit={"epochs": 3})([WarmUp(), *callbacks])

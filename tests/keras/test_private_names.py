@@ -11,7 +11,6 @@ def test_private_names_mean_what_the_adapter_expects(stack):
     from keras.src import backend
     from keras.src.losses import loss
 
-    from memguard_callbacks.adapters.keras.split.fixed_randomness import _CONSTANT_DRAWS
     from memguard_callbacks.patching import patch
     from tests.support.keras_jobs import mlp
 
@@ -25,8 +24,6 @@ def test_private_names_mean_what_the_adapter_expects(stack):
         assert keras.losses.Huber()([[1.0]], [[2.0]]) == "reached"
     with patch(backend.random, "dropout", lambda *_, **__: "reached", this_thread=True):
         assert keras.layers.Dropout(0.5).call(keras.ops.ones(2), training=True) == "reached"
-    for name, constant in _CONSTANT_DRAWS.items():
-        assert constant(dict.fromkeys(parameters(getattr(backend.random, name)), 1)) >= 0
     assert keras.random.SeedGenerator(1).state.name == "seed_generator_state"
     model = mlp(fails_in=None)
     assert set(model._flatten_layers()) == {model, *model.layers}

@@ -34,15 +34,15 @@ class Splitter(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
 
     # Learning how the step reduces over rows. These leave all state as it was.
 
-    @abc.abstractmethod
     def begin_trials(self) -> list[tuple[int, int]]:
         """The sizes of two parts to compare with their whole, best first."""
+        return []
 
-    @abc.abstractmethod
-    def trial(self, batch: CuttableBatch, sizes: tuple[int, int], gradients: bool) -> None: ...
+    def trial(self, batch: CuttableBatch, sizes: tuple[int, int], gradients: bool) -> None:
+        """Run a few rows whole and in two parts."""
 
     def note_no_trial_fits(self) -> None:
-        self.findings.unchecked = True
+        self.findings.unchecked = bool(self.begin_trials())
 
     def compare_cuts(self, batch: CuttableBatch, pieces: list[range]) -> None:
         """Before each step that may be exact: check that the whole batch, cut two ways, agrees."""

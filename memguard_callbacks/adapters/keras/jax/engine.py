@@ -218,9 +218,6 @@ class JaxEngine(PieceEngine[State]):
             return update(state, gradients)
         return self.reservations.call(update, state, gradients)
 
-    def arithmetic(self) -> str:
-        return {"cpu": "float32", "tpu": "bfloat16"}.get(jax.default_backend(), "tensorfloat32")
-
 
 def _zeros_like(arrays: list[jax.Array]) -> list[jax.Array]:
     return [jnp.zeros_like(array) for array in arrays]

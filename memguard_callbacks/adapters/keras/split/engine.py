@@ -89,10 +89,6 @@ class PieceEngine(Engine, Generic[Saved]):
                 picked.append(flat[:: sketch_stride(flat.size)].real.astype(np.float64))
         return np.concatenate(picked)
 
-    def arithmetic(self) -> str:
-        """The coarsest format that float32 operations may use here."""
-        return "float32"
-
 
 AnyPieceEngine: TypeAlias = PieceEngine[Any]
 """Of whichever backend."""

@@ -14,10 +14,10 @@ from typing import Any, Protocol
 
 import keras
 from keras import ops
+from keras.src import backend
 from keras.src.losses import loss as loss_module
 
 from memguard_callbacks import patching
-from memguard_callbacks.adapters.keras.split.fixed_randomness import watching_randomness
 from memguard_callbacks.adapters.keras.split.terms import GRADIENT_WEIGHT, ROW_SHARE, Kind, Terms
 from memguard_callbacks.adapters.keras.updates import intercepting_optimizers
 from memguard_callbacks.aliases import Array, Nest, Output
@@ -109,6 +109,7 @@ class LossTracer:
             (keras.metrics.Mean, "update_state", functools.partial(self._track, Kind.TRACKED)),
             (keras.metrics.Sum, "update_state", functools.partial(self._track, Kind.SUMMED)),
             (keras.Variable, "assign", self._assign),
+            (backend.random, "dropout", self._dropout),
             *((keras.ops, name, self._divide) for name in _DIVISIONS),
             (keras.ops, "mean", self._average),
         ]
@@ -120,7 +121,6 @@ class LossTracer:
             stack.enter_context(intercepting_optimizers("apply", self._apply))
             stack.enter_context(intercepting_optimizers("stateless_apply", self._stateless_apply))
             stack.enter_context(intercepting_optimizers("scale_loss", self._scale_loss))
-            stack.enter_context(watching_randomness(self._trial, self._note_draw))
             yield
 
     def note_logs(self, logs: Output) -> None:
@@ -296,6 +296,7 @@ class LossTracer:
     def _assign(self, original: Function, variable: keras.Variable, value: Array) -> object:
         self.facts.assigned.add(id(variable))
         is_seed = variable.name == "seed_generator_state"
+        self.facts.draws_random_numbers |= is_seed
         if self._in_batch_norm and self._may_be_empty:  # Statistics of no rows are NaN.
             value = ops.where(ops.equal(self._term_weights[ROW_SHARE], 0), variable, value)
         if is_seed or self._in_batch_norm or self._belongs_to_metric(variable):
@@ -315,8 +316,9 @@ class LossTracer:
             self._metric_variables = set(map(id, self._model.metrics_variables))
         return id(variable) in self._metric_variables
 
-    def _note_draw(self) -> None:
+    def _dropout(self, original: Function, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         self.facts.draws_random_numbers = True
+        return inputs if self._trial else original(inputs, *args, **kwargs)
 
     def _weigh(self, kind: Kind, name: str, value: Array, count: Array = None) -> Array:
         factor = ops.cast(self._factor(kind, name, value, count), value.dtype)

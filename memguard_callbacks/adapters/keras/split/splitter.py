@@ -1,19 +1,19 @@
-"""Runs a Keras step in pieces, on any backend."""
+"""Runs a Keras step once for each microbatch, on any backend, for those who set `split_step`."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from memguard_callbacks.adapters.keras.engine import KerasStep
 from memguard_callbacks.adapters.keras.split.engine import AnyPieceEngine, Mode, PieceRun
-from memguard_callbacks.adapters.keras.split.terms import GRADIENT_WEIGHT, Readings
+from memguard_callbacks.adapters.keras.split.terms import GRADIENT_WEIGHT, TOLERANCE, Readings
 from memguard_callbacks.adapters.keras.stock import users_layers, users_own
 from memguard_callbacks.aliases import Array, Output
-from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal
-from memguard_callbacks.recovery.split import trials
-from memguard_callbacks.recovery.split.batches import CuttableBatch
+from memguard_callbacks.recovery.failures import release
+from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal, quoted
+from memguard_callbacks.recovery.split.batches import SUPPLY_THE_SPLIT, CuttableBatch
 from memguard_callbacks.recovery.split.joining import CannotJoin, join, the_constant
 from memguard_callbacks.recovery.split.splitter import Pieces, Splitter
 from memguard_callbacks.recovery.split.weights import (
@@ -26,38 +26,40 @@ from memguard_callbacks.recovery.split.weights import (
     weighted_sum,
 )
 
-# Equal parts, since each shape costs a compilation.
-_TRIAL_SIZES = [(2, 2), (1, 1)]
 # A term's factor changes the terms computed from it: quotient, then loss, then metric.
 _MOST_ROUNDS = 5
 
 
-@dataclass
-class _Trial:
-    """Some pieces, run in turn and then undone."""
+class _Probe(NamedTuple):
+    """Some microbatches, run in turn and then undone."""
 
     runs: list[PieceRun]
     gradients: np.ndarray
-    term_weights: np.ndarray
 
 
 class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
     def __init__(self, engine: AnyPieceEngine, is_proven: bool = False) -> None:
-        """`is_proven`: The step is known to be exact in pieces, so nothing is checked."""
+        """Set `is_proven` if the step is known to be exact in microbatches."""
         super().__init__()
-        own = [] if is_proven else users_own(engine.model, engine.kind)
-        own += users_layers(engine.model) if engine.is_eager and not is_proven else ()
-        self.findings.users_code, self.findings.runs_users_code = own, bool(own)
-        layers = engine.model._flatten_layers()
+        model, self._training = engine.model, engine.kind == "train"
+        own = [] if is_proven else users_own(model, engine.kind)
+        own += [] if is_proven else users_layers(model)
+        self.findings.users_code, self.findings.runs_users_code = own, not is_proven
+        layers = model._flatten_layers()
         self._stateful = next((x.name for x in layers if getattr(x, "stateful", False)), None)
-        self._is_proven = is_proven
-        self._has_new_trial = False
+        self.findings.batch_norms.update(
+            layer.name
+            for layer in layers
+            if isinstance(layer, keras.layers.BatchNormalization)
+            and layer.trainable
+            and self._training
+        )
         self._engine = engine
         self._terms = engine.terms
         self._settings = engine.attempts.run.settings
-        self._training = engine.kind == "train"
         self._gradient_rule = Rule.MEAN
         self._log_rules: dict[str, Rule] = {}
+        self._probe_is_due = engine.kind != "predict"
 
     def cuttable(self, step: KerasStep) -> CuttableBatch:
         if self._stateful:
@@ -90,6 +92,8 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
         return self._engine.merged(self._outputs(done, _shard_rows(batch, pieces)))
 
     def commit(self, done: list[PieceRun]) -> None:
+        # A loss that has been 0 so far, as in a warm-up, has yet to show its reduction.
+        self._probe_is_due = self._terms.has_undecided_loss()
         self._terms.report(self.findings)
         if gradients := done[-1].gradients:
             self._engine.update(gradients, done[-1].facts)
@@ -116,7 +120,15 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
     def weights(
         self, batch: CuttableBatch, pieces: Pieces, counted: list[PieceRun] | None = None
     ) -> np.ndarray:
-        """By shard, then by piece. Keras reduces each replica's loss over its own shard."""
+        if self._probe_is_due:
+            self._find_reductions(batch.evened())
+            self._probe_is_due = False
+        return self._term_weights(batch, pieces, counted)
+
+    def _term_weights(
+        self, batch: CuttableBatch, pieces: Pieces, counted: list[PieceRun] | None
+    ) -> np.ndarray:
+        """Return weights by shard, then by microbatch. Each replica reduces over its own shard."""
         loss_weight = self._settings.loss_weight if self._engine.kind != "predict" else None
         taken = [batch.take_shards(piece) for piece in pieces] if loss_weight else []
         return np.stack(
@@ -149,6 +161,10 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
     def join_predictions(self, outputs: list[Output], rows: list[int]) -> Output:
         if self._settings.join_outputs:
             return self._settings.join_outputs(outputs)
+        if not all(map(_has_rows_first, outputs, rows)):
+            raise Obstacle(
+                "the rows of the predictions are not on axis 0. Pass MemGuard(join_outputs=...)."
+            )
         try:
             return join(outputs, rows, self._engine.arrays, lambda _, values: the_constant(values))
         except CannotJoin as error:
@@ -157,118 +173,55 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
     def _number(self, value: Array) -> np.ndarray:
         return np.asarray(self._engine.to_numpy(value), np.float64)
 
-    # The trial: a few rows, whole and in parts.
+    def _find_reductions(self, batch: CuttableBatch) -> None:
+        """Tell which of the user's own numbers are sums over the rows, and which are means.
 
-    def begin_trials(self) -> list[tuple[int, int]]:
-        return _TRIAL_SIZES
+        Nothing declares that, so a few rows run together and then in halves.
+        """
+        attempts = self._engine.attempts
+        least = -(-self._settings.min_batch_size // batch.replicas)
+        for half in (2, 1) if least < 2 else (least,):
+            # The whole batch has just failed. Without gradients, it may still fit.
+            for gradients in (True, False) if self._training else (False,):
+                if 2 * half + gradients <= batch.rows:
+                    _, error = attempts.attempt(self._compare_halves, batch, half, gradients)
+                    if error is None:
+                        return
+                    release(error)
+        self.findings.unchecked = True
 
-    def trial(self, batch: CuttableBatch, sizes: tuple[int, int], gradients: bool) -> None:
-        batch = batch.evened()
-        rows = batch.spread(sum(sizes))
-        pieces, mode = [rows[: sizes[0]], rows[sizes[0] :]], Mode(True, gradients)
-        tolerance = self._tolerance()
-        whole = self._try(batch, [rows], mode)
-        parts = self._try(batch, pieces, mode)
-        term_weights = self.weights(batch, pieces)
+    def _compare_halves(self, batch: CuttableBatch, half: int, gradients: bool) -> None:
+        rows, mode = batch.spread(2 * half), Mode(True, gradients)
+        halves = [rows[:half], rows[half:]]
+        whole = self._probe(batch, [rows], self._term_weights(batch, [rows], None), mode)
+        weights = self._term_weights(batch, halves, None)
         for _ in range(_MOST_ROUNDS):
-            self._learn(whole, parts, sizes, tolerance)
-            used, term_weights = term_weights, self.weights(batch, pieces, parts.runs)
-            if np.allclose(used, term_weights, rtol=1e-6, atol=0):
+            parts = self._probe(batch, halves, weights, mode)
+            self._learn(whole, parts, (half, half))
+            used, weights = weights, self._term_weights(batch, halves, parts.runs)
+            if self.is_weighted(parts.runs, used, weights):
                 break
-            parts = self._try(batch, pieces, mode, parts.runs)
-        self._has_new_trial = True
-        if self._engine.kind == "predict":
-            joined = self._outputs(parts.runs, _shard_rows(batch, pieces))
-            if _shapes(joined) != _shapes(whole.runs[0].outputs):
-                raise Obstacle(
-                    "the rows of the predictions are not on axis 0. "
-                    "Pass MemGuard(join_outputs=...)."
-                )
-        else:
-            self._learn_logs(whole, parts, _shard_rows(batch, pieces)[0], tolerance)
-            if not self._settings.loss_weight:
-                self._note_gaps(self._losses(whole), self._losses(parts), tolerance)
+        self._learn_logs(whole, parts, (half, half))
 
-    def compare_cuts(self, batch: CuttableBatch, pieces: list[range]) -> None:
-        """Those who vouch for their step get this check only with each trial."""
-        is_due = self._has_new_trial or self._settings.split_step != "first"
-        if self._is_proven or not is_due or self.findings.causes():
-            return
-        other = trials.other_cut(pieces)
-        try:
-            first = self._results(batch, pieces)
-            second, error = self._engine.attempts.attempt(self._results, batch, other)
-        except trials.StepFailed:  # The pieces will raise it as it is.
-            return
-        if error is not None and len(other[0]) <= len(pieces[0]):
-            raise error
-        self._has_new_trial, self.findings.unchecked = False, second is None
-        self._note_gaps(first, second or first, self._tolerance() / 10)
-
-    def _results(self, batch: CuttableBatch, cut: Pieces) -> dict[Hashable, Array]:
-        """The whole batch's losses or predictions, with randomness held still."""
-        mode = Mode(trial=True, gradients=False)
-        tried = self._try(batch, cut, mode)
-        if self._engine.kind == "predict":
-            return self._predictions_in_order(batch, cut, tried.runs)
-        if not np.allclose(tried.term_weights, self.weights(batch, cut, tried.runs), rtol=1e-6):
-            tried = self._try(batch, cut, mode, tried.runs)
-        return self._losses(tried)
-
-    def _predictions_in_order(
-        self, batch: CuttableBatch, cut: Pieces, runs: list[PieceRun]
-    ) -> dict[Hashable, Array]:
-        """Sorted, as a replica's rows need not be the cut's."""
-        leaves = keras.tree.flatten(self._outputs(runs, _shard_rows(batch, cut)))
-        arrays = (self._engine.to_numpy(leaf) for leaf in leaves if leaf is not None)
-        return {
-            at: np.sort(x, None).astype(float)
-            for at, x in enumerate(arrays)
-            if x.dtype.kind not in "OSU"
-        }
-
-    def _note_gaps(
-        self, first: dict[Hashable, Array], second: dict[Hashable, Array], tolerance: float
-    ) -> None:
-        largest = max((gap(first[key], second[key]) for key in first if key in second), default=0)
-        if largest > tolerance:
-            self.findings.mismatch = self.findings.mismatch or largest
-
-    def _losses(self, trial: _Trial) -> dict[Hashable, Array]:
-        """The whole's value of each tracked loss, by shard and slot."""
-        return {
-            (shard, slot): value
-            for shard, term_weights in enumerate(trial.term_weights)
-            for slot, value in self._terms.losses(
-                _readings(trial.runs, shard), term_weights
-            ).items()
-        }
-
-    def _try(
-        self,
-        batch: CuttableBatch,
-        pieces: Pieces,
-        mode: Mode,
-        counted: list[PieceRun] | None = None,
-    ) -> _Trial:
+    def _probe(self, batch: CuttableBatch, pieces: Pieces, weights: Array, mode: Mode) -> _Probe:
         engine, saved = self._engine, self._engine.save()
-        term_weights = self.weights(batch, pieces, counted)
         try:
-            runs = self._run_all(batch, pieces, term_weights, mode)
+            runs = self._run_all(batch, pieces, weights, mode)
         except Exception as error:
             if isinstance(error, Refusal) or engine.attempts.ran_out(error):
                 raise
-            raise trials.StepFailed(error) from None
+            raise Obstacle(
+                f"the step fails on a few of its rows ({quoted(error)}). {SUPPLY_THE_SPLIT}"
+            ) from None
         finally:
             engine.restore(saved)
-        sketch = engine.sketch(runs[-1].gradients)
-        runs[-1].gradients = None
-        return _Trial(runs, sketch, term_weights)
+        sketch, runs[-1].gradients = engine.sketch(runs[-1].gradients), None
+        return _Probe(runs, sketch)
 
-    def _learn(self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float) -> None:
+    def _learn(self, whole: _Probe, parts: _Probe, rows: Sequence[int]) -> None:
         # All replicas run the same code, so the first one's readings give the rules.
         expected = whole.runs[0].readings[0]
-        changed = self._terms.learn(expected, _readings(parts.runs, 0), rows, tolerance)
+        changed = self._terms.learn(expected, _readings(parts.runs, 0), rows)
         if changed or self._settings.loss_weight:
             return
         # A loss the tracer can't see may be a sum. With equal parts, that is twice their mean.
@@ -277,9 +230,7 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
         if distance(whole.gradients, other) < distance(whole.gradients, parts.gradients) / 2:
             self._gradient_rule = Rule.SUM if is_mean else Rule.MEAN
 
-    def _learn_logs(
-        self, whole: _Trial, parts: _Trial, rows: Sequence[int], tolerance: float
-    ) -> None:
+    def _learn_logs(self, whole: _Probe, parts: _Probe, rows: Sequence[int]) -> None:
         """Find how the logs that are no metric's combine."""
         for key in _plain_logs(whole.runs[0]):
             values = [self._number(run.outputs[0][key]) for run in parts.runs]
@@ -288,33 +239,28 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
             fits = (
                 r
                 for r in rules
-                if gap(expected, weighted_sum(values, shares(r, rows))) <= tolerance
+                if gap(expected, weighted_sum(values, shares(r, rows))) <= TOLERANCE
             )
             self._log_rules[key] = rule = next(fits, Rule.MEAN)
             if rule is Rule.MEAN and "loss" not in key:
                 self.findings.averaged_logs.add(key)
 
-    def note_no_trial_fits(self) -> None:
-        super().note_no_trial_fits()
-        if self._training:
-            self.findings.batch_norms.update(
-                layer.name
-                for layer in self._engine.model._flatten_layers()
-                if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            )
-
-    def _tolerance(self) -> float:
-        formats = {layer.compute_dtype for layer in self._engine.model._flatten_layers()}
-        return max(map(trials.tolerance, {*formats, self._engine.arithmetic()}))
-
 
 def _shard_rows(batch: CuttableBatch, pieces: Pieces) -> list[list[int]]:
-    """For each shard, its number of rows in each piece."""
+    """Count, for each shard, its rows in each microbatch."""
     return [list(rows) for rows in zip(*map(batch.shard_rows, pieces), strict=True)]
 
 
 def _readings(runs: list[PieceRun], shard: int) -> list[Readings]:
     return [run.readings[shard] for run in runs]
+
+
+def _has_rows_first(output: Output, rows: int) -> bool:
+    shapes = (tuple(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(output))
+    return not rows or all(
+        shape[0] == rows or (shape[0] % rows == 0 and rows not in shape)
+        for shape in filter(None, shapes)
+    )
 
 
 def _plain_logs(run: PieceRun) -> list[str]:
@@ -325,7 +271,3 @@ def _plain_logs(run: PieceRun) -> list[str]:
         if key not in run.facts.stateful_logs
         and (keras.ops.is_tensor(value) or isinstance(value, (int, float)))
     ]
-
-
-def _shapes(outputs: Output) -> list[tuple[int, ...]]:
-    return [tuple(getattr(leaf, "shape", ())) for leaf in keras.tree.flatten(outputs)]

@@ -20,11 +20,13 @@ from memguard_callbacks.recovery.split.weights import (
     find_rule,
     rules_for,
     shares,
-    weighted_sum,
 )
 
 # A compiled piece takes its factors as one vector, before the number of terms is known.
 ROW_SHARE, GRADIENT_WEIGHT, _FIRST_SLOT, TERM_SLOTS = 0, 1, 2, 2048
+
+TOLERANCE = 0.02
+"""Wide enough for 16 bits. A mean and a sum differ by a factor of two."""
 
 Readings = dict[int, Reading]
 _ABSENT = Reading(0.0, 0.0)
@@ -51,6 +53,7 @@ class Term:
     rule: Rule
     explained: bool = True
     is_counter: bool = False
+    has_been_nonzero: bool = False
 
 
 class Terms:
@@ -104,39 +107,31 @@ class Terms:
         muted[..., [term.slot for term in self._terms.values() if term.kind is Kind.WRITE]] = 0
         return muted
 
-    def learn(
-        self, whole: Readings, parts: list[Readings], rows: Sequence[int], tolerance: float
-    ) -> bool:
-        """Choose each term's rule from a trial. Returns whether any changed."""
+    def learn(self, whole: Readings, parts: list[Readings], rows: Sequence[int]) -> bool:
+        """Choose each term's rule from the same rows whole and in parts. Tell if any changed."""
         before = [term.rule for term in self._terms.values()]
         for term in self._terms.values():
             if term.kind in _DECLARED or term.slot not in whole:
                 continue
             total, pieces = whole[term.slot], [part.get(term.slot, _ABSENT) for part in parts]
             if term.kind is Kind.QUOTIENT:
-                additive = counts_add_up(total, pieces, tolerance)
+                additive = counts_add_up(total, pieces, TOLERANCE)
                 term.rule = Rule.COUNTED if additive else Rule.MEAN
                 continue
+            term.has_been_nonzero |= total.value != 0
             # A zero says nothing, so the rule found earlier goes first.
             is_metric = term.kind in (Kind.TRACKED, Kind.SUMMED)
             others = rules_for(term.name, total.value) if is_metric else (Rule.MEAN, Rule.SUM)
-            rule = find_rule(total, pieces, rows, (term.rule, *others), tolerance)
+            rule = find_rule(total, pieces, rows, (term.rule, *others), TOLERANCE)
             term.rule, term.explained = rule or Rule.MEAN, rule is not None
             if term.kind is Kind.WRITE and term.rule is Rule.MEAN:
                 steady = all(distance(total.value, piece.value) == 0 for piece in pieces)
                 term.explained = steady and term.is_counter
         return before != [term.rule for term in self._terms.values()]
 
-    def losses(self, parts: list[Readings], term_weights: np.ndarray) -> dict[int, float]:
-        """The whole's value of each tracked loss, by slot, from parts with these weights."""
-        return {
-            term.slot: weighted_sum(
-                (part.get(term.slot, _ABSENT).value for part in parts),
-                map(float, term_weights[:, term.slot] * term_weights[:, ROW_SHARE]),
-            )
-            for term in self._terms.values()
-            if term.kind is Kind.TRACKED and "loss" in term.name
-        }
+    def has_undecided_loss(self) -> bool:
+        terms = self._terms.values()
+        return any(term.kind is Kind.OPAQUE_LOSS and not term.has_been_nonzero for term in terms)
 
     def report(self, findings: Findings) -> None:
         """Note the writes and metrics that no rule explains."""

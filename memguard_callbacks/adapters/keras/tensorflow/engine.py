@@ -180,11 +180,6 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
             tensor = tf.convert_to_tensor(tensor)
         return super().to_numpy(tensor)
 
-    def arithmetic(self) -> str:
-        if self.replicas.on_tpu:
-            return "bfloat16"
-        return "tensorfloat32" if tf.config.list_logical_devices("GPU") else "float32"
-
 
 def _compiled_step(function: Function) -> TracedFunction:
     """Keras holds it only in a closure."""
