@@ -1,6 +1,7 @@
 """Arguments that are allowed, but won't do what the user hopes. Better said now than in hour 8."""
 
 import os
+import re
 
 from memguard_callbacks.events import EventLog, tell
 from memguard_callbacks.paths import why_unwritable
@@ -25,6 +26,24 @@ def check_folders(settings: Settings, log: EventLog) -> None:
         check_folder(log, "spill_dir", settings.spill_dir)
     if path := settings.rescue_path:
         check_folder(log, "rescue_path", path if os.path.isdir(path) else os.path.dirname(path))
+    if settings.resume:
+        _check_persistence(log, os.path.realpath(settings.rescue_path or settings.log_dir or ""))
+
+
+def _check_persistence(log: EventLog, place: str) -> None:
+    """Say if the checkpoints to resume from will be thrown away with a notebook's machine."""
+    advice = None
+    if run_type := os.environ.get("KAGGLE_KERNEL_RUN_TYPE"):  # Kaggle sets Colab's variable too.
+        if not place.startswith("/kaggle/working") or run_type == "Interactive":
+            advice = 'keep log_dir in /kaggle/working, and set Persistence to "Files only" in the'
+            advice += " notebook's session options"
+    elif "COLAB_RELEASE_TAG" in os.environ and not re.search(
+        r"/(My ?Drive|Shareddrives)/", place + "/"
+    ):
+        advice = 'mount Google Drive, and set log_dir="/content/drive/MyDrive/memguard_logs"'
+    message = f"{advice}. Otherwise the checkpoints in {place} won't outlive this machine."
+    if advice and not log.has_said(message):
+        log.record("ephemeral_folder", message, path=place)
 
 
 def check_folder(log: EventLog, argument: str, folder: str) -> None:

@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -26,11 +27,13 @@ if TYPE_CHECKING:
 
     from memguard_callbacks.adapters.keras.session import KerasSession
     from memguard_callbacks.adapters.lightning.session import LightningSession
+    from memguard_callbacks.adapters.loop.epochs import Epochs
     from memguard_callbacks.adapters.loop.loop import Loop
     from memguard_callbacks.adapters.loop.trainer import Accelerator, Scaler
     from memguard_callbacks.journal.rank_journals import Address
+    from memguard_callbacks.probes.sampling import Sampler
     from memguard_callbacks.report.report import Report
-    from memguard_callbacks.run import NewRun, Run
+    from memguard_callbacks.run import Clock, NewRun, Run
     from memguard_callbacks.trainer_view import Task, TrainerView
 
 T = TypeVar("T")
@@ -67,10 +70,18 @@ class MemGuard(DualCallback):
             its limit. None to save it in `log_dir` and train on.
         time_limit: Save and stop in time for the process to end within this long of its start:
             seconds, a `timedelta`, or text such as "8h30m".
-        resume: Go on from the rescue checkpoint that an earlier run of this fit has left.
+        resume: Go on from where an earlier run of this fit was interrupted, and skip a fit that
+            an interrupted job had finished.
+        save_every: How often to save a checkpoint to resume from, given like `time_limit`. With
+            `resume`, the default is 15 minutes, or as much longer as keeps the cost under 1%.
         sample_seconds: How often memory is read within an epoch.
         verbose: Log events as warnings. When False or 0 they are logged at INFO.
     """
+
+    # What each run reads the time and the machine from.
+    _clock: "Clock" = time
+    _sampler: "Sampler | None" = None
+    _counts_epochs = False
 
     def __init__(
         self,
@@ -91,6 +102,7 @@ class MemGuard(DualCallback):
         rescue_path: str | os.PathLike[str] | None = None,
         time_limit: float | str | timedelta | None = None,
         resume: bool = False,
+        save_every: float | str | timedelta | None = None,
         sample_seconds: float = 10.0,
         verbose: bool | int | Literal["auto"] = True,
     ) -> None:
@@ -111,12 +123,17 @@ class MemGuard(DualCallback):
             rescue_path=rescue_path,
             time_limit=time_limit,
             resume=resume,
+            save_every=save_every,
             sample_seconds=sample_seconds,
             verbose=verbose,
         )
         self._start_afresh()
         question_host_limit(self.settings, self._log)
         question_time_limit(self.settings)
+        if self.settings.resume:  # Here too, since spawned ranks leave it to their parent.
+            from memguard_callbacks.rescue.records import clear_when_the_job_ends
+
+            clear_when_the_job_ends(self.settings)
 
     def _start_afresh(self, copied_from: "tuple[Address, int | None] | None" = None) -> None:
         # Not at the top, to keep the import quick.
@@ -126,7 +143,7 @@ class MemGuard(DualCallback):
         self._copied_from = copied_from
         self._log = EventLog(self.settings.verbose)
         self._recorder = Recorder(self.settings, self._log)
-        self._folds = Folds(self._log, self.settings.time_limit)
+        self._folds = Folds(self._log, self.settings.time_limit, self._clock)
         self._lightning: dict[int, LightningSession] = {}
         self._join_frameworks()
         if loaded("transformers.trainer"):  # `add_callback` calls no hook.
@@ -138,6 +155,11 @@ class MemGuard(DualCallback):
         """What the guard has done or noticed, oldest first, over all its runs."""
         self._recorder.collect_from_ranks()
         return self._log.events
+
+    @property
+    def stopped(self) -> bool:
+        """Whether this process has left work undone, so that the script must be run again."""
+        return self._recorder.has_stopped_fits() or self._folds.has_deadline_stopped_work()
 
     def folds(self, iterable: Iterable[T]) -> Iterable[T]:
         """Yield the items unchanged, and reset the frameworks and accelerators between them."""
@@ -173,6 +195,23 @@ class MemGuard(DualCallback):
 
         return Loop(self._new_run, model, scaler, accelerator)
 
+    def epochs(self, count: int, *state: object) -> "Epochs":
+        """Yield the epochs that are left of a torch loop of your own, in place of `range(count)`.
+
+        With `time_limit` it saves and ends before an epoch that would not finish. With `resume`
+        it saves after every epoch, and a later run of the script goes on from there.
+
+        Args:
+            count: The number of epochs in all.
+            state: All that the loop changes. Each has `state_dict` and `load_state_dict`, or is a
+                dict or list of your own values. They are restored in place.
+        """
+        from memguard_callbacks.adapters.loop.epochs import Epochs
+
+        epochs = Epochs(self._new_run, count, state, sys._getframe(1))
+        self._counts_epochs = True
+        return epochs
+
     def report(self) -> "Report":
         """This guard's runs. Prints as text, shows as HTML in a notebook, and can be saved."""
         return self._recorder.report()
@@ -181,7 +220,7 @@ class MemGuard(DualCallback):
         from memguard_callbacks.run import Run, close_abandoned_runs
 
         close_abandoned_runs()
-        run = Run(self.settings, self._log, trainer, task)
+        run = Run(self.settings, self._log, trainer, task, self._clock, self._sampler)
         if trainer.place:
             run.take_place(*trainer.place)
         with run.feature("following the folds"):
@@ -191,15 +230,25 @@ class MemGuard(DualCallback):
             # A forked rank has the guard itself, and a spawned one a copy.
             for address, fold in filter(None, (self._origin(), self._copied_from)):
                 if address.is_parents():
-                    parent, run.fold = address, fold
-        with run.feature("the journal and the rescue"):
+                    parent, run.fold, run.job_pid = address, fold, address.pid
+        with run.feature("the journal and the memory watch"):
             self._recorder.attach(run, parent)
         if task == "fit":
             with contained("trying the folders"):
                 check_folders(self.settings, self._log)
+            if obstacle := trainer.obstacle_to_stopping():
+                run.on_step.append(functools.partial(self._tell_of_no_rescue, run, obstacle))
         if task == "fit" and run.backend == "tensorflow":
             run.on_start.append(functools.partial(_check_parameter_servers, run))
         return run
+
+    def _tell_of_no_rescue(self, run: "Run", obstacle: str) -> None:
+        """Name the arguments that this fit can't serve. By its first step `epochs` has begun."""
+        if run.all_steps or (self._counts_epochs and run.trainer.framework == "loop"):
+            return
+        names = ("time_limit", "resume", "save_every", "rescue_path")
+        if given := [name for name in names if getattr(self.settings, name)]:
+            run.turn_off(" and ".join(given), obstacle)
 
     def _origin(self) -> "tuple[Address, int | None]":
         return self._recorder.mailbox.address, self._folds.fold

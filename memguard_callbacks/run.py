@@ -26,6 +26,16 @@ class Clock(Protocol):
     def monotonic(self) -> float: ...
 
 
+class MemoryPressure(Protocol):
+    """What the rescue needs of the watch over host memory. See `watch.pressure.Pressure`."""
+
+    room: int
+    save_bytes: Callable[[], int]
+    steps_between_chances: int
+
+    def is_running_out(self) -> bool: ...
+
+
 class Run:
     """What every feature of the guard attaches to. An adapter makes one, starts it and closes it.
 
@@ -35,15 +45,20 @@ class Run:
         task: "fit", "evaluate" or "predict".
         fold: The fold under way, from 1; None outside a fold loop.
         rank, world_size: This process's place in a job of several; None outside one.
+        job_pid: The process that the user started: this one, or a spawned rank's parent.
+        fit_key: The same for each run of one fit, where the rescue knows it.
         epoch: The epoch under way, from 0.
         step: Steps begun in this run; during a fit, training steps only.
         all_steps: The same with a fit's validation steps.
         causes: Says why memory ran out, if it does.
         clock: Tells the time to all that is paced or has a deadline.
         sampler: Reads the probes, for the logged keys and for the journal.
+        pressure: Follows the room in host memory, unless that watch is off.
         recovered_steps: Steps that needed a remedy, by phase.
         has_torn_weights: Set by whoever gives up on a step that has left the weights or the
             optimizer's state half updated or dead, so that they are not saved.
+        latest_saves: The path that each of the user's savers has last written.
+        overwritten_files: The latest that the script has saved in place, past the disk guard.
         status: "running", then "finished", "stopped", "failed" or "interrupted".
         stopped_for: Why the guard ends the fit early, if it does.
         status_if_abandoned: What it becomes if the framework leaves without a word.
@@ -53,8 +68,8 @@ class Run:
         on_tick: Called on the watcher thread, four times a second.
         on_step: Called on the training thread before each step.
         on_epoch_end: Called on the training thread, before the user's callbacks.
+        on_error: Called with the exception that ends the run, before `cleanup` unwinds.
         interruption: Set by a listener, and called once after them all. It may raise.
-        resume: For the adapter to call once the model can take weights. It may raise.
     """
 
     def __init__(
@@ -76,12 +91,17 @@ class Run:
         self.fold: int | None = None
         self.rank: int | None = None
         self.world_size: int | None = None
+        self.job_pid = os.getpid()
+        self.fit_key: str | None = None
         self.epoch = 0
         self.step = self.all_steps = 0
         self.causes = Causes(self.backend, settings.host_limit)
         self.clock = clock
         self.sampler = sampler or Sampler(self.backend, settings.host_limit)
+        self.pressure: MemoryPressure | None = None
         self.has_torn_weights = False
+        self.overwritten_files: list[str] = []
+        self.latest_saves: dict[Hashable, str] = {}
         self.recovered_steps: dict[str, int] = {}
         self.status = "running"
         self.stopped_for: str | None = None
@@ -92,8 +112,8 @@ class Run:
         self.on_tick: list[Callable[[], None]] = []
         self.on_step: list[Callable[[], None]] = []
         self.on_epoch_end: list[Callable[[], None]] = []
+        self.on_error: list[Callable[[BaseException], None]] = []
         self.interruption: Callable[[], None] | None = None
-        self.resume: Callable[[], None] = _nothing
         self._still_running: Callable[[], bool] | None = None
         self._host_peak = self._recovered_in_epoch = 0
         self._unlogged: Sample | None = None
@@ -220,6 +240,9 @@ class Run:
             self.status = status or _status_after(error)
             self.error = error
             self._closed.set()
+            for listener in self.on_error if error is not None else ():
+                with contained("handling the run's error"):
+                    listener(error)  # type: ignore[arg-type]
             with contained("ending the run"):
                 self.cleanup.close()
             # All of these may hold the user's model.
@@ -227,7 +250,7 @@ class Run:
             del self.trainer
             self.causes.forget()
             self.on_start, self.on_tick, self.on_step, self.on_epoch_end = [], [], [], []
-            self.resume = _nothing
+            self.on_error, self.pressure = [], None
             _open_runs.discard(self)
         self._interrupt()
 
@@ -282,10 +305,6 @@ def close_runs_at_exit() -> None:
     for run in tuple(_open_runs):
         if run._pid == os.getpid():
             run.close(status="interrupted")
-
-
-def _nothing() -> None:
-    pass
 
 
 def _status_after(error: BaseException | None) -> str:

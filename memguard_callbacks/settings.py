@@ -38,6 +38,7 @@ class Settings:
     verbose: bool
     time_limit: float | None
     resume: bool
+    save_every: float | None
 
     @classmethod
     def checked(cls, **arguments: object) -> "Settings":
@@ -47,8 +48,15 @@ class Settings:
         if (settings.count_rows is None) != (settings.take_rows is None):
             given = "count_rows" if settings.count_rows else "take_rows"
             raise ValueError(f"count_rows and take_rows go together. Received only {given}.")
-        if settings.resume and settings.log_dir is None and settings.rescue_path is None:
-            raise ValueError("resume=True needs a place to look in: give log_dir or rescue_path.")
+        if settings.log_dir is None and settings.rescue_path is None:
+            if settings.resume:
+                raise ValueError(
+                    "resume=True needs a place to look in: give log_dir or rescue_path."
+                )
+            if settings.save_every:
+                raise ValueError(
+                    "save_every needs a place to save in: give log_dir or rescue_path."
+                )
         return settings
 
 
@@ -165,6 +173,7 @@ _CHECKS: dict[str, Callable[[object, str], Any]] = {
     "rescue_path": _path,
     "time_limit": _duration,
     "resume": _flag,
+    "save_every": _duration,
     "sample_seconds": _seconds,
     "verbose": _verbosity,
 }

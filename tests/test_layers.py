@@ -23,6 +23,7 @@ LAYERS = [
     "recovery",
     "storage",
     "watch",
+    "rescue",
     "torch_engine",
     "adapters",
     "tpu",

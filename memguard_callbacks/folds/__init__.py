@@ -17,9 +17,9 @@ from memguard_callbacks.frameworks.memory import device_memory_in_use
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.probes.host import HostProbe
-from memguard_callbacks.run import Run
+from memguard_callbacks.rescue.deadline import deadline_of
+from memguard_callbacks.run import Clock, Run
 from memguard_callbacks.sizes import format_size
-from memguard_callbacks.watch.clock import deadline_of
 
 T = TypeVar("T")
 
@@ -35,8 +35,9 @@ class _Series:
 class Folds:
     """One for each guard."""
 
-    def __init__(self, log: EventLog, time_limit: float | None = None) -> None:
+    def __init__(self, log: EventLog, time_limit: float | None, clock: Clock) -> None:
         self._log = log
+        self._clock = clock
         self._time_limit = time_limit
         self._by_hand = _Series()
         self._loops: list[_Series] = []
@@ -71,6 +72,11 @@ class Folds:
         if run.is_main_process:
             run.on_step.append(advise)
 
+    def has_deadline_stopped_work(self) -> bool:
+        return bool(
+            self._time_limit and deadline_of(self._time_limit, os.getpid()).has_stopped_work
+        )
+
     def over(self, iterable: Iterable[T]) -> Iterable[T]:
         return fold_loop(iterable, self._walk)
 
@@ -103,9 +109,11 @@ class Folds:
             self._loops = [loop for loop in self._loops if loop is not series]
 
     def _is_out_of_time(self, fold: int) -> bool:
-        """An untrained fold's scores and predictions would be mixed with the others'."""
-        if not self._time_limit or not deadline_of(self._time_limit, os.getpid()).is_reached():
+        """End the loop at the deadline: an untrained fold's scores would mix with the others'."""
+        deadline = deadline_of(self._time_limit, os.getpid()) if self._time_limit else None
+        if not deadline or not deadline.is_within(0, self._clock):
             return False
+        deadline.has_stopped_work = True
         message = f"The fold loop ends before fold {fold}, since the time limit is reached."
         self._log.record("out_of_time", message, fold=fold)
         return True

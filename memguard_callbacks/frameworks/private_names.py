@@ -30,6 +30,7 @@ PRIVATE_NAMES = NameTable(
             "torch": "_C.DisableTorchFunction",
             "<model>": "_parameters _buffers",
         },
+        "resuming on torch": {"torch": "_foreach_copy_", "<loader>": "_iterator"},
         "probes on torch_xla": {
             "torch_xla": "_XLAC._xla_runtime_is_initialized _XLAC._xla_sync_live_tensors"
         },

@@ -30,6 +30,7 @@ _STOPS = {
     "host_memory": ", before host memory ran out",
     "time_limit": ", for the time limit",
     "sigterm": ", by SIGTERM",
+    "interrupt": ", by Ctrl-C",
 }
 
 
@@ -130,7 +131,7 @@ class RunSummary:
         if self.checkpoint:
             sentences.append(f"It was saved to {self.checkpoint}.")
         elif self._saved:
-            sentences.append("Its rescue checkpoint was not needed, and was deleted.")
+            sentences.append("Its rescue checkpoint was not needed.")
         elif self.status == "stopped":
             sentences.append("It was not saved.")
         if self.error and self.status != "stopped":

@@ -79,7 +79,7 @@ class RunSaves:
         saved = write_once(self.writer, save)
         with contained("noting a save"):
             state = self._series.setdefault(series, _Series())
-            state.skipped_in_a_row = 0
+            state.skipped_in_a_row, self.run.latest_saves[series] = 0, save.path
             if saved.spilled_to:
                 report_spill(self.run.log, save.path, saved.spilled_to, quiet=state.has_spilled)
                 state.has_spilled = True

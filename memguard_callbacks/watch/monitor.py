@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import threading
-import time
 from collections.abc import Callable
 from datetime import datetime, timezone
 
@@ -32,15 +31,16 @@ class Monitor:
     def __init__(self, run: Run, on_fault: Callable[[OSError], None]) -> None:
         self.history = History(_start_record(run))
         relief = Relief(run)
-        self.pressure = Pressure(run, relief)
+        self.pressure = run.pressure = Pressure(run, relief, self._note_rise)
+        self._error: Record | None = None
         self._leaks = LeakWatch(run, relief)
         self._run = run
         self._on_fault = on_fault
         self._file: JournalFile | None = None
         self._lock = threading.RLock()
         self._is_closed = False
-        self._pace = Pace(run.settings.sample_seconds, counts_steps=run.task == "fit")
-        self._quiet_since = time.monotonic()
+        self._pace = Pace(run.clock, run.settings.sample_seconds, counts_steps=run.task == "fit")
+        self._quiet_since = run.clock.monotonic()
 
     def open_file(self, folder: str) -> None:
         start = self.history.start
@@ -57,6 +57,7 @@ class Monitor:
         run.cleanup.callback(self._close)
         run.on_step.append(self._before_step)
         run.on_tick.append(self._within_step)
+        run.on_error.append(self._explain)
         self._before_step()
 
     def add_event(self, event: Event) -> None:
@@ -64,22 +65,26 @@ class Monitor:
 
     def _before_step(self) -> None:
         pace, step = self._pace, self._run.step
-        now = self._quiet_since = time.monotonic()
+        now = self._quiet_since = self._run.clock.monotonic()
         if step >= pace.step_due or now >= pace.time_due:
             try:
                 self._sample()
             finally:  # A fault must not be repeated on every step.
                 pace.set_next(step, self.history.samples)
         if now >= self.pressure.due:
-            before = self.pressure.level
-            if self.pressure.check() > before:
-                self._sample()
-                self._leaks.hurry(list(self.history.samples), self.pressure.level)
+            self.pressure.is_running_out()
+
+    def _note_rise(self) -> None:
+        self._sample()
+        self._leaks.hurry(list(self.history.samples), self.pressure.level)
+
+    def _explain(self, error: BaseException) -> None:
+        self._error = _explained(self._run, error)
 
     def _within_step(self) -> None:
         self._run.sampler.host.follow_workers()
         self.pressure.note_peak()
-        is_long = time.monotonic() - self._quiet_since >= 1.2 * self._pace.seconds()
+        is_long = self._run.clock.monotonic() - self._quiet_since >= 1.2 * self._pace.seconds()
         if is_long or self._jumped():
             self._sample(in_step=True)
 
@@ -93,7 +98,7 @@ class Monitor:
         with self._lock:
             if self._is_closed:
                 return
-            self._quiet_since = time.monotonic()
+            self._quiet_since = self._run.clock.monotonic()
             position, sample = self._position(), self._run.sampler.read(quickly=True)
             self._add({"type": "sample", **position, **marks, **sample.figures()})
             samples = list(self.history.samples)
@@ -103,7 +108,7 @@ class Monitor:
     def _position(self) -> Record:
         run = self._run
         splits = {"split_steps": dict(run.recovered_steps)} if run.recovered_steps else {}
-        return {"time": round(time.time(), 4), "epoch": run.epoch, "step": run.step, **splits}
+        return {"time": round(run.clock.time(), 4), "epoch": run.epoch, "step": run.step, **splits}
 
     def _add(self, record: Record) -> None:
         with self._lock:
@@ -122,10 +127,11 @@ class Monitor:
         end: Record = {"type": "end", "status": run.status}
         if run.status == "stopped":
             end["stopped_for"] = run.stopped_for
-        if run.error is not None:
-            with contained("explaining the error"):
-                end["error"] = _explained(run, run.error)
-        if run.task == "fit" or run.error or time.monotonic() >= self._pace.time_due:
+        if run.fit_key:
+            end["fit"] = run.fit_key
+        if self._error:
+            end["error"] = self._error
+        if run.task == "fit" or run.error or self._run.clock.monotonic() >= self._pace.time_due:
             with contained("taking the last sample"):
                 self._sample()
                 self._leaks.finish(list(self.history.samples))
@@ -156,7 +162,7 @@ def _start_record(run: Run) -> Record:
         "type": "start",
         "format": FORMAT,
         "version": VERSION,
-        "time": time.time(),
+        "time": run.clock.time(),
         "trainer": run.trainer.name,
         "framework": run.trainer.framework,
         "backend": run.backend,

@@ -3,11 +3,11 @@
 import enum
 import math
 import sys
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from memguard_callbacks.events import contained
 from memguard_callbacks.probes.process_memory import own_memory
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import GIB, MIB
@@ -62,13 +62,15 @@ class Pressure:
     """One for each run.
 
     Attributes:
-        due: The time from which `check` should be called, before a step.
+        due: The time from which it is worth checking again.
         level, room: As of the last check.
         save_bytes: Gives the memory that a save takes, which is to be kept free.
         steps_between_chances: How often the fit can be saved.
     """
 
-    def __init__(self, run: Run, relief: Relief) -> None:
+    def __init__(self, run: Run, relief: Relief, on_rise: Callable[[], None]) -> None:
+        """Follow a run. `on_rise` is called when the level has risen."""
+        self._on_rise = on_rise
         self.due, self.level, self.room = 0.0, Level.FINE, 0
         self.save_bytes: Callable[[], int] = lambda: 0
         self.steps_between_chances = 1
@@ -84,11 +86,20 @@ class Pressure:
         """Call on any thread, in the middle of steps."""
         self._peak = max(self._peak, own_memory().held)
 
-    def check(self) -> Level:
+    def is_running_out(self) -> bool:
+        """Return whether the limit will soon be reached, after a new check if one is due."""
+        if self._run.clock.monotonic() >= self.due:
+            with contained("watching host memory"):
+                before = self.level
+                if self._check() > before:
+                    self._on_rise()
+        return self.level is Level.RUNNING_OUT
+
+    def _check(self) -> Level:
         run = self._run
         if not run.step:  # The first step loads libraries and builds the optimizer's state.
             return self.level
-        self.due = time.monotonic() + _MOST_SECONDS  # Also after a fault.
+        self.due = run.clock.monotonic() + _MOST_SECONDS  # Also after a fault.
         host = run.sampler.host.read(quickly=True)
         figures = host.figures()
         used, room, limit = (figures[f"host_{key}"] for key in ("used", "available", "limit"))
@@ -112,7 +123,7 @@ class Pressure:
                 self._follow(self._relieved(now), 0)
                 self.level = self._level(reserve, near)
         wait = (self.room - near) / _FASTEST_GROWTH
-        self.due = time.monotonic() + min(max(wait, _LEAST_SECONDS), _MOST_SECONDS)
+        self.due = run.clock.monotonic() + min(max(wait, _LEAST_SECONDS), _MOST_SECONDS)
         return self.level
 
     def _level(self, reserve: float, near: float) -> Level:

@@ -42,8 +42,6 @@ class Recorder:
     def attach(self, run: Run, parent: Address | None) -> None:
         """`parent` is for a rank that was started by the process which the user sees."""
         from memguard_callbacks.journal.pruning import prune
-        from memguard_callbacks.watch import rescue
-        from memguard_callbacks.watch.clock import deadline_of
         from memguard_callbacks.watch.monitor import Monitor
         from memguard_callbacks.watch.predecessors import mention_killed
 
@@ -72,10 +70,13 @@ class Recorder:
             monitor.add_event(self._between_runs.popleft())
         with contained("taking the first sample"):
             monitor.start()
-        if run.task == "fit":
-            limit, pid = self._settings.time_limit, parent.pid if parent else os.getpid()
-            deadline = deadline_of(limit, pid) if limit else None
-            rescue.attach(run, monitor.pressure, deadline, is_spawned=parent is not None)
+
+    def has_stopped_fits(self) -> bool:
+        """Return whether a fit was stopped, and no later run of it has finished."""
+        self.collect_from_ranks()
+        ends = (history.end for history in self._fits if history.end)
+        latest = {end.get("fit") or id(end): end["status"] for end in ends}
+        return "stopped" in latest.values()
 
     def collect_from_ranks(self) -> None:
         """Take over the runs and events of ranks that this process started."""

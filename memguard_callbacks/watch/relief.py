@@ -1,6 +1,5 @@
 """Gives back the memory that nothing needs: garbage, holes in the heap, and caches."""
 
-import time
 from collections.abc import Callable
 
 from memguard_callbacks.events import contained
@@ -33,7 +32,7 @@ class Relief:
     @property
     def is_resting(self) -> bool:
         """It has lately been tried near the limit, in vain."""
-        return time.monotonic() < self._rest_until
+        return self._run.clock.monotonic() < self._rest_until
 
     def relieve(self, room: int | None = None, on_device: bool = False) -> int:
         """The bytes that came back. Given the `room` left, it says so even if none did."""
@@ -43,7 +42,7 @@ class Relief:
         has_helped = freed >= _LEAST_WORTH_FREEING
         if has_helped or room is not None:
             self._record(parts, has_helped, room, on_device)
-            self._rest_until = 0 if has_helped else time.monotonic() + _REST_SECONDS
+            self._rest_until = 0 if has_helped else self._run.clock.monotonic() + _REST_SECONDS
         return freed
 
     def _freed_by(self, action: Callable[[], None], on_device: bool) -> int:

@@ -17,10 +17,10 @@ class PlainLoop(TrainerView):
     """A trainer that the package has no adapter for."""
 
     name, framework, backend = "My loop", "loop", "numpy"
-    first_epoch_number, checkpoint_suffixes, lightest_suffix = 1, (".npy",), ".npy"
+    first_epoch_number = 1
 
     def __init__(self, length=None):
-        self.model, self.is_stopped = np.ones(4), False
+        self.model = np.ones(4)
         self._length = length or FitLength()
 
     def platform(self):
@@ -28,12 +28,6 @@ class PlainLoop(TrainerView):
 
     def planned_length(self, steps_done):
         return self._length
-
-    def save(self, path, notes, spill_dir, alone):
-        np.save(path, self.model)
-
-    def stop(self, cleanup):
-        self.is_stopped = True
 
 
 def leak_watch(log, trainer):

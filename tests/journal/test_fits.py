@@ -45,13 +45,13 @@ def test_a_leaking_fit_is_warned_then_saved_and_stopped(stack):
     stopped_at = rescue.details["step"]
     assert 45 < stopped_at < 700 / 6
     if stack == "lightning":
-        assert (trained.global_step, trained.min_epochs) == (stopped_at + 1, 5)
+        assert (trained.global_step, trained.min_epochs) == (stopped_at, 5)
         resumed = fit(stack, MemGuard(), steps=200, resume="saves/rescue.ckpt", max_steps=120)
         assert resumed.global_step == 120
     else:
         import keras
 
-        assert int(trained.optimizer.iterations) == stopped_at + 1
+        assert int(trained.optimizer.iterations) == stopped_at
         saved = keras.saving.load_model("saves/rescue.keras")
         assert int(saved.optimizer.iterations) == stopped_at
 
@@ -83,12 +83,12 @@ def test_ranks_save_and_stop_together_when_one_leaks(stack):
         each_step = leak(5) if rank else lambda: None
         cluster = {"devices": 2, "strategy": "ddp", "plugins": [LightningEnvironment()]}
         trainer = fit(stack, guard, lambda: (each_step(), time.sleep(0.01)), steps=400, **cluster)
-        assert trainer.global_step == events(guard, "rescue")[0].details["step"] + 1 < 80
+        assert trainer.global_step == events(guard, "rescue")[0].details["step"] < 80
 
     torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")
     runs = Report.of_folder("memguard_logs").to_dict()["runs"]
     assert sorted(run["rank"] for run in runs) == [0, 1]
-    assert {run["step"] for run in runs} == {torch.load("r.ckpt")["global_step"] + 1}
+    assert {run["step"] for run in runs} == {torch.load("r.ckpt")["global_step"]}
 
 
 @on_stacks("jax", "lightning")

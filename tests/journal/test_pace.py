@@ -8,6 +8,7 @@ from memguard_callbacks.events import EventLog
 from memguard_callbacks.trainer_view import FitLength
 from memguard_callbacks.watch.pace import Pace
 from tests.journal.support import PlainLoop, leak_watch
+from tests.support.clock import Clock
 
 MIB = 1 << 20
 STEPS = 1000
@@ -15,7 +16,12 @@ STEPS = 1000
 
 def follow(curve, gauge="host", unit=MIB):
     """The steps sampled by their count alone, and those at which a leak is reported."""
-    pace, log, samples, warned = Pace(10, counts_steps=True), EventLog(verbose=False), [], []
+    pace, log, samples, warned = (
+        Pace(Clock(), 10, counts_steps=True),
+        EventLog(verbose=False),
+        [],
+        [],
+    )
     watch = leak_watch(log, PlainLoop(FitLength(STEPS, 1)))
     log.listeners.append(lambda _: warned.append(samples[-1]["step"]))
     for step in range(STEPS):
@@ -44,4 +50,4 @@ def test_a_leak_that_begins_after_a_calm_stretch_is_reported_before_the_limit(ga
 
 
 def test_samples_are_never_further_apart_than_the_setting():
-    assert Pace(0.5, counts_steps=False).seconds(is_calm=True) == 0.5
+    assert Pace(Clock(), 0.5, counts_steps=False).seconds(is_calm=True) == 0.5

@@ -20,7 +20,7 @@ HOMES = (
 FACING_A_FRAMEWORK = (*HOMES, "causes", "parameter_servers")
 DOCUMENTED_BY_PYTHON = {"_asdict", "_exit", "_fields", "_getframe", "_make", "_replace", "_value_"}
 # Private names of our own classes that are read from another instance. `_memguard*` are ours too.
-OURS = {"_keras_model", "_keys", "_patches", "_runner"}
+OURS = {"_fit", "_keras_model", "_keys", "_patches", "_runner"}
 
 
 @functools.cache

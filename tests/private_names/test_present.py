@@ -50,7 +50,14 @@ def tensorflows_objects():
     with tf.Graph().as_default() as colocated, tf.compat.v1.colocate_with(tf.constant(0)):
         tf.constant(1)
     partitioners = tf.distribute.experimental.partitioners
+    tf.random.set_seed(0)
+    shuffled = tf.data.Dataset.from_tensors(([1.0], [1.0])).shuffle(2)
+    strategy = tf.distribute.MirroredStrategy()
+    trainer = importlib.import_module("keras.src.backend.tensorflow.trainer")
     return {
+        "fed": trainer.TFEpochIterator(strategy, shuffled),
+        "shuffled": shuffled,
+        "distributed": strategy.experimental_distribute_dataset(shuffled),
         "call_attributes": SimpleNamespace(**call.node_def.attr),
         "colocated_attributes": SimpleNamespace(
             **colocated.as_graph_def(add_shapes=True).node[1].attr
@@ -80,6 +87,8 @@ def test_keras(stack):
         "wrapped_metric": keras.metrics.MeanMetricWrapper(abs),
         "checkpoint": keras.callbacks.ModelCheckpoint("a.keras"),
         "backup": keras.callbacks.BackupAndRestore("backup"),
+        "fed": keras.src.trainers.epoch_iterator.EpochIterator(np.ones((2, 1))),
+        "loader": stack == "torch" and importlib.import_module("torch").utils.data.DataLoader([]),
         **(tensorflows_objects() if stack == "tensorflow" else {}),
     }
     for place in (None, f"on {stack}"):

@@ -28,8 +28,9 @@ def train(stack, guard, each_step=None, epochs=3, steps=6, width=8, in_validatio
             hook(counts[hook] - 1)
 
     hooks = (lambda *_: before(each_step, True)), (lambda *_: before(in_validation, False))
-    fit = _lightning_fit if stack == "lightning" else _keras_fit
-    weights, updates = fit(guards, hooks, X[: 4 * steps], epochs, width, **options)
+    fit = {"lightning": _lightning_fit, "transformers": _transformers_fit}.get(stack, _keras_fit)
+    x = X[options.pop("first_row", 0) :][: 4 * steps]
+    weights, updates = fit(guards, hooks, x, epochs, width, **options)
     return Trained([np.array(weight) for weight in weights], updates, counts["steps"])
 
 
@@ -46,7 +47,8 @@ def _keras_fit(guards, hooks, x, epochs, width, optimizer="adam", data=None, mor
         on_train_batch_begin = staticmethod(lambda *_, **__: hooks[0]())
         on_test_batch_begin = staticmethod(lambda *_, **__: hooks[1]())
 
-    keras.utils.set_random_seed(0)
+    if (seed := options.pop("seed", 0)) is not None:
+        keras.utils.set_random_seed(seed)
     rate, held_out = options.pop("dropout", 0.2), X[: 4 * options.pop("validated", 2)]
     layers = keras.layers
     model = keras.Sequential([layers.Dense(width, "relu"), layers.Dropout(rate), layers.Dense(4)])
@@ -55,7 +57,7 @@ def _keras_fit(guards, hooks, x, epochs, width, optimizer="adam", data=None, mor
     model.fit(
         **({"x": data(x)} if data else {"x": x, "y": x, "batch_size": 4}),
         epochs=epochs,
-        shuffle=False,
+        shuffle=options.pop("shuffle", False),
         validation_data=(held_out, held_out),
         validation_batch_size=4,
         verbose=0,
@@ -97,10 +99,47 @@ def _lightning_fit(
             each_epoch = torch.optim.lr_scheduler.StepLR(made, 1, 0.5)
             return [made], [{**each_step, "interval": "step"}, each_epoch]
 
-    torch.manual_seed(0)
+    torch.seed() if (seed := options.pop("seed", 0)) is None else torch.manual_seed(seed)
+    given = options.pop("ckpt_path", None)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     quiet.update(enable_model_summary=False, num_sanity_val_steps=0)
     trainer = pl.Trainer(max_epochs=epochs, callbacks=[*guards, *more()], **{**quiet, **options})
     net, loader = Net(), torch.utils.data.DataLoader
-    trainer.fit(net, data(x) if data else loader(x, 4), loader(held_out, 4))
+    trainer.fit(net, data(x) if data else loader(x, 4), loader(held_out, 4), ckpt_path=given)
     return net.state_dict().values(), trainer.global_step
+
+
+def _transformers_fit(guards, hooks, x, epochs, width, optimizer="adam", more=list, **options):
+    import torch
+    import transformers
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            nn = torch.nn
+            self.net = nn.Sequential(nn.Linear(4, width), nn.Dropout(0.2), nn.Linear(width, 4))
+
+        def forward(self, labels):
+            hooks[not self.training]()
+            return {"loss": (self.net(labels) - labels).square().mean()}
+
+    torch.seed() if (seed := options.pop("seed", 0)) is None else torch.manual_seed(seed)
+    options = {"eval_strategy": "epoch", "save_strategy": "no", "seed": seed or 0, **options}
+    arguments = transformers.TrainingArguments(
+        "out",
+        num_train_epochs=epochs,
+        optim="adamw_torch" if optimizer == "adam" else optimizer,
+        learning_rate=0.01,
+        per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+        **options,
+    )
+    rows, held_out = ([{"labels": row} for row in each] for each in (x, X[:8]))
+    trainer = transformers.Trainer(
+        Net(), arguments, train_dataset=rows, eval_dataset=held_out, callbacks=[*guards, *more()]
+    )
+    trainer.train()
+    return trainer.model.state_dict().values(), trainer.state.global_step

@@ -14,7 +14,7 @@ from memguard_callbacks.watch.relief import Relief
 from tests.journal.support import PlainLoop, begin_run, events
 from tests.rescue.programs import assert_same, train
 from tests.support.children import on_stacks
-from tests.support.machine import MIB, events_of, last_run, run_program
+from tests.support.machine import MIB, end_script, events_of, last_run, run_program
 
 kept = []
 
@@ -34,7 +34,7 @@ def make_garbage(step):
 
 
 def checkpoints():
-    return [name for name in os.listdir("memguard_logs") if not name.endswith(".jsonl")]
+    return [name for name in os.listdir("memguard_logs") if not name.endswith((".jsonl", ".fit"))]
 
 
 @pytest.mark.exhaustive_where_traced
@@ -87,9 +87,7 @@ def test_compiled_programs_are_dropped_only_once_they_pile_up(stack):
 @on_stacks()
 def test_a_leak_is_named_and_saved_before_the_kill_and_the_next_run_goes_on(stack):
     def program(guard, each_step=None):
-        # On torch, a save just before validation leaves out its draws from dropout's generator.
-        dropout = 0 if stack == "torch" else 0.2
-        return lambda: train(stack, guard, each_step, epochs=4, steps=25, dropout=dropout)
+        return lambda: (train(stack, guard, each_step, epochs=4, steps=25), end_script())[0]
 
     assert run_program(program({"resume": True}, leak), room=500).status == -9
     killed = last_run()
@@ -117,7 +115,7 @@ def test_a_run_that_is_saved_and_finishes_all_the_same_leaves_nothing(stack):
     run = last_run()
     assert events_of(run, "rescue")[0]["details"]["path"]
     assert (run["status"], run["checkpoint"], checkpoints()) == ("finished", None, [])
-    assert "was deleted" in run["story"]
+    assert "was not needed" in run["story"]
 
 
 @on_stacks("lightning")

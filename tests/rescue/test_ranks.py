@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 
 import pytest
 
@@ -10,25 +9,48 @@ from memguard_callbacks import MemGuard
 from tests.rescue.programs import assert_same, train
 from tests.rescue.test_resume import checkpoints, sigterm_in
 from tests.support.children import on_stacks
-from tests.support.machine import last_run, run_program
+from tests.support.clock import Clock, guard_with
+from tests.support.machine import end_script, last_run, run_program
 
 
 @on_stacks("lightning")
 def test_ranks_stop_together_in_time_and_go_on_together(stack):
     from tests.support.ranks import cluster, on_ranks
 
-    def fit(guard, each_step=None):
-        return train(stack, guard, each_step, epochs=8, steps=12, dropout=0, **cluster())
+    def fit(rank, guard, each_step=None):
+        options = {"seed": rank, "accumulate_grad_batches": 2, **cluster()}
+        trained = train(stack, guard, each_step, epochs=8, steps=12, **options)
+        end_script()
+        return trained
 
     def until_one_is_late(rank):
-        return fit({"time_limit": 600 if rank else 3}, lambda step: time.sleep(0.1)).steps
+        guard = guard_with(clock := Clock(), time_limit="8h", resume=True)
+        return fit(rank, guard, lambda step: clock.advance(9 * 3600 * (rank and step == 13))).steps
 
     first, second = on_ranks(until_one_is_late)
-    assert first == second < 48
-    resumed, whole = on_ranks(lambda rank: fit({"resume": True})), on_ranks(lambda rank: fit(None))
-    assert [trained.steps for trained in resumed] == [48 - first + 1] * 2
-    assert_same(resumed[1], whole[1])
+    assert 13 < first == second <= 18
+    resumed = on_ranks(lambda rank: fit(rank, {"resume": True}))
+    assert [trained.steps for trained in resumed] == [48 - first] * 2
+    assert_same(resumed[1], on_ranks(lambda rank: fit(rank, None))[1])
     assert checkpoints() == []
+
+
+@on_stacks("transformers")
+def test_a_trainers_ranks_stop_and_go_on_together(stack):
+    from tests.support.ranks import on_ranks
+
+    def fit(rank, guard, each_step=None):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+        return train(stack, guard, each_step, steps=12, ddp_backend="gloo")
+
+    def until_one_is_late(rank):
+        guard = guard_with(clock := Clock(), time_limit="8h", resume=True)
+        return fit(rank, guard, lambda step: clock.advance(9 * 3600 * (rank and step == 6))).steps
+
+    assert on_ranks(until_one_is_late) == [8, 8]
+    resumed = on_ranks(lambda rank: fit(rank, {"resume": True}))
+    assert [trained.steps for trained in resumed] == [10, 10]
+    assert_same(resumed[1], on_ranks(lambda rank: fit(rank, None))[1])
 
 
 @on_stacks("lightning")
@@ -40,6 +62,8 @@ def test_rank_0_saves_alone_on_sigterm(stack):
 
     assert all(on_ranks(fit))
     assert checkpoints() == ["rescue.ckpt"]
+    resumed = on_ranks(lambda rank: train(stack, {"resume": True}, steps=12, **cluster()))
+    assert [trained[1:] for trained in resumed] == [(18, 13)] * 2
 
 
 @pytest.mark.exhaustive
@@ -47,15 +71,19 @@ def test_rank_0_saves_alone_on_sigterm(stack):
 def test_forked_ranks_tell_their_parents_fits_apart(stack):
     from tests.support.ranks import enter_private_network
 
-    def script(limits):
+    def script(late_fit):
         enter_private_network()
-        guards = [MemGuard(resume=True, time_limit=limit) for limit in limits]
-        for guard in guards:
-            train(stack, guard, steps=12, strategy="ddp_fork", devices=2)
-        return [[e.kind for e in guard.events if not e.details.get("rank")] for guard in guards]
+        guard = guard_with(clock := Clock(), resume=True, time_limit="8h")
+        for fit in range(2):
+            each_step = (lambda step: clock.advance(9 * 3600)) if fit == late_fit else None
+            train(stack, guard, each_step, steps=12, first_row=fit, strategy="ddp_fork", devices=2)
+        end_script()
+        events = [event for event in guard.events if not event.details.get("rank")]
+        return [(event.kind, event.details["step"]) for event in events], guard.stopped
 
-    assert run_program(lambda: script([None, 0.01])).result == [[], ["rescue"]]
-    assert run_program(lambda: script([None, None])).result == [[], ["resume"]]
+    assert run_program(lambda: script(1)).result == ([("rescue", 4)], True)
+    assert run_program(lambda: script(None)).result == ([("resume", 18), ("resume", 4)], False)
+    assert checkpoints() == []
 
 
 @on_stacks("tensorflow")
@@ -71,6 +99,7 @@ def test_tf_keras_goes_on_from_its_step(stack):
 
         hooks = tf_keras.callbacks.LambdaCallback(on_train_batch_begin=hook)
         fit(model, MemGuard(resume=True), hooks, epochs=3, batch_size=2)
+        end_script()
         return len(steps), int(model.optimizer.iterations)
 
     assert run_program(lambda: fit(sigterm_in(5))).status == -signal.SIGTERM

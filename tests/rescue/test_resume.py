@@ -1,18 +1,25 @@
-"""SIGTERM, the time limit, and going on in a new process."""
+"""Whose checkpoint is whose, what a stop leaves behind, and the signals. See also the sweep."""
 
 import os
+import shutil
 import signal
-import time
+import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
 from memguard_callbacks.report.report import Report
-from tests.rescue.programs import assert_same, train
-from tests.support.children import KERAS_STACKS, on_stacks
-from tests.support.machine import events_of, last_run, run_program
+from tests.rescue.programs import X, assert_same, train
+from tests.support.children import on_stacks, stack_environment
+from tests.support.clock import Clock, guard_with
+from tests.support.machine import end_script, events_of, last_run, run_program
+from tests.support.outcomes import full_text
 
 RESUME = {"resume": True}
+TRAINERS = ("torch", "lightning", "transformers")
 
 
 def sigterm_in(wanted):
@@ -20,81 +27,159 @@ def sigterm_in(wanted):
 
 
 def checkpoints():
-    return sorted(name for name in os.listdir("memguard_logs") if not name.endswith(".jsonl"))
+    return sorted(
+        path.name for path in Path("memguard_logs").glob("rescue*") if path.suffix != ".fit"
+    )
 
 
-def assert_resumes_exactly(stack, interruption, guard=RESUME, **options):
-    run_program(lambda: train(stack, guard, **interruption, **options))
-    stopped = last_run()
-    assert (stopped["status"], stopped["stopped_for"]) == ("stopped", "sigterm")
-    resumed = run_program(lambda: train(stack, guard, **options)).result
-    whole = run_program(lambda: train(stack, None, **options)).result
-    assert_same(resumed, whole)
-    assert 0 < resumed.steps < whole.steps
-    assert len(events_of(last_run(), "resume")) == 1
-    assert not os.path.exists(stopped["checkpoint"])
+def stopped_in(stack, wanted, settings=RESUME, **options):
+    """Train until the time runs out in a step. Returns the guard, and what `train` does."""
+    guard = guard_with(clock := Clock(), time_limit="8h", **settings)
+    return guard, train(
+        stack, guard, lambda step: clock.advance(9 * 3600 * (step == wanted)), **options
+    )
 
 
-@pytest.mark.parametrize(
-    "interruption",
-    [("each_step", 8), ("each_step", 11), ("in_validation", 2), ("in_validation", 3)],
-    ids=["mid-epoch", "before validation", "in validation", "between epochs"],
-)
-@pytest.mark.exhaustive_where_traced
-@on_stacks()
-def test_a_fit_that_sigterm_ends_goes_on_to_the_same_weights(stack, interruption):
-    # On torch, the validation that Keras then leaves out would have drawn from dropout's generator.
-    dropout = 0 if stack == "torch" and interruption[1] in (11, 2) else 0.2
-    assert_resumes_exactly(stack, {interruption[0]: sigterm_in(interruption[1])}, dropout=dropout)
+def whole_job(stack, settings=RESUME, **options):
+    """Run a script of one fit to its end. Returns the steps that it ran, and its events."""
+
+    def script():
+        trained = train(stack, guard := MemGuard(**settings), **options)
+        end_script()
+        return trained.steps, {event.kind: event.message for event in guard.events}
+
+    ending = run_program(script)
+    assert ending.status == 0, ending.result
+    return ending.result
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"accumulate_grad_batches": 3, "dropout": 0},
-        {"max_steps": 15},
-        {"val_check_interval": 3},
-        {"val_check_interval": 4, "check_val_every_n_epoch": None},
-    ],
-    ids=str,
-)
+# Whose checkpoint is whose
+
+
+@on_stacks(*TRAINERS)
+def test_no_other_fit_resumes_replaces_or_deletes_a_checkpoint(stack):
+    run_program(lambda: train(stack, {}, sigterm_in(8)))
+    (name,) = checkpoints()
+    others = {
+        "model": {"width": 9},
+        "optimizer": {"optimizer": "sgd"},
+        "data": {"first_row": 1},
+        "length": {"epochs": 1},
+        "seed": {"seed": 1},
+    }
+    for part, other in others.items():
+        steps, events = whole_job(stack, **other)
+        assert steps == 6 * other.get("epochs", 3), part
+        assert f"differs in its {part}" in events["checkpoint_waiting"]
+    steps, events = whole_job(stack, {})
+    assert steps == 18
+    assert "resume=True" in events["checkpoint_waiting"]
+    run_program(lambda: train(stack, {}, sigterm_in(2)))  # Requeued without `resume`.
+    assert name in checkpoints()
+    assert len(checkpoints()) == 2
+    assert whole_job(stack)[0] == 9
+
+
+@pytest.mark.parametrize("seeds", [(0, 1, 2), (None,) * 3], ids=["seeded", "unseeded"])
 @on_stacks("lightning")
-def test_lightnings_other_schedules(stack, options):
-    assert_resumes_exactly(stack, {"each_step": sigterm_in(9)}, **options)
+def test_fits_that_differ_only_in_their_first_weights_are_not_mixed_up(stack, seeds):
+    def script(interrupted):
+        guard, trained = MemGuard(resume=True), []
+        for number, seed in enumerate(seeds):
+            trained.append(
+                train(stack, guard, sigterm_in(3 if number == interrupted else -1), seed=seed)
+            )
+            np.save(f"{interrupted} {number}", trained[-1].weights[0])
+        end_script()
+        return [each.steps for each in trained]
+
+    run_program(lambda: script(interrupted=1))
+    assert run_program(lambda: script(interrupted=None)).result == [0, 14, 18]
+    assert np.array_equal(np.load("1 0.npy"), np.load("None 0.npy"))
+    assert checkpoints() == []
 
 
-@pytest.mark.parametrize("case", ["stride", "stream", "no length", "archive"])
-@pytest.mark.exhaustive_where_traced
-@on_stacks(*KERAS_STACKS)
-def test_other_ways_to_feed_and_save_keras(stack, case):
+@on_stacks("torch")
+def test_a_cell_that_is_run_again_resumes_with_the_same_model(stack):
     import keras
 
-    class Batches(keras.utils.PyDataset):
-        def __init__(self, x):
-            super().__init__()
-            self.x = x
+    def build():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), keras.layers.Dense(4)])
+        model.compile("adam", "mse")
+        return model
 
-        num_batches = None
+    def fit(model, *callbacks):
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        return model.fit(X[:24], X[:24], 4, 3, 0, [halving, *callbacks]).history["loss"]
 
-        def __getitem__(self, index):
-            return (self.x[index % 5 * 4 :][:4],) * 2
+    def two_stages(model, *callbacks):
+        model.layers[0].trainable = False
+        model.compile("adam", "mse")
+        losses = fit(model, *callbacks)
+        model.layers[0].trainable = True
+        model.compile("sgd", "mse")
+        return losses + fit(model, *callbacks)
 
-    def unsized(x):
-        import tensorflow as tf
+    steps, guard = [], MemGuard(resume=True)
+    ctrl_c = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: (
+            steps.append(0) or (len(steps) in (8, 44) and signal.raise_signal(2))
+        )
+    )
+    expected, model = fit(build()), build()
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, guard, ctrl_c)
+    assert guard.stopped
+    assert fit(model, guard, ctrl_c) == expected
+    assert (len(steps), guard.stopped) == (18, False)
 
-        return tf.data.Dataset.from_tensor_slices((x, x)).batch(4).filter(lambda *_: True)
+    with pytest.raises(KeyboardInterrupt):
+        two_stages(build(), guard, ctrl_c)
+    assert two_stages(build(), guard, ctrl_c) == two_stages(build())
+    assert len(steps) == 18 + 36
+    fit(
+        build(), guard, ctrl_c
+    )  # A fit that has finished in this job is trained if asked for again.
+    assert len(steps) == 18 + 36 + 18
 
-    if case == "no length" and stack != "tensorflow":
-        pytest.skip("only TensorFlow's children have tf.data")
-    if (case, stack) == ("stride", "torch") and keras.__version__.startswith("3.13."):
-        pytest.skip("this Keras has no steps_per_execution on torch")
-    step, guard, options = {
-        "stride": (3, RESUME, {"stride": 2}),
-        "stream": (8, RESUME, {"data": Batches, "steps_per_epoch": 6}),
-        "no length": (5, RESUME, {"data": unsized}),
-        "archive": (8, {**RESUME, "rescue_path": "saved.keras"}, {}),
-    }[case]
-    assert_resumes_exactly(stack, {"each_step": sigterm_in(step)}, guard, **options)
+
+@on_stacks("lightning")
+def test_a_checkpoint_that_a_living_process_is_using_is_left_alone(stack):
+    def meanwhile(step):
+        if step == 9:
+            assert checkpoints()
+            assert whole_job(stack)[0] == 18
+
+    train(stack, {"resume": True, "save_every": 1e-6}, meanwhile)
+
+
+def test_finished_fits_are_kept_until_a_script_ends_well():
+    script = (
+        "import sys, torch; from memguard_callbacks import MemGuard\n"
+        "print(len(list(MemGuard(resume=True).epochs(2, []))))\n"
+        "assert sys.argv[1] == 'well'\n"
+    )
+
+    def run(ending):
+        command = [sys.executable, "-c", script, ending]
+        return subprocess.run(command, env=stack_environment("loop"), capture_output=True).stdout
+
+    assert (run("badly"), checkpoints()) == (b"2\n", ["rescue.pt"])
+    assert (run("well"), list(Path("memguard_logs").glob("rescue*"))) == (b"0\n", [])
+
+
+@on_stacks("lightning")
+def test_a_copied_folder_resumes_and_a_damaged_one_is_refused(stack):
+    run_program(lambda: train(stack, RESUME, sigterm_in(8)))
+    for copy in ("moved", "cut", "alone"):
+        shutil.copytree("memguard_logs", copy)
+    os.truncate("cut/rescue.ckpt", 1000)
+    shutil.rmtree("alone/rescue.fit")
+    assert whole_job(stack, {**RESUME, "log_dir": "moved"})[0] == 9
+    for folder, reason in (("cut", "can't be read"), ("alone", "must be copied with it")):
+        assert reason in run_program(lambda f=folder: train(stack, {**RESUME, "log_dir": f})).result
+        assert os.path.exists(f"{folder}/rescue.ckpt")
 
 
 @on_stacks("torch")
@@ -105,52 +190,232 @@ def test_a_model_without_a_config_is_saved_as_weights(stack):
         def get_config(self):
             raise NotImplementedError
 
-    def fit(each_step=None):
-        return train(stack, {**RESUME, "rescue_path": "r.keras"}, each_step, optimizer=Opaque())
-
-    run_program(lambda: fit(sigterm_in(3)))
+    settings = {**RESUME, "rescue_path": "r.keras"}
+    run_program(lambda: train(stack, settings, sigterm_in(3), optimizer=Opaque()))
     assert last_run()["checkpoint"].endswith("r.weights.h5")
-    assert run_program(fit).result.steps == 14
+    assert whole_job(stack, settings, optimizer=Opaque())[0] == 14
     assert os.listdir() == ["memguard_logs"]
 
 
-@on_stacks("torch")
-def test_averaged_weights_are_not_saved_for_the_models_own(stack):
-    import keras
-
-    def fit(guard, **hooks):
-        swap = keras.callbacks.SwapEMAWeights()
-        optimizer = keras.optimizers.Adam(use_ema=True)
-        return train(stack, guard, optimizer=optimizer, more=lambda: [swap], **hooks)
-
-    run_program(lambda: fit(RESUME, in_validation=sigterm_in(0)))
-    assert_same(run_program(lambda: fit(RESUME)).result, run_program(lambda: fit(None)).result)
+# A stop
 
 
-@on_stacks("torch")
-def test_the_best_checkpoint_is_not_overwritten_by_a_worse_one(stack):
-    import keras
+@on_stacks(*TRAINERS)
+def test_a_stop_ends_no_epoch_and_a_later_fit_trains_no_step(stack):
+    validated = []
+    guard, first = stopped_in(stack, 8, in_validation=validated.append)
+    assert (first.steps, len(validated), guard.stopped) == (9, 2, True)
+    assert MemGuard(time_limit="8h").stopped
+    assert not MemGuard().stopped
+    later = train(stack, guard, width=9, in_validation=validated.append)
+    assert (later.steps, len(validated), len(checkpoints())) == (0, 2, 1)
+    assert list(guard.folds(range(3))) == [0]
+    assert [event.kind for event in guard.events] == ["rescue", "rescue", "out_of_time"]
+    assert [run.status for run in guard.report().runs] == ["stopped"] * 2
+    assert 'class="status stopped"' in Report.of_folder("memguard_logs").to_html()
 
-    def best():  # The loss falls, so the first epoch has the highest.
-        name = "best-{epoch}.weights.h5"
-        options = {"save_best_only": True, "save_weights_only": True, "mode": "max"}
-        return [keras.callbacks.ModelCheckpoint(name, **options)]
 
-    assert_resumes_exactly(stack, {"each_step": sigterm_in(8)}, more=best)
-    assert sorted(os.listdir()) == ["best-1.weights.h5", "memguard_logs"]
+@on_stacks("torch", "lightning")
+def test_a_stop_leaves_the_trainers_own_checkpoint_at_the_last_whole_epoch(stack):
+    def own():
+        if stack == "lightning":
+            saver = sys.modules["pytorch_lightning"].callbacks.ModelCheckpoint(
+                "own", save_last=True
+            )
+            return {"more": lambda: [saver], "enable_checkpointing": True, "ckpt_path": "last"}
+        backup = sys.modules["keras"].callbacks.BackupAndRestore("own")
+        return {"more": lambda: [backup], "data": built}
+
+    def built(x):
+        return sys.modules["torch"].utils.data.DataLoader(list(zip(x, x, strict=True)), 4)
+
+    run_program(lambda: stopped_in(stack, 8, **own())[1])
+    shutil.copytree("own", "left")
+    resumed = run_program(lambda: train(stack, RESUME, **own())).result
+    assert resumed.steps == 9
+    shutil.rmtree("own", ignore_errors=True)
+    assert_same(resumed, run_program(lambda: train(stack, None, **own())).result)
+    shutil.rmtree("own", ignore_errors=True)
+    os.rename("left", "own")
+    assert run_program(lambda: train(stack, None, **own())).result.steps == 12
+
+
+@on_stacks("lightning")
+def test_a_fit_stops_in_time_for_its_longest_step_and_validation(stack):
+    guard = guard_with(clock := Clock(), time_limit="2h")
+    train(stack, guard, lambda _: clock.advance(300), 9, 6, 8, lambda _: clock.advance(900))
+    # An epoch takes an hour, and the second's validation would end too late.
+    assert (clock.offset, guard.stopped) == (90 * 60, True)
+
+
+@on_stacks("lightning")
+def test_saves_by_the_clock(stack):
+    for settings, steps in ((RESUME, [8, 16]), ({"save_every": "9 min"}, [5, 10, 15]), ({}, [])):
+        guard = guard_with(clock := Clock(), **settings)
+        train(stack, guard, lambda _, clock=clock: clock.advance(120))
+        assert [event.details["step"] for event in guard.events if event.kind == "rescue"] == steps
+
+
+@on_stacks("lightning")
+def test_slow_saves_are_made_less_often(stack):
+    import pytorch_lightning as pl
+
+    class Slow(pl.Callback):
+        def on_save_checkpoint(self, *_):
+            clock.advance(13)
+
+    guard = guard_with(clock := Clock(), resume=True)
+    train(stack, guard, lambda _: clock.advance(120), epochs=4, more=lambda: [Slow()])
+    assert [event.details["step"] for event in guard.events if event.kind == "rescue"] == [8, 19]
+
+
+@pytest.mark.parametrize(
+    ("variables", "log_dir", "advice"),
+    [
+        ({"COLAB_RELEASE_TAG": "1"}, "logs", "/content/drive/MyDrive"),
+        ({"COLAB_RELEASE_TAG": "1"}, "drive/MyDrive/logs", None),
+        (
+            {"COLAB_RELEASE_TAG": "1", "KAGGLE_KERNEL_RUN_TYPE": "Interactive"},
+            "logs",
+            "Persistence",
+        ),
+        ({}, "logs", None),
+    ],
+)
+def test_a_folder_that_goes_with_the_machine_is_told_of(variables, log_dir, advice, monkeypatch):
+    from tests.journal.support import begin_run, events
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    guard = MemGuard(resume=True, log_dir=log_dir)
+    for _ in range(2):
+        begin_run(guard).close()
+    told = [advice in event.message for event in events(guard, "ephemeral_folder")]
+    assert told == [True] * bool(advice)
+
+
+# Errors
+
+
+@on_stacks(*TRAINERS)
+def test_an_error_that_the_guard_explains_is_saved_first(stack):
+    def fail(error):
+        def hook(step):
+            if step >= 2:
+                error()
+
+        return hook
+
+    with pytest.raises(ZeroDivisionError):
+        train(stack, {}, in_validation=fail(lambda: 1 / 0))
+    assert checkpoints() == []
+    with pytest.raises(MemoryError) as caught:
+        train(stack, {}, in_validation=fail(lambda: np.empty(1 << 60, "uint8")))
+    (name,) = checkpoints()
+    assert f"Saved a checkpoint to {os.path.abspath('memguard_logs')}/{name}" in full_text(
+        caught.value
+    )
+    resumed = train(stack, RESUME)
+    assert resumed.steps == 6
+    assert_same(resumed, train(stack, None))
+
+
+@on_stacks("lightning", "transformers")
+def test_weights_that_a_failed_update_has_torn_are_not_saved(stack):
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    steps = []
+    register_optimizer_step_post_hook(
+        lambda *_: (len(steps) > 8 and np.empty(1 << 60, "uint8")) or None
+    )
+    for settings in ({}, {"retry_oom": False}):
+        steps.clear()
+        with pytest.raises(MemoryError):
+            train(stack, settings, steps.append)
+        assert checkpoints() == []
+
+
+# The data
+
+
+@on_stacks("lightning")
+def test_done_batches_are_skipped_without_being_read(stack):
+    import torch
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 400
+
+        def __getitem__(self, index):
+            with open("read", "a") as file:
+                file.write(".")
+            return X[index] + np.float32(np.random.random())
+
+    def fit(guard, each_step=None):
+        def data(_):
+            return torch.utils.data.DataLoader(Rows(), 4, shuffle=True, num_workers=2)
+
+        return train(stack, guard, each_step, epochs=1, data=data)
+
+    run_program(lambda: fit(RESUME, sigterm_in(90)))
+    os.unlink("read")
+    resumed = run_program(lambda: fit(RESUME)).result
+    assert os.path.getsize("read") <= 4 * (9 + 1 + 4)  # One to drop, and Lightning's own prefetch.
+    assert_same(resumed, fit(None))
+
+
+@pytest.mark.exhaustive_where_traced
+@on_stacks("tensorflow")
+def test_an_unseeded_pipeline_goes_back_to_its_epochs_start(stack):
+    def fit(guard, each_step=None):
+        def data(x):
+            return (
+                sys.modules["tensorflow"]
+                .data.Dataset.from_tensor_slices((x, x))
+                .shuffle(24)
+                .batch(4)
+            )
+
+        return train(stack, guard, each_step, data=data, seed=None)
+
+    run_program(lambda: fit(RESUME, sigterm_in(8)))
+    assert "epoch's start" in events_of(last_run(), "rescue")[-1]["message"]
+    assert run_program(lambda: fit(RESUME)).result[1:] == (18, 12)
+
+
+@on_stacks("lightning")
+def test_an_order_that_turns_out_to_be_another_starts_the_epochs_data_over(stack):
+    import torch
+
+    class Unseeded(torch.utils.data.Sampler):
+        def __len__(self):
+            return 24
+
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(24).tolist())
+
+    def data(x):
+        return torch.utils.data.DataLoader(x, 4, sampler=Unseeded())
+
+    run_program(lambda: train(stack, RESUME, sigterm_in(8), data=data))
+    steps, events = whole_job(stack, data=data)
+    assert steps == 12
+    assert "starts over" in events["inexact_resume"]
+
+
+# Signals
 
 
 @on_stacks("torch", "lightning")
 def test_the_earlier_handler_acts_after_the_save(stack):
-    def without_a_handler():
-        train(stack, {}, sigterm_in(3))
-
-    ending = run_program(without_a_handler)
+    ending = run_program(lambda: train(stack, {}, sigterm_in(3)))
     assert (ending.status, ending.result) == {
         "torch": (-signal.SIGTERM, None),
         "lightning": (1, "SIGTERMException: "),
     }[stack]
-    os.unlink(last_run()["checkpoint"])
+    stopped = last_run()
+    assert (stopped["status"], stopped["stopped_for"]) == ("stopped", "sigterm")
+    os.unlink(stopped["checkpoint"])
 
     def handler(number, frame):
         raise TimeoutError(checkpoints())
@@ -164,30 +429,38 @@ def test_the_earlier_handler_acts_after_the_save(stack):
     assert run_program(with_a_handler).status == 0
 
 
-@on_stacks("torch", "lightning")
-def test_a_signal_in_the_last_step_is_neither_lost_nor_costs_the_weights(stack):
-    assert run_program(lambda: train(stack, RESUME, in_validation=sigterm_in(5))).status != 0
-    resumed = run_program(lambda: train(stack, RESUME)).result
-    assert resumed.steps == 0
-    assert_same(resumed, run_program(lambda: train(stack, None)).result)
-
-
 @on_stacks("torch")
-def test_the_handler_leaves_no_trace_and_holds_no_workers_signal(stack):
+def test_the_handlers_leave_no_trace_and_hold_no_workers_signal(stack):
     def end_a_worker(step):
         if step == 2:
+            reader, writer = os.pipe()
             if (worker := os.fork()) == 0:
-                time.sleep(20)
+                os.write(writer, b".")
+                signal.pause()
                 os._exit(0)
-            time.sleep(0.1)
+            os.read(reader, 1)
             os.kill(worker, signal.SIGTERM)
             assert os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) == -signal.SIGTERM
-            time.sleep(0.4)
 
-    guard = MemGuard()
+    guard = MemGuard(resume=True)
     train(stack, guard, end_a_worker)
     assert guard.events == []
     assert (signal.getsignal(signal.SIGTERM), signal.set_wakeup_fd(-1)) == (signal.SIG_DFL, -1)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@on_stacks("torch")
+def test_a_second_ctrl_c_acts_at_once(stack):
+    after = []
+
+    def twice(step):
+        for _ in range(2 * (step == 3)):
+            signal.raise_signal(signal.SIGINT)
+            after.append(step)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(stack, RESUME, twice)
+    assert after == [3]
 
 
 @on_stacks("torch")
@@ -195,97 +468,18 @@ def test_a_step_that_hangs_in_native_code_can_still_be_ended(stack):
     import ctypes
     import threading
 
-    from memguard_callbacks.watch import rescue
-
-    rescue._LEAST_HOLD_SECONDS = 0.5
+    class Racing(Clock):
+        def monotonic(self):
+            self.advance(self.offset and 10)
+            return super().monotonic()
 
     def hang(step):
         if step == 3:
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            threading.Timer(0.2, lambda: (os.kill(os.getpid(), 15), clock.advance(1))).start()
             mutex = ctypes.create_string_buffer(64)
             for _ in range(2):
                 ctypes.CDLL(None).pthread_mutex_lock(mutex)
 
-    assert run_program(lambda: train(stack, {}, hang), timeout=30).status == -signal.SIGTERM
+    clock = Racing()
+    assert run_program(lambda: train(stack, guard_with(clock), hang)).status == -signal.SIGTERM
     assert "no save" in events_of(last_run(), "rescue")[0]["message"]
-
-
-@pytest.mark.parametrize(
-    ("other", "reason"),
-    [({"width": 9}, "another model, with"), ({"optimizer": "sgd"}, "another optimizer, with Adam")],
-    ids=["model", "optimizer"],
-)
-@on_stacks("torch", "lightning")
-def test_the_checkpoint_of_another_model_is_refused(stack, other, reason):
-    run_program(lambda: train(stack, {}, sigterm_in(3)))
-    left = checkpoints()
-    assert reason in run_program(lambda: train(stack, RESUME, **other)).result
-    assert checkpoints() == left != []
-
-
-@on_stacks("torch", "lightning")
-def test_a_damaged_checkpoint_is_refused(stack):
-    run_program(lambda: train(stack, {}, sigterm_in(3)))
-    os.truncate(last_run()["checkpoint"], 1000)
-    assert "can't be read" in run_program(lambda: train(stack, RESUME)).result
-
-
-@pytest.mark.parametrize("with_folds", [True, False])
-@on_stacks("lightning")
-def test_only_the_same_fit_and_fold_goes_on(stack, with_folds):
-    def script(interrupted):
-        guard = MemGuard(resume=True)
-        folds = guard.folds(range(3)) if with_folds else range(3)
-        return [train(stack, guard, sigterm_in(3 if f == interrupted else -1)).steps for f in folds]
-
-    run_program(lambda: script(interrupted=1))
-    assert checkpoints() == ["rescue-fold2.ckpt" if with_folds else "rescue-fit2.ckpt"]
-    # Lightning had a signal only once the guard had saved, and so ran one more step.
-    assert run_program(lambda: script(interrupted=None)).result == [18, 14, 18]
-    assert checkpoints() == []
-
-
-@pytest.mark.exhaustive_where_traced
-@on_stacks()
-def test_the_time_limit_counts_from_the_start_of_the_process_and_across_folds(stack):
-    def script():
-        time.sleep(1)
-        guard = MemGuard(time_limit="8s", resume=True)
-        for fold in guard.folds(range(5)):
-            train(stack, guard, lambda step: time.sleep(0.05), epochs=1000 if fold else 1)
-        return [event.kind for event in guard.events], time.clock_gettime(time.CLOCK_MONOTONIC)
-
-    began = time.monotonic()
-    kinds, ended = run_program(script).result
-    assert kinds == ["fold", "rescue", "out_of_time"]
-    assert 3 < ended - began < 8 + 4  # A busy machine may hold any step up.
-    first, second = Report.of_folder("memguard_logs").runs
-    assert (first.status, second.status, second.stopped_for) == (
-        "finished",
-        "stopped",
-        "time_limit",
-    )
-    assert "rescue-fold2" in second.checkpoint
-    assert 'class="status stopped"' in Report.of_folder("memguard_logs").to_html()
-
-
-@on_stacks("torch", "lightning")
-def test_fits_after_the_deadline_end_at_once_and_overwrite_nothing(stack):
-    def script():
-        return [
-            train(stack, {"time_limit": 0.001, "rescue_path": "saves/"}).steps for _ in range(2)
-        ]
-
-    assert run_program(script).result == [2, 1]
-    assert len(os.listdir("saves")) == 1
-
-
-@pytest.mark.exhaustive_where_traced
-@on_stacks(*KERAS_STACKS)
-def test_a_save_before_an_epochs_first_step(stack):
-    import keras
-
-    def signalling():
-        return [keras.callbacks.LambdaCallback(on_epoch_begin=lambda e, _: sigterm_in(1)(e))]
-
-    assert_resumes_exactly(stack, {"more": signalling})

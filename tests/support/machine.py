@@ -6,6 +6,7 @@ keeps that file true, and sends SIGKILL when the program and its workers outgrow
 
 import contextlib
 import ctypes
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -52,6 +53,11 @@ def run_program(program, room=None, timeout=90):
             pytest.skip("needs a mount namespace")
         outcome = pickle.loads(result.read_bytes()) if result.exists() else None
         return Ending(status, outcome, time.monotonic() - began)
+
+
+def end_script():
+    """Do what Python does as a script ends, which a forked program otherwise skips."""
+    multiprocessing.util._run_finalizers(0)
 
 
 def last_run(folder="memguard_logs"):

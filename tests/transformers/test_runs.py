@@ -1,8 +1,7 @@
-"""Around a `Trainer`'s steps: its checkpoints, its logs, folds and the rescue."""
+"""Around a `Trainer`'s steps: its checkpoints, its logs and folds."""
 
 import json
 import os
-import signal
 from pathlib import Path
 
 import pytest
@@ -127,36 +126,6 @@ def test_two_processes_save_and_skip_together(stack):
     assert len(list(disk.glob("*/rng_state_*"))) == 2
 
 
-@pytest.mark.parametrize(("step", "path"), [(3, None), (4, "mine.ckpt")])
-@on_stacks("transformers")
-def test_a_run_that_sigterm_ends_goes_on_to_the_same_weights(stack, step, path):
-    whole = small_trainer([])
-    whole.train()
-    if (child := os.fork()) == 0:
-        ending = after_step(step, lambda: os.kill(os.getpid(), signal.SIGTERM))
-        small_trainer([MemGuard(rescue_path=path), ending]).train()
-        os._exit(0)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
-    saved = Path(path or "memguard_logs/rescue.ckpt")
-    assert (saved / "optimizer.pt").exists()
-
-    guard = MemGuard(rescue_path=path, resume=True)
-    (resumed := small_trainer([guard])).train()
-    assert [event.details["step"] for event in of_kind(guard, "resume")] == [step]
-    assert_same(weights(whole), weights(resumed), tolerance=0)
-    assert not saved.exists()
-
-
-@on_stacks("transformers")
-def test_the_time_limit_saves_and_stops(stack):
-    guard = MemGuard(time_limit=0.05)
-    trainer = small_trainer([guard], gradient_accumulation_steps=2)
-    trainer.train()
-    assert trainer.state.global_step < trainer.state.max_steps
-    assert os.path.isdir(of_kind(guard, "rescue")[0].details["path"])
-    assert [run.status for run in guard.report().runs] == ["stopped"]
-
-
 @on_stacks("transformers")
 def test_memory_reaches_the_logs_and_folds_free_each_trainer(stack):
     import weakref
@@ -189,8 +158,9 @@ def test_the_private_names_are_there(stack):
 
     from memguard_callbacks.adapters.transformers.private_names import PRIVATE_NAMES
 
+    (trainer := small_trainer([])).train()
     for feature in PRIVATE_NAMES.features:
-        PRIVATE_NAMES.check(feature, module=torch.nn.Linear(1, 1))
+        PRIVATE_NAMES.check(feature, module=torch.nn.Linear(1, 1), trainer=trainer)
 
 
 @pytest.mark.exhaustive

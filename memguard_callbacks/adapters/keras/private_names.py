@@ -68,9 +68,26 @@ PRIVATE_NAMES = NameTable(
         "naming the user's metrics": {"<wrapped_metric>": "_fn"},
         "retired models on tensorflow": {"<variable>": "_value"},
         "rescue": {
-            "<model>": "_initial_epoch _symbolic_build",
-            "keras.src.saving.saving_lib": "is_memory_sufficient",
+            "<model>": "_initial_epoch _symbolic_build _get_metrics_result_or_logs _should_eval",
             "keras.src.trainers.epoch_iterator:EpochIterator": "_enumerate_iterator _get_iterator",
+        },
+        "resuming": {
+            "<fed>": "_current_iterator _steps_seen _num_batches",
+            "<checkpoint>": "_set_monitor_op",
+            "<model>": "optimizer._trainable_variables|optimizer.built",
+            "keras.src.trainers.data_adapters.py_dataset_adapter:PyDatasetAdapter": (
+                "_finite_generator _infinite_generator _finite_enqueuer_generator"
+                " _infinite_enqueuer_generator"
+            ),
+            "keras.src.random.seed_generator": "global_seed_generator",
+            "keras.src.saving.saving_lib": "is_memory_sufficient",
+            "keras.src.utils.rng_utils": "",
+        },
+        "resuming on tensorflow": {
+            "<fed>": "_distributed_dataset data_adapter._dataset data_adapter._epoch|data_adapter",
+            "<shuffled>": "_seed _seed2 _inputs _functions",
+            "<distributed>": "_original_dataset",
+            "<context>": "_rng",
         },
         "rescue in tf-keras": {"<model>": "_flatten_layers _maybe_load_initial_counters_from_ckpt"},
         "TensorBoard": {"keras.callbacks:TensorBoard": "_train_writer"},

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from memguard_callbacks.adapters.keras import causes, loggers, loop, other_calls
 from memguard_callbacks.adapters.keras.checkpoints.saves import KerasSaves
 from memguard_callbacks.adapters.keras.logs import MemoryLogs
+from memguard_callbacks.adapters.keras.resume import KerasFit
 from memguard_callbacks.adapters.keras.stand_ins import StandIns
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.view import KerasView
@@ -24,6 +25,7 @@ from memguard_callbacks.events import contained, tell
 from memguard_callbacks.frameworks.keras import loaded_keras, loaded_libraries
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.refusal import announce_no_retry
+from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.trainer_view import Task
 
@@ -62,6 +64,7 @@ class KerasSession:
         self._new_run = new_run
         self._run: Run | None = None
         self._runner: StandIns | None = None
+        self._fit: KerasFit | None = None
         self._outer_phase = ""
         self._wrap("on_epoch_begin", self._begin_epoch)
         self._wrap("on_epoch_end", self._end_epoch)
@@ -104,6 +107,7 @@ class KerasSession:
         """Like `_wrap`, in as few calls as can be."""
         names = f"on_{phase}_batch_begin", f"on_{phase}_batch_end"
         begin_hook, end_hook = (getattr(self._callbacks, name) for name in names)
+        trains = phase == "train"
 
         def begin(batch: int, logs: Logs | None = None) -> None:
             run = self._run
@@ -111,6 +115,12 @@ class KerasSession:
                 return begin_hook(batch, logs)
             self._view.coming_step = phase, batch
             try:
+                if trains and (fit := self._fit):
+                    if fit.is_idle:
+                        return None
+                    if not fit.has_points:
+                        fit.begin_step(batch)
+                    fit.is_in_step = True
                 if sample := run.begin_step(phase == self._outer_phase):
                     with contained("logging memory"):
                         self._logs.write_within_epoch(sample)
@@ -122,6 +132,10 @@ class KerasSession:
                 raise
 
         def end(batch: int, logs: Logs | None = None) -> None:
+            if trains and (fit := self._fit):
+                if fit.is_idle:
+                    return
+                fit.is_in_step, fit.logs = False, logs
             try:
                 end_hook(batch, logs)
             except BaseException as error:
@@ -136,11 +150,12 @@ class KerasSession:
     ) -> None:
         if run is not None:  # This is the validation inside a fit.
             return hook(logs)
-        run = self._open(phase, caller=sys._getframe(2))
-        hook(logs)
-        run.resume()  # After the callbacks have reset their state.
+        self._open(phase, caller=sys._getframe(2))
+        if self._fit:
+            return self._fit.begin(functools.partial(hook, logs))
+        return hook(logs)
 
-    def _open(self, phase: StepKind, caller: FrameType) -> Run:
+    def _open(self, phase: StepKind, caller: FrameType) -> None:
         backend, task = self.backend(), _TASKS[phase]
         # A loop of the user's own may begin and end a run from different functions.
         frame = caller if caller.f_code.co_name == task else None
@@ -166,13 +181,20 @@ class KerasSession:
         if loop.is_keras_own(caller):
             with run.feature("explaining errors between steps"):
                 loop.watch_for_errors(run, caller)
+        if task == "fit" and not self._view.obstacle_to_stopping():
+            with run.feature(Rescue.feature):
+                callbacks, arguments = self._callbacks.callbacks, self._view.arguments
+                self._fit = KerasFit(run, self.model, callbacks, arguments, self._settle)
+                run.cleanup.callback(setattr, self, "_fit", None)
         run.start(functools.partial(_is_executing, frame) if frame else None)
-        return run
 
-    def _end(self, phase: StepKind, run: Run, hook: Function, logs: Logs | None = None) -> None:
+    def _settle(self) -> None:
         if self._runner:
             self._runner.check_finished_steps()
-        hook(logs)
+
+    def _end(self, phase: StepKind, run: Run, hook: Function, logs: Logs | None = None) -> None:
+        self._settle()
+        hook(self._fit.end(logs) if self._fit and phase == "train" else logs)
         if phase != self._outer_phase:
             return
         if phase == "predict" and loop.is_keras_own(caller := sys._getframe(2)):
@@ -183,12 +205,15 @@ class KerasSession:
         run.close()
 
     def _begin_epoch(self, run: Run, hook: Function, epoch: int, logs: Logs | None = None) -> None:
-        run.epoch = self._view.epoch = epoch
+        run.epoch = epoch
+        if self._fit:
+            self._fit.begin_epoch()
         hook(epoch, logs)
 
     def _end_epoch(self, run: Run, hook: Function, epoch: int, logs: Logs | None = None) -> None:
-        if self._runner:
-            self._runner.check_finished_steps()
+        self._settle()
+        if self._fit and self._fit.is_halted:  # No callback may take this for a whole epoch.
+            return
         self._view.coming_step = None, 0
         hook(epoch, {**(logs or {}), **run.end_epoch().logs()})
 

@@ -4,26 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from memguard_callbacks.adapters.keras import rescue, resumed_loop
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import loaded, tensorflow, torch_xla
-from memguard_callbacks.frameworks.keras import is_tf_keras
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.nests import leaves
-from memguard_callbacks.trainer_view import (
-    CannotResume,
-    FitLength,
-    Notes,
-    Resumption,
-    SaveCost,
-    Task,
-    TrainerView,
-)
+from memguard_callbacks.trainer_view import FitLength, Task, TrainerView
 
 if TYPE_CHECKING:
     import keras
@@ -32,8 +21,6 @@ if TYPE_CHECKING:
 class KerasView(TrainerView):
     framework = "keras"
     first_epoch_number = 1
-    checkpoint_suffixes = (".keras", ".weights.h5")
-    lightest_suffix = ".weights.h5"
 
     def __init__(
         self,
@@ -45,11 +32,10 @@ class KerasView(TrainerView):
     ) -> None:
         """`loop` is the frame of `fit`, `evaluate` or `predict`, if the run has one."""
         self._callbacks = callbacks
-        self._arguments = dict(loop.f_locals) if loop else {}
+        self.arguments = dict(loop.f_locals) if loop else {}
         self.name = f"Keras on {backend}"
         self.backend = backend
         self.model: keras.Model = model
-        self.epoch = 0
         self.coming_step: tuple[StepKind | None, int] = None, 0
         """Its kind and its first batch, as the session has last set them."""
         self._length, self._stride = FitLength(), 1
@@ -60,8 +46,8 @@ class KerasView(TrainerView):
                 self._length = FitLength(steps, params["epochs"])
 
     def let_go(self) -> None:
-        """Of the data, which a callback list that outlives its run would keep through this."""
-        self._arguments = {}
+        """Drop the data, which a callback list that outlives its run would keep through this."""
+        self.arguments = {}
 
     def platform(self) -> str | None:
         if self.backend == "tensorflow":
@@ -82,7 +68,7 @@ class KerasView(TrainerView):
         return None
 
     def parts(self) -> Iterable[object]:
-        return *self._callbacks, self._arguments.get("x"), self._arguments.get("val_x")
+        return *self._callbacks, self.arguments.get("x"), self.arguments.get("val_x")
 
     def planned_length(self, steps_done: int) -> FitLength:
         return self._length
@@ -97,7 +83,7 @@ class KerasView(TrainerView):
         return batch // self._stride if kind == "train" else self._length.epoch_steps
 
     def validation_steps(self) -> float:
-        given = self._arguments
+        given = self.arguments
         if given.get("validation_steps") or given.get("val_x") is None:
             return (given.get("validation_steps") or 0) / self._stride
         first = next(leaf for _, leaf in leaves(given["val_x"]))
@@ -106,41 +92,6 @@ class KerasView(TrainerView):
 
     def is_training(self) -> bool:
         return self.coming_step[0] == "train"
-
-    def save(self, path: str, notes: Notes, spill_dir: str | None, alone: bool) -> None:
-        kind, batch = self.coming_step
-        epoch, batch = (self.epoch, batch) if kind == "train" else (self.epoch + 1, 0)
-        notes = {**notes, "epoch": epoch, "batch": batch, "epoch_has_begun": kind == "train"}
-        rescue.save(self.model, self._callbacks, path, notes, spill_dir)
-
-    def save_cost(self, path: str) -> SaveCost:
-        return rescue.save_cost(self.model, path, self.backend, self.platform() == "cpu")
-
-    def read_notes(self, path: str) -> Notes | None:
-        return rescue.read_notes(path)
-
-    def restore(self, resumption: Resumption) -> bool:
-        model, data = self.model, self._arguments.get("epoch_iterator")
-        if (getattr(model, "_initial_epoch", None) or 0) > resumption.notes["epoch"]:
-            return False  # BackupAndRestore has set it.
-        if data is None and not is_tf_keras(model):
-            raise CannotResume.because(resumption.path, "this loop is not Keras's own `fit`")
-        if data is not None and self.backend == "tensorflow":  # It waits for the first step.
-            rescue.build(model, data)
-        if not model.built:
-            raise CannotResume.because(resumption.path, "the model must be built before `fit`")
-        rescue.load(model, self._callbacks, resumption)
-        if data is None:
-            resumed_loop.begin_in_tf_keras(model, list(self._callbacks), resumption)
-        else:
-            resumed_loop.begin_in_keras_3(model, data, self._arguments["initial_epoch"], resumption)
-        return True
-
-    def is_stopping(self) -> bool:
-        return bool(self.model.stop_training)
-
-    def stop(self, cleanup: ExitStack) -> None:
-        self.model.stop_training = True
 
     def _has_other_processes(self) -> bool:
         if self.backend == "jax":

@@ -38,11 +38,16 @@ PRIVATE_NAMES = NameTable(
             "<model_parallel>": "_save_distributed_checkpoint",
         },
         "rescue": {
-            "<trainer>": "_checkpoint_connector.dump_checkpoint"
-            " _checkpoint_connector._restore_modules_and_callbacks"
-            " _checkpoint_connector.restore_optimizers fit_loop._combined_loader"
-            " fit_loop.epoch_loop.on_run_start",
-            "pytorch_lightning.utilities:CombinedLoader": "_state_dicts",
+            "<trainer>": "_checkpoint_connector.dump_checkpoint _checkpoint_connector.resume_start"
+            " _checkpoint_connector._loaded_checkpoint _logger_connector._callback_metrics"
+            " fit_loop._combined_loader fit_loop._data_fetcher fit_loop.on_iteration_done"
+            " fit_loop.epoch_loop._results fit_loop.epoch_loop._is_training_done"
+            " fit_loop.epoch_loop._should_check_val_fx fit_loop.epoch_loop._should_accumulate"
+            " fit_loop.epoch_loop.val_loop._data_source _logger_connector._first_loop_iter",
+        },
+        "resuming": {
+            "<logged>": "_forward_cache",
+            "pytorch_lightning.utilities:CombinedLoader": "_state_dicts _load_state_dicts",
         },
         "a failed sync": {"<trainer>": "_teardown"},
         "spawned ranks": {"<trainer>": "_run_stage"},

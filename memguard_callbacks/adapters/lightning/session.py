@@ -13,10 +13,12 @@ from memguard_callbacks.adapters.lightning import (
     spawned,
 )
 from memguard_callbacks.adapters.lightning.checkpoints import saves
+from memguard_callbacks.adapters.lightning.resume import LightningFit
 from memguard_callbacks.adapters.lightning.view import LightningView
 from memguard_callbacks.events import contained
 from memguard_callbacks.probes.sampling import Sample
 from memguard_callbacks.recovery.refusal import announce_no_retry
+from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.torch_engine.distributed import alarm
 from memguard_callbacks.trainer_view import Task
@@ -52,9 +54,10 @@ class LightningSession:
         guards = (c for c in trainer.callbacks if c.state_key == guard.state_key)
         if next(guards, guard) is not guard:
             return None
-        run = new_run(view := LightningView(trainer), _TASKS[getattr(stage, "value", stage)])
-        if run.task == "fit" and run.settings.resume:
-            view.restorer.attach(run)
+        run = new_run(LightningView(trainer), _TASKS[getattr(stage, "value", stage)])
+        if run.task == "fit":
+            with run.feature(Rescue.feature):
+                LightningFit(run, trainer)
         run.causes.scene = causes.scene_of(trainer)
         with run.feature("ending all ranks when one fails"):
             alarm.attach(run, lambda: trainer.interrupted)

@@ -52,7 +52,7 @@ class Loop:
         if self._given is None:
             raise RuntimeError("This loop has been used. Call guard.loop for each `with` block.")
         (model, scaler, accelerator), self._given = self._given, None
-        run = self._new_run(view := LoopView(model), "fit")  # type: ignore[abstract]  # It never saves.
+        run = self._new_run(view := LoopView(model), "fit")
         owners = functools.partial(model.named_modules, prefix="model")
         run.causes.scene = Scene((reading_data, saving(), loading()), owners)
         trainer = LoopTrainer(model, scaler, accelerator)

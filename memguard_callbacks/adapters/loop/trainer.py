@@ -39,8 +39,6 @@ class LoopView(TrainerView):
     framework = "loop"
     backend = "torch"
     first_epoch_number = 0
-    checkpoint_suffixes = (".pt",)
-    lightest_suffix = ".pt"
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = self._module = model

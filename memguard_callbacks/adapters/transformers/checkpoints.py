@@ -15,15 +15,14 @@ import transformers.trainer
 from transformers import Trainer, TrainerControl
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from memguard_callbacks.adapters.transformers.authorship import is_plain_job
 from memguard_callbacks.adapters.transformers.private_names import PRIVATE_NAMES
-from memguard_callbacks.adapters.transformers.view import TransformersView
+from memguard_callbacks.adapters.transformers.view import TransformersView, is_plain_job
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.forecast import SavePlan, Schedule
-from memguard_callbacks.storage.run_saves import RunSaves, report_unguarded
+from memguard_callbacks.storage.run_saves import RunSaves
 from memguard_callbacks.storage.save import Save
 from memguard_callbacks.storage.space import DiskFull, attempt, disk_full, room_at
 
@@ -34,14 +33,11 @@ _KEEP_FEWER = "set save_total_limit, or save_only_model=True"
 def attach(run: Run, trainer: Trainer, view: TransformersView) -> None:
     if not run.settings.check_disk:
         return
-    try:
-        PRIVATE_NAMES.check("checkpoints")
-    except AttributeError as error:
-        return report_unguarded(run.log, "transformers", error)
+    PRIVATE_NAMES.check("checkpoints")
     if is_plain_job(trainer):
         _Checkpoints(run, trainer, view)
     elif trainer.args.save_strategy != "no":
-        run.log.record("unguarded", "saves are not guarded: the model is sharded, or on XLA.")
+        run.turn_off("the disk guard", "the model is sharded, or on XLA")
 
 
 class _Checkpoints:

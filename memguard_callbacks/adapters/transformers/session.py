@@ -5,12 +5,14 @@ from types import TracebackType
 from transformers import Trainer, TrainerControl
 
 from memguard_callbacks.adapters.transformers import causes, checkpoints
+from memguard_callbacks.adapters.transformers.resume import TransformersFit
 from memguard_callbacks.adapters.transformers.runner import TransformersRunner
 from memguard_callbacks.adapters.transformers.view import TransformersView
 from memguard_callbacks.aliases import Nest, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Around, Function, patch
 from memguard_callbacks.probes.sampling import Sample
+from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.run import NewRun
 from memguard_callbacks.torch_engine.distributed import alarm
 from memguard_callbacks.trainer_view import Task
@@ -26,6 +28,7 @@ class TransformersSession:
         self._view = TransformersView(trainer)
         self._run = new_run(self._view, task)
         self._runner: TransformersRunner | None = None
+        self._fit: TransformersFit | None = None
         self._unlogged: Sample | None = None
         self._has_logged = False
 
@@ -36,7 +39,7 @@ class TransformersSession:
         self, kind: object, error: BaseException | None, frames: TracebackType | None
     ) -> None:
         self._run.close(error)
-        self._runner = None
+        self._runner = self._fit = None
 
     def start(self) -> None:
         run, trainer, handler = self._run, self._trainer, self._trainer.callback_handler
@@ -56,18 +59,18 @@ class TransformersSession:
                 (handler, "on_train_begin", self._on_train_begin),
                 (handler, "on_epoch_begin", self._on_epoch_begin),
                 (handler, "on_step_begin", self._on_step_begin),
-                (handler, "on_step_end", self._on_step_end),
                 (handler, "on_epoch_end", self._on_epoch_end),
             ]
         for owner, name, around in seams:
             run.cleanup.enter_context(patch(owner, name, around))
+        if run.task == "fit" and not self._view.obstacle_to_stopping():
+            with run.feature(Rescue.feature):
+                self._fit = TransformersFit(run, trainer, self._view)
         run.start()
 
     def checkpoint_to_resume(self, given: str | bool | None) -> str | bool | None:
-        """The rescue checkpoint, unless the one that the user gives to `train` is later."""
-        self._view.checkpoint = given
-        self._run.resume()
-        return self._view.checkpoint
+        """Return the rescue checkpoint if there is one to go on from, and else `given`."""
+        return self._fit.checkpoint_to_resume(given) if self._fit else given
 
     # Steps
 
@@ -108,11 +111,6 @@ class TransformersSession:
     def _on_step_begin(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         self._begin_step(trains=True)
         return original(*args, **kwargs)
-
-    def _on_step_end(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
-        control = original(*args, **kwargs)
-        control.should_training_stop |= self._view.is_told_to_stop
-        return control
 
     def _on_epoch_end(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         with contained("logging memory"):

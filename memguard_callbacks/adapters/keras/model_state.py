@@ -1,0 +1,197 @@
+"""Describing a Keras model, and the state of it that `save_weights` leaves out."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from memguard_callbacks.adapters.keras import optimizer_state
+from memguard_callbacks.adapters.keras.resumed_data import EpochIterator
+from memguard_callbacks.aliases import Nest
+from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.frameworks.keras import callbacks_of_class, is_tf_keras
+from memguard_callbacks.nests import is_array, mapped
+from memguard_callbacks.rescue.fit import Resumption
+from memguard_callbacks.rescue.identity import digest, settings_in
+from memguard_callbacks.rescue.state import State
+
+if TYPE_CHECKING:
+    import keras
+
+    from memguard_callbacks.adapters.torch_resume.modules import Backup
+
+_VALUES_READ = 1 << 20
+_SEEDS = "keras.src.random.seed_generator"
+
+
+def seed(model: keras.Model) -> int | None:
+    """Return what the script has given to `set_random_seed`."""
+    utils = None if is_tf_keras(model) else loaded("keras.src.utils.rng_utils")
+    return utils.get_random_seed() if hasattr(utils, "get_random_seed") else None  # type: ignore[union-attr]
+
+
+def describe(model: keras.Model) -> State:
+    """Return the model, its loss and its optimizer's settings, as `Identity` takes them."""
+    layers = [
+        (type(layer).__name__, layer.trainable, _settings(layer))
+        for layer in model._flatten_layers()
+    ]
+    shapes = [tuple(weight.shape) for weight in model.weights]
+    loss = mapped(lambda each: getattr(each, "__name__", None) or _settings(each), model.loss)
+    optimizers = [(type(each).__name__, _settings(each)) for each in _optimizers(model).values()]
+    return {"model": [layers, shapes], "loss": settings_in(loss), "optimizer": optimizers}
+
+
+def layout(model: keras.Model, data: EpochIterator) -> State:
+    """Return the model as 0.3.0 described it."""
+    _build(model, data)
+    phrases = []
+    for layer in model._flatten_layers():
+        activation = getattr(vars(layer).get("activation"), "__name__", None)
+        phrases.append(f"a {type(layer).__name__}" + (f" with {activation}" if activation else ""))
+    phrases += (f"a weight of shape {tuple(weight.shape)}" for weight in model.weights)
+    return {
+        "model": phrases,
+        "optimizer": [type(optimizer_state.unwrapped(model.optimizer)).__name__, "..."],
+    }
+
+
+def weights_digest(model: keras.Model) -> str:
+    """Return a digest of its smaller trained weights, which are cheap to read."""
+    sync(model)
+    weights = sorted(model.trainable_weights, key=lambda w: (len(w.shape) < 2, math.prod(w.shape)))
+    values, budget = list[str](), _VALUES_READ
+    for weight in weights:
+        if math.prod(weight.shape) <= budget or not values:
+            budget -= math.prod(weight.shape)
+            values.append(digest(weight.numpy()))
+    return digest(values) if values else ""
+
+
+def sync(model: keras.Model) -> None:
+    """Bring the variables up to date. On JAX their values are outside the model within an epoch."""
+    if method := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
+        method()
+
+
+def capture(model: keras.Model) -> State:
+    sync(model)
+    places = {id(variable): place for place, variable in enumerate(model.weights)}
+    optimizers = {n: o for n, o in _optimizers(model).items() if optimizer_state.is_built(o)}
+    state = loaded("keras.src.backend.common.global_state")
+    shared = None if is_tf_keras(model) else state.get_global_attribute("global_seed_generator")
+    return {
+        "small": {name: [v.numpy() for v in variables] for name, variables in _small(model)},
+        "shared_seed": shared and shared.state.numpy(),
+        "trained_by": {
+            name: [places.get(id(v)) for v in getattr(optimizer, "_trainable_variables", ())]
+            for name, optimizer in optimizers.items()
+        },
+    }
+
+
+def load(model: keras.Model, data: EpochIterator, path: str, state: State) -> None:
+    _build(model, data)
+    with ExitStack() as scope:
+        if strategy := getattr(model, "distribute_strategy", None):
+            scope.enter_context(strategy.scope())
+        for name, optimizer in _optimizers(model).items():
+            if name in state["trained_by"] and not optimizer_state.is_built(optimizer):
+                places = state["trained_by"][name]
+                own = [model.weights[place] for place in places if place is not None]
+                optimizer.build(own or model.trainable_variables)
+        model.load_weights(path)
+        for name, variables in _small(model):
+            for variable, value in zip(variables, state["small"].get(name, ()), strict=False):
+                variable.assign(np.asarray(value))
+        if state["shared_seed"] is not None:
+            loaded(_SEEDS).global_seed_generator().state.assign(state["shared_seed"])
+
+
+def load_0_3_0(
+    model: keras.Model,
+    data: EpochIterator,
+    callbacks: list[keras.callbacks.Callback],
+    resumption: Resumption,
+) -> None:
+    notes = resumption.notes
+    rates = {} if notes["epoch_has_begun"] else dict(_small(model))
+    small = {
+        "rates": [v.numpy() for v in rates.get("rates", ())]
+    }  # As this epoch's hooks set them.
+    small["seeds"] = [np.array(value, "int64") for value in notes["seeds"]]
+    trained_by: State = {"optimizer": []} if notes["optimizer"][1:] else {}
+    load(
+        model,
+        data,
+        resumption.path,
+        {"small": small, "shared_seed": None, "trained_by": trained_by},
+    )
+    for name in ("ModelCheckpoint", "EarlyStopping", "ReduceLROnPlateau"):
+        for place, callback in enumerate(callbacks_of_class(name, callbacks)):
+            vars(callback).update(notes["callbacks"].get(f"{name} {place} {callback.monitor}", {}))
+
+
+def caveats(model: keras.Model) -> list[str]:
+    is_legacy = optimizer_state.is_legacy(model.optimizer)
+    return ["A legacy optimizer is not saved, and starts afresh."] * is_legacy
+
+
+def backup(model: keras.Model) -> Backup:
+    """Return a copy, on torch, of what a forward pass moves: statistics, seeds and metrics."""
+    from memguard_callbacks.adapters.torch_resume.modules import Backup
+
+    statistics = [v for v in model.non_trainable_weights if v.name.startswith("moving_")]
+    return Backup(v.value for v in (*statistics, *_seeds(model), *model.metrics_variables))
+
+
+def may_be_torn(backend: str, error: BaseException, was_refused: bool) -> bool:
+    """Return whether a failed step may have left part of an update. JAX's are all or nothing."""
+    if backend == "torch":
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        return any(".optimizers." in frame.f_globals.get("__name__", "") for frame in frames)
+    return backend == "tensorflow" and not was_refused
+
+
+def on_host(values: Nest) -> Nest:
+    convert = loaded("keras").ops.convert_to_numpy if loaded("keras") else np.asarray
+    return mapped(lambda value: convert(value) if is_array(value) else value, values)
+
+
+def _small(model: keras.Model) -> Iterator[tuple[str, list[keras.Variable]]]:
+    """Yield the variables that aren't saved with the weights, or that an epoch's end changes."""
+    yield "seeds", _seeds(model)
+    yield "metrics", list(getattr(model, "metrics_variables", ()))
+    own = (v for each in _optimizers(model).values() for v in optimizer_state.variables_of(each))
+    yield "rates", [variable for variable in own if variable.name == "learning_rate"]
+
+
+def _seeds(model: keras.Model) -> list[keras.Variable]:
+    return [variable for variable in model.variables if variable.name == "seed_generator_state"]
+
+
+def _optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:
+    held = {"optimizer": getattr(model, "optimizer", None), **vars(model)}
+    return {name: each for name, each in held.items() if optimizer_state.is_optimizer(each)}
+
+
+def _settings(thing: object) -> object:
+    """Return the plain values in an object's configuration, where Keras itself has written it."""
+    if type(thing).__module__.startswith(("keras.", "tf_keras.")) and not hasattr(thing, "layers"):
+        with suppress(Exception):
+            return settings_in(thing.get_config())  # type: ignore[attr-defined]
+    return settings_in(thing)
+
+
+def _build(model: keras.Model, data: EpochIterator) -> None:
+    """Make the weights and metrics, which TensorFlow leaves to the first step. Reads no data."""
+    if (dataset := getattr(data, "_distributed_dataset", None)) is not None:
+        specs = getattr(dataset, "_original_dataset", dataset).element_spec
+        # A model with a step of its own may not be callable, and then is built already.
+        with model.distribute_strategy.scope(), suppress(Exception):
+            model._symbolic_build(data_batch=specs)

@@ -1,0 +1,366 @@
+"""Saves a Lightning fit at the rescue's points, and brings a new process to the same point.
+
+Lightning's own restart guesses from its counters where a checkpoint was made. Here the fit begins
+the saved epoch as it would any other, so that each hook runs, and all state is then put in place.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from memguard_callbacks.adapters.lightning import fit_state
+from memguard_callbacks.adapters.lightning.checkpoints.sizes import (
+    checkpoint_size,
+    trained_checkpoint_size,
+)
+from memguard_callbacks.adapters.lightning.private_names import PRIVATE_NAMES
+from memguard_callbacks.adapters.torch_resume import modules
+from memguard_callbacks.adapters.torch_resume.loaders import Loaders
+from memguard_callbacks.aliases import Nest
+from memguard_callbacks.patching import Around, Function, patch, replaced
+from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
+from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
+from memguard_callbacks.rescue.rescue import Rescue
+from memguard_callbacks.rescue.state import Generators, State
+from memguard_callbacks.rescue.streams import Pass, Stream
+from memguard_callbacks.run import Run
+from memguard_callbacks.storage.guarded_save import guarded_save
+
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+
+T = TypeVar("T")
+_NOTES = "memguard_rescue"
+
+
+class _Stop(Exception):
+    """Leaves an epoch without ending it."""
+
+
+class LightningFit(ResumableFit):
+    suffixes = (".ckpt", ".pt", ".pth")
+    lightest_suffix = ".ckpt"
+
+    def __init__(self, run: Run, trainer: pl.Trainer) -> None:
+        PRIVATE_NAMES.check("rescue", trainer=trainer)
+        self._run, self._trainer = run, trainer
+        self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._rescue = Rescue(run, self)
+        self._resumption: Resumption | None = None
+        self._epoch_start: State = {}
+        self._window: fit_state.Window | None = None
+        self._backup: modules.Backup | None = None
+        self._metrics: State = {}
+        # As the script made them, before a checkpoint of its own is loaded.
+        self._start = self.weights_digest() if self._rescue.has_place else ""
+        self._optimizers: list[object] = []
+        self._whole = Stream(run, Generators())
+        """For data that isn't made of `DataLoader`s."""
+        seams: list[tuple[object, str, Around]] = [
+            (trainer._checkpoint_connector, "restore_training_state", self._note_optimizers),
+            (self._loop, "reset", self._begin),
+            (self._loop, "on_advance_start", self._begin_epoch),
+            (self._loop, "advance", self._run_epoch),
+            (self._loop, "on_run_end", self._end),
+            (self._epoch_loop, "on_run_start", self._begin_batches),
+            (self._epoch_loop, "advance", self._before_step),
+            (self._epoch_loop, "on_advance_end", self._after_step),
+        ]
+        self._loaders = Loaders(run, self._place_of, trainer.accumulate_grad_batches)
+        seams.append(
+            (fit_state.package_of(trainer).utilities.CombinedLoader, "__iter__", self._iter)
+        )
+        modules.note_saves(run)
+        for seam in seams:
+            run.cleanup.enter_context(patch(*seam))
+
+    # What the fit is
+
+    def identity(self) -> Identity:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        data = [getattr(each, "dataset", each) for each in self._sources()]
+        hyperparameters = [getattr(o, "hparams_initial", {}) for o in (module, trainer.datamodule)]
+        has_begun = bool(self._epoch_start)
+        return Identity.of(
+            self.weights_digest() if has_begun else self._start,
+            modules.seed(),
+            model=modules.describe_module(module),
+            hyperparameters=settings_in(hyperparameters),
+            optimizer=[self._optimizers, trainer.gradient_clip_val],
+            data=list(map(data_digest, data)),
+            batches=[trainer.num_training_batches, trainer.accumulate_grad_batches],
+            length=[trainer.max_epochs, trainer.max_steps, trainer.fast_dev_run],
+            processes=trainer.world_size,
+        )
+
+    def layout(self) -> State:
+        module = self._trainer.lightning_module
+        layout = [f"the class {type(module).__name__}"]
+        for name, part in modules.parts_of(module):
+            weights = dict(part.named_parameters(prefix=name, recurse=False))
+            layout += (f"`{key}` of shape {modules.shape_of(w)}" for key, w in weights.items())
+            if not (weights or list(part.buffers()) or list(part.children())):
+                layout.append(f"the {type(part).__name__} `{name}`")
+        return {"model": layout, "optimizer": [type(o).__name__ for o in self._trainer.optimizers]}
+
+    def weights_digest(self) -> str:
+        return modules.weights_digest(self._trainer.lightning_module.parameters())
+
+    def _note_optimizers(self, original: Function) -> None:
+        with self._run.feature(Rescue.feature):
+            self._optimizers = [*map(modules.describe_optimizer, self._trainer.optimizers)]
+            self._optimizers += (
+                type(c.scheduler).__name__ for c in self._trainer.lr_scheduler_configs
+            )
+        original()
+
+    # The data
+
+    def _sources(self) -> list[object]:
+        combined = self._loop._combined_loader
+        return combined.flattened if combined is not None else []
+
+    def _has_plain_loaders(self) -> bool:
+        return all(isinstance(each, torch.utils.data.DataLoader) for each in self._sources())
+
+    def _keeps_own_state(self) -> bool:
+        return all(hasattr(each, "load_state_dict") for each in self._sources())
+
+    def _place_of(self, loader: object) -> int | None:
+        if not self._has_plain_loaders() or self._keeps_own_state():
+            return None
+        return next((at for at, each in enumerate(self._sources()) if each is loader), None)
+
+    def _iter(self, original: Function, combined: Any) -> Iterator[object]:
+        is_training_data = combined is self._loop._combined_loader
+        if not is_training_data or self._has_plain_loaders() or self._keeps_own_state():
+            return original(combined)
+        self._whole.generators = Generators(*self._sources())
+        # Not the loader itself, which is its own iterator and would start over at each `iter`.
+        return self._whole.follow(lambda: map(next, itertools.repeat(original(combined))))
+
+    def _note_position(self, fetcher: Any) -> None:
+        ahead = fetcher.fetched - self._epoch_loop.batch_progress.current.ready
+        for stream in (self._whole, *self._loaders.streams.values()):
+            stream.note_position(stream.fetched - ahead)
+
+    # The points
+
+    def _begin(self, original: Function) -> None:
+        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        data = *self._sources(), self._epoch_loop.val_loop._data_source.instance, trainer.datamodule
+        resumption = self._rescue.begin(trainer.lightning_module, *data, *trainer.callbacks)
+        self._resumption = resumption
+        if self._run.settings.resume and (checkpoints := self._rescue.checkpoints):
+            with self._run.feature("reusing this fit's checkpoint names"):
+                fit_state.reuse_own_names(self._run, trainer, checkpoints)
+        if resumption:
+            # `weights_only` would refuse most hyperparameters.
+            with patch(torch, "load", _load_all, this_thread=True):
+                connector.resume_start(resumption.path)
+            if resumption.state:
+                self._epoch_start = resumption.state["epoch_start"]
+                fit_state.restore_early(trainer, resumption.state)
+            else:
+                fit_state.restore_as_lightning_does(trainer)
+        original()
+
+    def _begin_epoch(self, original: Function) -> None:
+        if self._resumption and self._resumption.state:
+            self._rescue.generators.restore(self._epoch_start["rng"])
+        elif self._rescue.has_place:
+            with self._run.feature(Rescue.feature):
+                rng = self._rescue.generators.capture()
+                self._epoch_start = {"rng": rng, "loop": self._loop.state_dict()}
+        self._backup = None
+        original()
+
+    def _begin_batches(self, original: Function, fetcher: Any) -> None:
+        original(fetcher)
+        if not (resumption := self._resumption):
+            return
+        self._resumption, trainer, state = None, self._trainer, resumption.state
+        if state:
+            fit_state.restore(trainer, state)
+            self._loaders.expect(state["loaders"], (*self._sources(), *self._other_loaders()))
+            self._whole.expected = state["loaders"].get("whole")
+            if state.get("own_loaders"):
+                self._loop._combined_loader._load_state_dicts(state["own_loaders"])
+        done = self._epoch_loop.batch_progress.current.ready
+        if not (state and (state["loaders"] or state.get("own_loaders"))):
+            self._loaders.expect_position(done, self._sources())
+            self._whole.expected = Pass(done)
+        if not self._keeps_own_state() or state:
+            for stream in (self._whole, *self._loaders.streams.values()):
+                stream.on_new_order = self._epoch_loop.batch_progress.reset_on_run
+            iter(fetcher)
+            fetcher.fetched += self._epoch_loop.batch_progress.current.ready
+        self._rescue.note_restored()
+        if state and state["point"] == "pause":
+            self._epoch_loop.on_advance_end(fetcher)
+
+    def _other_loaders(self) -> list[object]:
+        combined = self._epoch_loop.val_loop._combined_loader
+        return combined.flattened if combined is not None else []
+
+    def _before_step(self, original: Function, fetcher: Any) -> None:
+        trainer = self._trainer
+        done = self._epoch_loop.batch_progress.current.ready
+        starts_update = done % trainer.accumulate_grad_batches == 0
+        self._note_position(fetcher)
+        self._at("step", starts_update)
+        if starts_update and self._rescue.has_place:
+            if self._run.settings.resume:
+                if self._backup is None:
+                    self._backup = modules.Backup.of_buffers(trainer.lightning_module)
+                    self._metrics = fit_state.metrics_in(trainer.lightning_module)
+                self._backup.take()
+            marks = {
+                stream: stream.mark for stream in (self._whole, *self._loaders.streams.values())
+            }
+            self._window = fit_state.Window(trainer, marks, self._metrics)
+        elif self._window:
+            self._window.rewind_streams()  # So that they keep what a failed step would need.
+        original(fetcher)
+
+    def _after_step(self, original: Function, fetcher: Any) -> None:
+        loop = self._epoch_loop
+        if (
+            loop._is_training_done
+            or self._trainer.should_stop
+            or loop._should_check_val_fx(fetcher)
+        ):
+            self._note_position(fetcher)
+            self._at("pause", not loop._should_accumulate())
+        original(fetcher)
+
+    def _at(self, point: Point, starts_update: bool) -> None:
+        trainer = self._trainer
+        if self._rescue.at(point, starts_update):
+            raise _Stop
+        if self._rescue.signal_passed and trainer.received_sigterm:
+            # Lightning would first run another step, or end the epoch.
+            error = fit_state.package_of(trainer).utilities.exceptions.SIGTERMException
+            raise error
+
+    def _run_epoch(self, original: Function) -> None:
+        try:
+            return original()
+        except _Stop:
+            self._trainer.should_stop = True
+        for callback in self._trainer.checkpoint_callbacks:
+            self._run.cleanup.enter_context(replaced(callback, "save_last", False))
+        raise StopIteration
+
+    def _end(self, original: Function) -> None:
+        if resumption := self._resumption:
+            self._resumption = None
+            if resumption.state:
+                fit_state.restore(self._trainer, resumption.state)
+            self._rescue.note_restored()
+        self._rescue.at("end")
+        original()
+
+    # The save
+
+    def snapshot(self, point: Point) -> State:
+        state = fit_state.capture(self._trainer, point)
+        state["epoch_start"], state["loaders"] = self._epoch_start, self._loaders.capture()
+        if whole := self._whole.capture():
+            state["loaders"]["whole"] = whole
+        if self._keeps_own_state():
+            state["own_loaders"] = self._loop._combined_loader._state_dicts()
+        return state
+
+    def snapshot_after(self, error: BaseException) -> State | None:
+        if self._window is None or modules.has_failed_in_update(error):
+            return None
+        if self._trainer.global_step != self._window.updates:
+            self._note_position(self._loop._data_fetcher)
+            return fit_state.with_step_completed(self.snapshot("pause"))
+        if self._backup:
+            self._backup.put_back()
+        self._window.rewind_streams()
+        return self._window.rewound(self.snapshot("step"))
+
+    def save(self, path: str, notes: State, state: State, alone: bool) -> None:
+        trainer = self._trainer
+
+        def complete(checkpoint: Nest) -> None:
+            checkpoint["loops"]["fit_loop"] = state["loop"]
+            checkpoint.update(epoch=state["epoch"], lr_schedulers=state["schedulers"])
+            checkpoint["callbacks"] = {**checkpoint["callbacks"], **state["callbacks"]}
+            checkpoint[_NOTES] = json.dumps(notes)
+
+        def completing(original: Function, checkpoint: Nest, *args: Any, **kwargs: Any) -> None:
+            complete(checkpoint)
+            original(checkpoint, *args, **kwargs)
+
+        if not _writes_one_plain_file(trainer):
+            if alone and trainer.world_size > 1:
+                raise RuntimeError("all ranks must save together, which they do with resume=True")
+            with patch(trainer.strategy, "save_checkpoint", completing):
+                return trainer.save_checkpoint(path)
+        # Not through the plugin, which may build the file in memory or write it later.
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        if trainer.is_global_zero:
+            complete(checkpoint)
+            write: Callable[[str], object] = functools.partial(torch.save, checkpoint)
+            spill_dir = self._run.settings.spill_dir
+            guarded_save(path, write, size=checkpoint_size(checkpoint), spill_dir=spill_dir)
+        return None
+
+    def save_cost(self, path: str) -> SaveCost:
+        trainer = self._trainer
+        module, states = trainer.lightning_module, [o.state for o in trainer.optimizers]
+        tensors = [*module.parameters(), *module.buffers()]
+        file = trained_checkpoint_size(module, trainer.optimizers)
+        file = file or checkpoint_size([tensors, states])
+        if not _writes_one_plain_file(trainer):
+            return SaveCost(file, file)
+        # Tensors on a device come to the host one at a time.
+        return SaveCost(file, max((t.nbytes for t in tensors if not t.is_cpu), default=0))
+
+    def read_notes(self, path: str) -> State | None:
+        file = os.path.join(path, "meta.pt") if os.path.isdir(path) else path  # A sharded one.
+        checkpoint = torch.load(file, map_location="cpu", mmap=True, weights_only=False)
+        return json.loads(checkpoint.get(_NOTES, "null"))
+
+    def own_checkpoints(self, state: State) -> Iterator[str]:
+        for each in state["callbacks"].values():
+            if isinstance(each, dict) and "best_k_models" in each:
+                yield from filter(None, (*each["best_k_models"], each["best_model_path"]))
+
+    def has_later_checkpoint(self, path: str, notes: State) -> bool:
+        own = self._trainer.ckpt_path
+        return bool(own) and os.path.exists(own) and os.path.getmtime(own) > os.path.getmtime(path)
+
+    def any_rank(self, flag: bool) -> bool:
+        return self._trainer.strategy.reduce_boolean_decision(flag, all=False)
+
+    def from_rank_zero(self, value: T) -> T:
+        return self._trainer.strategy.broadcast(value)
+
+
+def _load_all(original: Function, *args: object, **kwargs: object) -> object:
+    return original(*args, **{**kwargs, "weights_only": False})
+
+
+def _writes_one_plain_file(trainer: pl.Trainer) -> bool:
+    """Return whether a save is one `torch.save`, and so needs no other rank."""
+    plugin = trainer.strategy.checkpoint_io
+    while inner := getattr(plugin, "checkpoint_io", None):
+        plugin = inner
+    saves = type(trainer.strategy).save_checkpoint, type(plugin).save_checkpoint
+    is_stock = [save.__qualname__ for save in saves] == [
+        "Strategy.save_checkpoint",
+        "TorchCheckpointIO.save_checkpoint",
+    ]
+    return is_stock and not any(hasattr(o, "consolidate_state_dict") for o in trainer.optimizers)

@@ -1,0 +1,268 @@
+"""`MemGuard.epochs`: the time limit and resuming for a loop that the user writes."""
+
+import dis
+import functools
+import inspect
+import io
+import logging
+import numbers
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from memguard_callbacks.adapters.torch_resume import modules
+from memguard_callbacks.adapters.torch_resume.loaders import Loaders
+from memguard_callbacks.causes.stack import callers
+from memguard_callbacks.events import tell
+from memguard_callbacks.frameworks.torch import in_process_group
+from memguard_callbacks.nests import leaves
+from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
+from memguard_callbacks.rescue.identity import Identity, data_digest
+from memguard_callbacks.rescue.rescue import Rescue
+from memguard_callbacks.rescue.state import State
+from memguard_callbacks.run import NewRun, Run
+from memguard_callbacks.sizes import format_size
+from memguard_callbacks.storage.guarded_save import guarded_save
+from memguard_callbacks.trainer_view import FitLength, Place, TrainerView
+
+T = TypeVar("T")
+
+
+class Epochs:
+    """The epochs that are left, like a `range`.
+
+    Args:
+        caller: The frame of the user's loop, whose data loaders tell this fit from another.
+    """
+
+    def __init__(
+        self, new_run: NewRun, count: int, state: tuple[object, ...], caller: FrameType
+    ) -> None:
+        expected = f"guard.epochs takes a number of epochs, 0 or more. Received: {count!r}"
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+            raise TypeError(expected)
+        if count < 0:
+            raise ValueError(expected)
+        for each in state:
+            _check(each)
+        self._new_run: NewRun = new_run
+        self._count: int = int(count)
+        self._given: tuple[tuple[Any, ...], list[DataLoader]] | None = state, _loaders_of(caller)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        if self._given is None:
+            raise RuntimeError("These epochs have been used. Call guard.epochs for each loop.")
+        given, self._given = self._given, None  # So that a fold's model can go.
+        return self._walk(_Loop(self._count, *given))
+
+    def _walk(self, loop: "_Loop") -> Iterator[int]:
+        run = self._new_run(loop, "fit")
+        try:
+            rescue = loop.attach(run)
+            while loop.epoch < self._count and not rescue.at("pause"):
+                run.epoch = loop.epoch
+                run.begin_step()
+                loop.epoch += 1
+                try:
+                    yield run.epoch
+                except GeneratorExit:
+                    if not _is_leaving_by_break():
+                        return run.close(status="interrupted")
+                    break
+                finally:
+                    _log_memory(run)
+            rescue.at("end")
+        except BaseException as error:
+            run.close(error)
+            raise
+        return run.close()
+
+
+class _Loop(TrainerView, ResumableFit):
+    """The user's loop. To the guard each epoch is one step, with a pause before it."""
+
+    name = "a loop's epochs"
+    framework = "epochs"
+    backend = "torch"
+    first_epoch_number = 0
+    suffixes = (".pt", ".pth", ".ckpt")
+    lightest_suffix = ".pt"
+
+    def __init__(self, count: int, state: tuple[Any, ...], data: list[DataLoader]) -> None:
+        self.epoch = 0
+        """The next one."""
+        self._count, self._state, self._data = count, state, data
+        self._modules = torch.nn.ModuleList(s for s in state if isinstance(s, torch.nn.Module))
+        self._optimizers = [each for each in state if hasattr(each, "param_groups")]
+        self.model = self._modules[0] if self._modules else self._modules
+        if in_process_group() and torch.distributed.get_world_size() > 1:
+            self.place = Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+    def attach(self, run: Run) -> Rescue:
+        """Start the run, and restore the state if there is a checkpoint to go on from."""
+        self._spill_dir = run.settings.spill_dir
+        # A signal would have to wait for the epoch's end.
+        rescue = Rescue(run, self, holds_signals=False)
+        rescue.saves_whole_epochs = run.settings.resume and not run.settings.save_every
+        self._loaders = Loaders(run, lambda loader: None)
+        modules.note_saves(run)
+        run.start()
+        if resumption := rescue.begin(*self._state, *self._data):
+            self._restore(resumption)
+            rescue.note_restored()
+        return rescue
+
+    def platform(self) -> str | None:
+        return next((weight.device.type for weight in self._modules.parameters()), None)
+
+    def parts(self) -> tuple[object, ...]:
+        return *self._state, *self._data
+
+    def planned_length(self, steps_done: int) -> FitLength:
+        return FitLength(1, self._count)
+
+    def identity(self) -> Identity:
+        return Identity.of(
+            modules.weights_digest(self._modules.parameters()),
+            modules.seed(),
+            model=modules.describe_module(self._modules),
+            optimizer=list(map(modules.describe_optimizer, self._optimizers)),
+            state=[type(each).__name__ for each in self._state],
+            data=[(data_digest(loader.dataset), loader.batch_size) for loader in self._data],
+            length=self._count,
+            processes=self.place and self.place.world_size,
+        )
+
+    def weights_digest(self) -> str:
+        return ""  # An epoch runs in the pause, so nothing may be saved as of the pause's start.
+
+    def snapshot(self, point: Point) -> State:
+        return {
+            "point": point,
+            "epoch": self.epoch,
+            "loaders": self._loaders.capture(),
+            "samplers": [Loaders.sampler_attributes(loader).capture() for loader in self._data],
+        }
+
+    def save(self, path: str, notes: State, state: State, alone: bool) -> None:
+        values = io.BytesIO()  # Apart, so that they come back on their own devices.
+        torch.save([None if _has_state_dict(each) else each for each in self._state], values)
+        checkpoint = {
+            "notes": notes,
+            "state_dicts": [s.state_dict() if _has_state_dict(s) else None for s in self._state],
+            "values": values.getvalue(),
+            "modes": modules.modes_of(self._modules),
+            "groups": modules.groups_of(self._optimizers, self._modules),
+            "gradients": [weight.grad for weight in self._modules.parameters()],
+        }
+        if not (self.place and self.place.rank):
+            guarded_save(path, functools.partial(torch.save, checkpoint), spill_dir=self._spill_dir)
+
+    def save_cost(self, path: str) -> SaveCost:
+        held = [
+            list(self._modules.parameters()),
+            [list(o.state.values()) for o in self._optimizers],
+        ]
+        sizes = [leaf.nbytes for _, leaf in leaves(held) if isinstance(leaf, torch.Tensor)]
+        return SaveCost(sum(sizes), max(sizes, default=0) * (self.platform() != "cpu"))
+
+    def read_notes(self, path: str) -> State | None:
+        return _load(path).get("notes")
+
+    def any_rank(self, flag: bool) -> bool:
+        return any(self._from_all_ranks(flag))
+
+    def from_rank_zero(self, value: T) -> T:
+        return self._from_all_ranks(value)[0]
+
+    def _from_all_ranks(self, value: T) -> list[T]:
+        values = [value] * (self.place.world_size if self.place else 1)
+        if self.place:
+            torch.distributed.all_gather_object(values, value)
+        return values
+
+    def _restore(self, resumption: Resumption) -> None:
+        assert resumption.state
+        checkpoint, state = _load(resumption.path, mmap=False), resumption.state
+        values = torch.load(io.BytesIO(checkpoint["values"]), weights_only=False)
+        modules.set_modes(self._modules, checkpoint["modes"])
+        modules.set_groups(self._optimizers, self._modules, checkpoint["groups"])
+        for each, saved, value in zip(self._state, checkpoint["state_dicts"], values, strict=True):
+            if _has_state_dict(each):
+                each.load_state_dict(saved)
+            else:
+                each.clear()
+                (each.update if isinstance(each, dict) else each.extend)(value)
+        for weight, saved in zip(self._modules.parameters(), checkpoint["gradients"], strict=True):
+            weight.grad = None if saved is None else saved.to(weight.device)
+        self._loaders.expect(state["loaders"], self._data)
+        for loader, saved in zip(self._data, state.get("samplers", ()), strict=False):
+            Loaders.sampler_attributes(loader).restore(saved)
+        self.epoch = self._count if state["point"] == "end" else state["epoch"]
+
+
+def _load(path: str, mmap: bool = True) -> State:
+    return torch.load(path, map_location="cpu", mmap=mmap, weights_only=False)
+
+
+def _has_state_dict(thing: object) -> bool:
+    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _check(thing: object) -> None:
+    if _has_state_dict(thing):
+        return
+    if not isinstance(thing, (dict, list)):
+        raise TypeError(
+            "guard.epochs restores its state in place, so each item must have state_dict and"
+            " load_state_dict, or be a dict or list of your own values, such as"
+            f' best = {{"score": 0.0}}. Received: an object of type {type(thing).__name__}'
+        )
+    for inner in (leaf for _, leaf in leaves(thing) if _has_state_dict(leaf)):
+        raise TypeError(
+            f"Give guard.epochs the {type(inner).__name__} itself, and not within a"
+            f" {type(thing).__name__}, where it would be replaced by a copy."
+        )
+
+
+def _loaders_of(frame: FrameType) -> list[DataLoader]:
+    """Return the loaders that the code from here on uses, and doesn't make itself."""
+    later = [each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti]
+    made, used = set[str](), list[str]()
+    for each in later:
+        names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+        if each.opname.startswith("STORE_") and not each.opname.endswith("ATTR"):
+            made.update(names[:1])
+        elif each.opname.startswith(("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
+            used += (name for name in names if name not in made)
+    variables = {**frame.f_globals, **frame.f_locals}
+    found = (variables.get(name) for name in dict.fromkeys(used))
+    return [each for each in found if issubclass(type(each), DataLoader)]
+
+
+def _is_leaving_by_break() -> bool:
+    """Return whether the loop is left by `break` or `return`, and not by an exception.
+
+    A generator is closed in the same way for both. Only the instruction under way differs.
+    """
+    frames = (f for f in callers(sys._getframe(1)) if not f.f_code.co_flags & inspect.CO_GENERATOR)
+    instruction = next((dis.opname[frame.f_code.co_code[frame.f_lasti]] for frame in frames), "")
+    return instruction in ("POP_TOP", "POP_ITER")
+
+
+def _log_memory(run: Run) -> None:
+    if run.status == "running":
+        sample = run.end_epoch()
+        sizes = {"host": sample.host.used} if sample.host else {}
+        sizes |= {
+            f"device {device.index} peak": device.peak or device.used for device in sample.devices
+        }
+        figures = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
+        tell(f"after epoch {run.epoch}: {figures}.", logging.INFO)

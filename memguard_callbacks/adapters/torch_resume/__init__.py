@@ -1,0 +1,1 @@
+"""What resuming needs of torch itself, under any trainer."""

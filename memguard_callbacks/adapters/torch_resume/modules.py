@@ -1,0 +1,165 @@
+"""Describing torch modules and optimizers, and the state of theirs that `state_dict` leaves out."""
+
+import os
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import torch
+
+from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.rescue.identity import digest, settings_in
+from memguard_callbacks.rescue.state import State
+from memguard_callbacks.run import Run
+from memguard_callbacks.sizes import MIB
+from memguard_callbacks.storage.run_saves import is_writing
+
+Groups: TypeAlias = list[list[State]]
+_VALUES_SAMPLED = 64
+
+
+def seed() -> int | None:
+    """Return the seed that the script has set. Without one, torch draws 64 bits."""
+    return torch.initial_seed() if torch.initial_seed() < 2**32 else None
+
+
+def describe_module(module: torch.nn.Module) -> list[object]:
+    """Return its layers with their settings, and which weights are trained."""
+    layers = [
+        (name, type(part).__name__, part.extra_repr() if _is_stock(part) else "")
+        for name, part in parts_of(module)
+    ]
+    return [layers, [(shape_of(p), p.dtype, p.requires_grad) for p in module.parameters()]]
+
+
+def describe_optimizer(optimizer: torch.optim.Optimizer) -> list[object]:
+    groups = [{**group, "params": len(group["params"])} for group in optimizer.param_groups]
+    return [type(optimizer).__name__, settings_in(groups)]
+
+
+def parts_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Yield its submodules but for metrics, since taking one out is how its leak is mended."""
+    left_out: tuple[str, ...] = ()
+    for name, part in module.named_modules():
+        if any(kind.__module__.startswith("torchmetrics") for kind in type(part).__mro__):
+            left_out += (f"{name}.",)
+        if not f"{name}.".startswith(left_out):
+            yield name, part
+
+
+def shape_of(weight: torch.Tensor) -> tuple[int, ...] | str:
+    return "?" if torch.nn.parameter.is_lazy(weight) else tuple(weight.shape)
+
+
+def weights_digest(weights: Iterable[torch.Tensor]) -> str:
+    """Return a digest of some values from each weight, or "" if they aren't simply there."""
+    samples: dict[torch.device, list[torch.Tensor]] = {}
+    for weight in weights:
+        if not _is_readable(weight):
+            return ""
+        values = weight.detach()
+        if values.is_contiguous():
+            values = values.view(-1)[:: values.numel() // _VALUES_SAMPLED | 1]
+        else:
+            values = values[(slice(0, 4),) * values.dim()].flatten()
+        samples.setdefault(weight.device, []).append(values.float())
+    return digest([torch.cat(each).cpu().numpy().tobytes() for each in samples.values()])
+
+
+def modes_of(module: torch.nn.Module) -> State:
+    """Return what is frozen and what is in eval mode, which hooks change as training goes on."""
+    return {
+        "trains": {name: part.training for name, part in module.named_modules()},
+        "requires_grad": {name: p.requires_grad for name, p in module.named_parameters()},
+    }
+
+
+def set_modes(module: torch.nn.Module, modes: State) -> None:
+    for name, part in module.named_modules():
+        part.training = modes["trains"].get(name, part.training)
+    for name, weight in module.named_parameters():
+        if modes["requires_grad"].get(name, weight.requires_grad) != weight.requires_grad:
+            weight.requires_grad_(not weight.requires_grad)
+
+
+def groups_of(optimizers: Iterable[torch.optim.Optimizer], module: torch.nn.Module) -> Groups:
+    """Return each optimizer's parameter groups, with the weights by name."""
+    names = {id(weight): name for name, weight in module.named_parameters()}
+    return [
+        [{**group, "params": [names.get(id(p)) for p in group["params"]]} for group in groups]
+        for groups in (optimizer.param_groups for optimizer in optimizers)
+    ]
+
+
+def set_groups(
+    optimizers: Iterable[torch.optim.Optimizer], module: torch.nn.Module, saved: Groups
+) -> None:
+    """Give the optimizers those groups, since fine-tuning adds some as it goes."""
+    weights = dict(module.named_parameters())
+    for optimizer, groups in zip(optimizers, saved, strict=True):
+        if all(name in weights for group in groups for name in group["params"]):
+            optimizer.param_groups[:] = [
+                {**group, "params": [weights[name] for name in group["params"]]} for group in groups
+            ]
+
+
+def note_saves(run: Run) -> None:
+    """Note the files that the script saves itself, which it may load again after the fit."""
+
+    def noting(original: Function, *args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        path = kwargs.get("f", args[1] if args[1:] else None)
+        if isinstance(path, (str, os.PathLike)) and not is_writing():
+            path = os.path.abspath(path)
+            run.overwritten_files = [*(p for p in run.overwritten_files if p != path), path][-2:]
+
+    if run.settings.resume:
+        run.cleanup.enter_context(patch(torch, "save", noting, this_thread=True))
+
+
+def has_failed_in_update(error: BaseException) -> bool:
+    """Return whether the error came from within an optimizer's `step`, and not its closure."""
+    is_updating = False
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        name, home = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        if "closure" in name:
+            is_updating = False
+        elif name == "step" or home.startswith("torch.optim."):
+            is_updating = True
+    return is_updating
+
+
+class Backup:
+    """A copy of the small tensors that a forward pass moves, from before the latest step."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._groups: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        for tensor in filter(_is_readable, tensors):
+            own, copies = self._groups.setdefault((tensor.dtype, tensor.device), ([], []))
+            own.append(tensor.detach())
+            copies.append(tensor.detach().clone())
+
+    @classmethod
+    def of_buffers(cls, module: torch.nn.Module) -> "Backup":
+        """Cover its small buffers, such as BatchNorm's statistics."""
+        return cls(b for b in module.buffers() if _is_readable(b) and b.nbytes <= MIB)
+
+    def take(self) -> None:
+        for own, copies in self._groups.values():
+            torch._foreach_copy_(copies, own)
+
+    def put_back(self) -> None:
+        for own, copies in self._groups.values():
+            torch._foreach_copy_(own, copies)
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    """Return False where a read would be a collective or a compilation, or has no values."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.device.type in ("xla", "meta"):
+        return False
+    is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided
+    return is_plain and (tensor.untyped_storage().size() > 0 or not tensor.numel())
+
+
+def _is_stock(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.")

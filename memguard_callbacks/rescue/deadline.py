@@ -1,0 +1,59 @@
+"""`time_limit`: the deadline, and how long before it a fit must stop."""
+
+import functools
+import time
+
+from memguard_callbacks.probes.identity import age
+from memguard_callbacks.run import Clock
+
+
+class Deadline:
+    """The moment by which a process must have stopped training.
+
+    Attributes:
+        has_stopped_work: It has ended a fit or a fold loop, so there is no time for another.
+        longest_pause: That of the latest fit, in seconds, for one that has not yet timed its own.
+    """
+
+    def __init__(self, seconds: float, pid: int) -> None:
+        self.has_stopped_work = False
+        self.longest_pause = 0.0
+        # For what the script does after the fit, and for Python to exit.
+        kept_free = min(seconds / 6, 5) + min(seconds / 100, 300)
+        self._time = time.time() - age(pid) + seconds - kept_free
+
+    def is_within(self, seconds: float, clock: Clock) -> bool:
+        """Return whether there is no time left for work that takes this long."""
+        return self.has_stopped_work or clock.time() + seconds >= self._time
+
+
+deadline_of = functools.cache(Deadline)
+"""The same for all of a process's guards that have this limit."""
+
+
+class Stopwatch:
+    """Times a fit's steps and pauses, to foresee how long the next will take.
+
+    Attributes:
+        step: The seconds that the latest step took.
+    """
+
+    def __init__(self, clock: Clock, deadline: Deadline | None) -> None:
+        self.step = 0.0
+        self._clock, self._deadline = clock, deadline
+        self._longest: dict[str, float] = {}
+        self._under_way: tuple[str, float] | None = None
+
+    def lap(self, coming: str) -> float:
+        """Begin a "step" or a "pause", and return the longest that one has taken."""
+        assert self._deadline
+        now, longest = self._clock.monotonic(), self._longest
+        if self._under_way:
+            kind, seconds = self._under_way[0], now - self._under_way[1]
+            if kind == "step":
+                self.step = seconds = seconds if "step" in longest else 0  # The first compiles.
+            longest[kind] = max(longest.get(kind, 0), seconds)
+            if kind == "pause":
+                self._deadline.longest_pause = longest[kind]
+        self._under_way = coming, now
+        return longest.get(coming, self._deadline.longest_pause if coming == "pause" else 0)

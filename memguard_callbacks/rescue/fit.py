@@ -1,0 +1,95 @@
+"""What the rescue asks of an adapter, and what it gives back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from memguard_callbacks.rescue.identity import Identity
+from memguard_callbacks.rescue.state import State
+
+T = TypeVar("T")
+Point: TypeAlias = Literal["step", "pause", "end"]
+"""Before a step fetches its batch; before a validation or an epoch's end; or at the fit's end."""
+
+
+class SaveCost(NamedTuple):
+    """Bytes on disk, and bytes of host memory while it is written."""
+
+    file: int
+    memory: int
+
+
+class CannotResume(ValueError):
+    def __init__(self, path: str, reason: str = "") -> None:
+        sequel = "The file is untouched. To start afresh, delete it, or choose another log_dir."
+        super().__init__(
+            f"MemGuard can't resume from {path}: {reason}. {sequel}" if reason else path
+        )
+
+
+class ResumableFit(Protocol):
+    """What an adapter does for the rescue.
+
+    Attributes:
+        suffixes: Those that `save` accepts, the most complete first.
+        lightest_suffix: The one for a checkpoint that the user hasn't asked for.
+    """
+
+    suffixes: Sequence[str]
+    lightest_suffix: str
+
+    def identity(self) -> Identity: ...
+
+    def layout(self) -> State:
+        """Return the "model" and "optimizer" as 0.3.0 described them in its checkpoints."""
+        return {}
+
+    def weights_digest(self) -> str:
+        """Return a digest of the trained weights, or "" if reading them would cost too much."""
+
+    def snapshot(self, point: Point) -> State:
+        """Return the position, with its "epoch", and copies of all state that `save` leaves out."""
+
+    def snapshot_after(self, error: BaseException) -> State | None:
+        """Return the state after an error in a step, or None if the weights may be torn.
+
+        If the step is to be run again, the state has "is_rewound".
+        """
+        return None
+
+    def save(self, path: str, notes: State, state: State, alone: bool) -> None:
+        """Write the weights and the optimizer's state, with `notes`, through the disk guard.
+
+        Args:
+            notes: Values that JSON can hold, for `read_notes` to return.
+            state: The snapshot that this save is of.
+            alone: Whether rank 0 is saving without the others.
+        """
+
+    def save_cost(self, path: str) -> SaveCost: ...
+
+    def read_notes(self, path: str) -> State | None: ...
+
+    def own_checkpoints(self, state: State) -> Iterable[str]:
+        """Return the files that the script may load after the fit, such as the best weights."""
+        return ()
+
+    def has_later_checkpoint(self, path: str, notes: State) -> bool:
+        """Return whether the trainer has been given a checkpoint of its own that is further on."""
+        return False
+
+    def any_rank(self, flag: bool) -> bool:
+        """Return whether any rank's flag is set. All ranks call it at the same point."""
+        return flag
+
+    def from_rank_zero(self, value: T) -> T:
+        return value
+
+
+@dataclass
+class Resumption:
+    """A checkpoint to go on from. One that 0.3.0 wrote has `notes`, and no `state`."""
+
+    path: str
+    notes: State
+    state: State | None

@@ -1,0 +1,225 @@
+"""The state of a fit that no framework saves: random generators, and objects' own attributes."""
+
+import copy
+import random
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.probes.members import attributes
+from memguard_callbacks.rescue.identity import SCALARS, digest, is_table
+from memguard_callbacks.sizes import MIB
+
+State: TypeAlias = dict[str, Any]
+"""Values by name, which can be pickled."""
+
+_DEPTH, _OBJECTS, _ITEMS = 8, 3000, 32
+_COPIED_BYTES = MIB
+_TENSORS = ("Tensor", "EagerTensor", "ArrayImpl")
+_MONTH_SECONDS = 30 * 86400
+
+
+class Generators:
+    """The global random generators, and those that some objects keep for themselves."""
+
+    def __init__(self, *owners: object) -> None:
+        self._own = dict(_generators_in(owners))
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def capture(self, with_devices: bool = True) -> State:
+        """Return the RNG state. Loading data draws on the host alone, and needs no devices."""
+        state = {path: _state_of(generator) for path, generator in self._own.items()}
+        state["python"] = random.getstate()
+        if numpy := loaded("numpy"):
+            state["numpy"] = numpy.random.get_state(legacy=False)
+        if torch := loaded("torch"):
+            state["torch"] = torch.get_rng_state()
+            if with_devices and (module := _started_accelerator()):
+                state["devices"] = list(map(module.get_rng_state, range(module.device_count())))
+        return state
+
+    def restore(self, state: State) -> None:
+        """Set each generator that `state` has, and that this process has too."""
+        for path in self._own.keys() & state.keys():
+            _set_state(self._own[path], state[path])
+        if "python" in state:
+            random.setstate(state["python"])
+        if "numpy" in state:
+            loaded("numpy").random.set_state(state["numpy"])
+        if "torch" in state and (torch := loaded("torch")):
+            torch.set_rng_state(state["torch"])
+            if "devices" in state and (module := _started_accelerator()):
+                for index, each in enumerate(state["devices"][: module.device_count()]):
+                    module.set_rng_state(each, index)
+
+    @contextmanager
+    def set_to(self, state: State | None) -> Iterator[None]:
+        """Run a block from an earlier RNG state, and leave the generators as they are now."""
+        now = self.capture(with_devices=False)
+        self.restore(state or {})
+        try:
+            yield
+        finally:
+            self.restore(now)
+
+
+def rng_state_of_0_3_0(saved: State) -> State:
+    """Convert the RNG state in a rescue checkpoint of that release, which is JSON."""
+    version, keys, gauss = saved["python"]
+    state: State = {"python": (version, tuple(keys), gauss)}
+    if "numpy" in saved:
+        state["numpy"] = tuple(saved["numpy"])
+    if "torch" in saved and (torch := loaded("torch")):
+        state["torch"] = torch.ByteTensor(saved["torch"])
+        if "cuda" in saved:
+            state["devices"] = [torch.ByteTensor(saved["cuda"])]
+    return state
+
+
+class Attributes:
+    """The plain data that a fit changes on some objects, such as a callback's best score.
+
+    What it leaves unchanged is left out, unless it `keeps_all`: that is their settings and data.
+    """
+
+    def __init__(self, owners: Iterable[object], keeps_all: bool = False) -> None:
+        self._owners = by_kind(owners)
+        self._at_first = {
+            (key, name): digest(value)
+            for key, owner in self._owners.items()
+            for name, value in _plain_attributes(owner)
+            if not keeps_all
+        }
+
+    def capture(self) -> State:
+        """Return copies of the attributes that have changed."""
+        return {
+            key: {
+                name: frozen(value)
+                for name, value in _plain_attributes(owner)
+                if (key, name) not in self._at_first or self._at_first[key, name] != digest(value)
+            }
+            for key, owner in self._owners.items()
+        }
+
+    def restore(self, state: State) -> None:
+        for key in self._owners.keys() & state.keys():
+            for name, value in state[key].items():
+                own = vars(self._owners[key])
+                self._at_first.pop((key, name), None)
+                if type(own.get(name)) is type(value) is list:  # The script may hold it too.
+                    own[name][:] = frozen(value)
+                elif type(own.get(name)) is type(value) is dict:
+                    own[name].clear()
+                    own[name].update(frozen(value))
+                else:
+                    own[name] = frozen(value)
+
+
+def by_kind(objects: Iterable[Any]) -> dict[str, Any]:
+    """Key objects by their class and their place among its instances, which others don't shift."""
+    keyed: dict[str, Any] = {}
+    for each in objects:
+        kind = type(each).__name__
+        keyed[f"{kind} {sum(key.startswith(f'{kind} ') for key in keyed)}"] = each
+    return keyed
+
+
+def frozen(value: Any) -> Any:
+    """Return a copy that later changes won't reach. Large arrays are shared, to spare memory."""
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        twin.update((key, frozen(item)) for key, item in value.items())
+        return twin
+    if type(value) in (list, tuple):
+        is_flat = not value or isinstance(value[-1], SCALARS)
+        return type(value)(value if is_flat else map(frozen, value))
+    if isinstance(value, (set, deque)):
+        return copy.copy(value)
+    if is_table(value) and getattr(value, "nbytes", 0) <= _COPIED_BYTES:
+        return value.detach().clone() if hasattr(value, "detach") else copy.copy(value)
+    return value
+
+
+def _plain_attributes(owner: object) -> Iterator[tuple[str, object]]:
+    for name, value in list(getattr(owner, "__dict__", {}).items()):
+        # A callback's own timer must start anew in each process.
+        is_a_time = isinstance(value, float) and abs(value - time.time()) < _MONTH_SECONDS
+        if not is_a_time and _is_plain(value, 0):
+            yield name, value
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    if isinstance(value, SCALARS):
+        return True
+    kind = type(value)
+    if kind.__module__ in ("builtins", "collections") and depth < _DEPTH:
+        if isinstance(value, dict) and not getattr(value, "default_factory", None):
+            value = list(value.values())
+        if isinstance(value, (list, tuple, set, deque)):
+            items = list(value)
+            return all(_is_plain(item, depth + 1) for item in items[:_ITEMS] + items[-1:])
+    package = kind.__module__.partition(".")[0]
+    return kind.__name__ in _TENSORS or (package in ("numpy", "pandas") and is_table(value))
+
+
+def _generators_in(owners: tuple[object, ...]) -> Iterator[tuple[str, object]]:
+    """Yield each generator with a path that is the same in every run, nearest first."""
+    kinds: tuple[type, ...] = (random.Random,)
+    if numpy := loaded("numpy.random"):
+        kinds += (numpy.Generator, numpy.RandomState)
+    if torch := loaded("torch"):
+        kinds += (torch.Generator,)
+    queue, seen = deque((key, each, 0) for key, each in by_kind(owners).items()), set[int]()
+    while queue and len(seen) < _OBJECTS:
+        path, value, depth = queue.popleft()
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, (*SCALARS, type, random.SystemRandom)):
+            continue
+        seen.add(id(value))
+        if issubclass(kind, kinds):
+            yield path, value
+        elif depth < _DEPTH and not is_table(value) and "memguard" not in kind.__module__:
+            queue.extend((f"{path}.{name}", item, depth + 1) for name, item in _members(value))
+
+
+def _members(value: Any) -> Iterable[tuple[object, object]]:
+    if type(value) in (list, tuple):
+        return enumerate(value[:_ITEMS])
+    if type(value) is dict:
+        return list(value.items()) if len(value) <= _ITEMS else ()
+    # Not up to the trainer, which holds all else.
+    return (pair for pair in attributes(value) if pair[0].lstrip("_") not in ("trainer", "model"))
+
+
+def _state_of(generator: Any) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return generator.bit_generator.state
+    return generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _started_accelerator() -> Any:
+    """Return torch's module for the accelerator, such as `torch.cuda`, if one is in use."""
+    torch = loaded("torch")
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    module: Any = getattr(torch, device.type, None)
+    if not hasattr(module, "get_rng_state"):
+        return None
+    return module if getattr(module, "is_initialized", module.is_available)() else None

@@ -1,0 +1,364 @@
+"""A competition's script on each stack: folds, shuffling, augmentation, schedules and a best model.
+
+Each takes callbacks, a fold's rows, `reach` and a variation, and returns all that its user would
+see. It calls `reach` with "step", "validation" or "epoch_end" in each of those.
+"""
+
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+
+ROWS, BATCH, EPOCHS = 20, 4, 3
+_rng = np.random.default_rng(0)
+X = _rng.normal(size=(ROWS + 8, 4)).astype("float32")
+Y = (X[:, :1] * X[:, 1:2] + _rng.normal(size=(len(X), 1))).astype("float32")
+
+VARIATIONS = {
+    "keras": "arrays py_dataset generator steps_per_epoch stride averaged loader",
+    "tensorflow": "arrays py_dataset generator steps_per_epoch stride tf_data tf_repeat tf_unsized",
+    "lightning": "plain accumulated workers persistent sampler iterable two_loaders"
+    " often_validated max_steps finetuned averaged batches",
+    "transformers": "plain accumulated workers persistent by_steps iterable",
+}
+
+
+def variations(stack):
+    return VARIATIONS.get(stack, VARIATIONS["keras"]).split()
+
+
+def fold_rows(fold):
+    order = np.roll(np.arange(len(X)), 8 * fold)
+    return order[:ROWS], order[ROWS:]
+
+
+def script_of(stack):
+    return {"lightning": in_lightning, "transformers": in_transformers}.get(stack, in_keras)
+
+
+def noise():
+    return np.float32(np.random.normal() + random.random()) / 10
+
+
+def in_keras(guards, rows, held_out, reach, variation):
+    import keras
+
+    x, y, calls = X[rows], Y[rows], keras.callbacks
+
+    class Batches(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.order = np.arange(ROWS)
+
+        def __len__(self):
+            return ROWS // BATCH
+
+        def __getitem__(self, index):
+            taken = self.order[index * BATCH :][:BATCH]
+            return x[taken] + noise(), y[taken]
+
+        def on_epoch_end(self):
+            np.random.shuffle(self.order)
+
+    class Warmup(calls.Callback):
+        def on_train_begin(self, logs=None):
+            self.steps = 0
+
+        def on_train_batch_begin(self, batch, logs=None):
+            reach("step")
+            self.steps += 1
+
+        def on_test_batch_begin(self, batch, logs=None):
+            reach("validation")
+
+        def on_epoch_end(self, epoch, logs=None):
+            logs["steps"] = self.steps
+            reach("epoch_end")
+
+    def endless(rng):
+        while True:
+            taken = rng.permutation(ROWS)[:BATCH]
+            yield x[taken], y[taken]
+
+    def pipeline():
+        import tensorflow as tf
+
+        return tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH)
+
+    data = {
+        "py_dataset": lambda: {"x": Batches()},
+        "generator": lambda: {"x": endless(np.random.default_rng(1)), "steps_per_epoch": 5},
+        "steps_per_epoch": lambda: {"x": x, "y": y, "batch_size": 2, "steps_per_epoch": 5},
+        "loader": lambda: {"x": torch_loader(rows, "plain")},
+        "tf_data": lambda: {"x": pipeline()},
+        "tf_repeat": lambda: {"x": pipeline().repeat(), "steps_per_epoch": 4},
+        "tf_unsized": lambda: {"x": pipeline().filter(lambda *_: True)},
+    }.get(variation, lambda: {"x": x, "y": y, "batch_size": BATCH})()
+    layers = keras.layers
+    model = keras.Sequential(
+        [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(1)]
+    )
+    optimizer = keras.optimizers.Adam(0.1, use_ema=variation == "averaged")
+    model.compile(
+        optimizer, "mse", metrics=["mae"], steps_per_execution=1 + (variation == "stride")
+    )
+    callbacks = [
+        calls.ReduceLROnPlateau(patience=1, min_delta=9),
+        calls.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+        calls.EarlyStopping(patience=9, restore_best_weights=True, mode="max"),
+        calls.ModelCheckpoint("best.weights.h5", save_best_only=True, save_weights_only=True),
+        calls.CSVLogger("log.csv"),
+        *[calls.SwapEMAWeights()] * (variation == "averaged"),
+        Warmup(),
+    ]
+    history = model.fit(
+        **data,
+        epochs=EPOCHS,
+        validation_data=(X[held_out], Y[held_out]),
+        validation_batch_size=BATCH,
+        verbose=0,
+        callbacks=[*guards, *callbacks],
+    )
+    if any(guard.stopped for guard in guards):
+        return None
+    seen = {
+        "weights": model.get_weights(),
+        "optimizer": [variable.numpy() for variable in optimizer.variables],
+        "history": {key: v for key, v in history.history.items() if "memguard/" not in key},
+        "table": [line.split(",")[:6] for line in Path("log.csv").read_text().splitlines()],
+    }
+    model.load_weights("best.weights.h5")
+    return {**seen, "predictions": keras.ops.convert_to_numpy(model(X[held_out]))}
+
+
+def torch_loader(rows, variation, as_dict=False):
+    import torch
+
+    class Rows(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows, self.rng = rows, np.random.default_rng(2)
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            x = X[self.rows[index]] + noise() + torch.rand(()).item() / 9 + self.rng.random() / 9
+            y = Y[self.rows[index]]
+            return {"x": np.float32(x), "labels": y} if as_dict else (np.float32(x), y)
+
+    class Streamed(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.data = Rows()
+
+        def __iter__(self):
+            return (self.data[index] for index in np.random.permutation(len(rows)))
+
+    class Buckets:
+        def __init__(self):
+            self.order = list(range(len(rows)))
+
+        def __len__(self):
+            return len(rows) // BATCH
+
+        def __iter__(self):
+            random.shuffle(self.order)
+            return (self.order[at : at + BATCH] for at in range(0, len(rows), BATCH))
+
+    loader = torch.utils.data.DataLoader
+    if as_dict:
+        return Streamed() if variation == "iterable" else Rows()
+    if variation == "iterable":
+        return loader(Streamed(), BATCH)
+    if variation == "sampler":
+        return loader(Rows(), batch_sampler=Buckets())
+    workers = {"num_workers": 2, "persistent_workers": variation == "persistent"}
+    return loader(Rows(), BATCH, True, **workers if variation in ("workers", "persistent") else {})
+
+
+def torch_network():
+    from torch import nn
+
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+
+
+def in_lightning(guards, rows, held_out, reach, variation):
+    import pytorch_lightning as pl
+    import torch
+    import torchmetrics
+
+    class Net(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.error = torch_network(), torchmetrics.MeanAbsoluteError()
+            self.register_buffer("average", self.net[0].weight.detach().clone())
+
+        def on_train_epoch_start(self):
+            self.scale = 1 + torch.rand(())
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+        def training_step(self, batch, index):
+            x, y = map(torch.cat, zip(*batch, strict=True)) if variation == "two_loaders" else batch
+            loss = (self.net(x) - y).square().mean() * self.scale
+            self.log("loss", loss, on_epoch=True)
+            reach("step")
+            self.error(self.net(x), y)
+            self.log("error", self.error, on_step=False, on_epoch=True)
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.average.lerp_(self.net[0].weight.detach(), 0.1)
+
+        def on_validation_start(self):
+            weight = self.net[0].weight
+            self.trained = weight.data
+            weight.data = self.average.clone() if variation == "averaged" else weight.data
+
+        def validation_step(self, batch, index):
+            if not self.trainer.sanity_checking:
+                reach("validation")
+            self.log("score", (self.net(batch[0]) - batch[1]).square().mean())
+
+        def on_validation_end(self):
+            self.net[0].weight.data = self.trained
+
+        def configure_optimizers(self):
+            made = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.1)
+            schedules = torch.optim.lr_scheduler
+            plateau = schedules.ReduceLROnPlateau(made, patience=0, threshold=0.9)
+            return [made], [
+                {"scheduler": schedules.StepLR(made, 1, 0.99), "interval": "step"},
+                {"scheduler": plateau, "monitor": "score"},
+            ][variation == "finetuned" :]
+
+    class History(pl.Callback):
+        def __init__(self):
+            self.rows = []
+
+        def on_train_epoch_end(self, trainer, module):
+            metrics = trainer.callback_metrics
+            self.rows.append({k: v.item() for k, v in metrics.items() if "memguard/" not in k})
+            reach("epoch_end")
+
+        def state_dict(self):
+            return {"rows": self.rows}
+
+        def load_state_dict(self, state):
+            self.rows = list(state["rows"])
+
+    class Unfreeze(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[0])
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[0], optimizer)
+                module.lr_schedulers().min_lrs.append(0)
+
+    history = History()
+    best = pl.callbacks.ModelCheckpoint(f"saved{rows[0]}", "best", "score", save_last=True)
+    options = {
+        "accumulated": {"accumulate_grad_batches": 3},
+        "often_validated": {"val_check_interval": 2, "accumulate_grad_batches": 3},
+        "max_steps": {"max_steps": 12},
+    }.get(variation, {})
+    trainer = pl.Trainer(
+        max_epochs=EPOCHS,
+        callbacks=[*guards, history, best, *[Unfreeze()] * (variation == "finetuned")],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+    net, data = Net(), torch_loader(rows, variation)
+    if variation == "two_loaders":
+        data = [data, torch_loader(rows[:8], "plain")]
+    if variation == "batches":
+        data = pl.utilities.CombinedLoader(_Shuffled(list(data)))
+    trainer.fit(net, data, torch_loader(held_out, "persistent" * (variation == "persistent")))
+    if any(guard.stopped for guard in guards):
+        return None
+    return {
+        "weights": net.state_dict(),
+        "optimizer": trainer.optimizers[0].state_dict(),
+        "history": history.rows,
+        "steps": trainer.global_step,
+        "files": sorted(os.listdir(best.dirpath)),
+        "best": torch.load(best.best_model_path, weights_only=False)["state_dict"],
+        "last": torch.load(best.last_model_path, weights_only=False)["state_dict"],
+        "predictions": net.net.eval()(torch.from_numpy(X[held_out])),
+    }
+
+
+class _Shuffled:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(random.sample(self.batches, len(self)))
+
+
+def in_transformers(guards, rows, held_out, reach, variation):
+    import torch
+    import transformers
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = torch_network()
+
+        def forward(self, x, labels):
+            output = self.net(x)
+            reach("step" if self.training else "validation")
+            return {"loss": (output - labels).square().mean(), "logits": output}
+
+    class Epochs(transformers.TrainerCallback):
+        def on_epoch_end(self, *args, **kwargs):
+            reach("epoch_end")
+
+    often = "steps" if variation in ("by_steps", "iterable") else "epoch"
+    arguments = transformers.TrainingArguments(
+        "out",
+        num_train_epochs=EPOCHS,
+        max_steps=13 if variation == "iterable" else -1,
+        learning_rate=0.1,
+        per_device_train_batch_size=BATCH,
+        per_device_eval_batch_size=BATCH,
+        gradient_accumulation_steps=2 if variation == "accumulated" else 1,
+        dataloader_num_workers=2 * (variation in ("workers", "persistent")),
+        dataloader_persistent_workers=variation == "persistent",
+        eval_strategy=often,
+        save_strategy=often,
+        eval_steps=4,
+        save_steps=4,
+        logging_steps=3,
+        save_total_limit=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="loss",
+        seed=int(rows[0]),
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    trainer = transformers.Trainer(
+        Net(),
+        arguments,
+        train_dataset=torch_loader(rows, variation, as_dict=True),
+        eval_dataset=torch_loader(held_out, "plain", as_dict=True),
+        callbacks=[*guards, Epochs(), transformers.EarlyStoppingCallback(2, 9)],
+    )
+    result = trainer.train()
+    if any(guard.stopped for guard in guards):
+        return None
+    kept = ("loss", "eval_loss", "grad_norm", "learning_rate", "step", "train_loss")
+    return {
+        "weights": trainer.model.state_dict(),
+        "optimizer": trainer.optimizer.state_dict(),
+        "history": [{k: row[k] for k in kept if k in row} for row in trainer.state.log_history],
+        "result": result[:2],
+        "best": os.path.relpath(trainer.state.best_model_checkpoint),
+        "predictions": trainer.model.net.eval()(torch.from_numpy(X[held_out])),
+    }
