@@ -3,15 +3,14 @@
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.folds import advice
 from memguard_callbacks.folds.census import take_census
 from memguard_callbacks.folds.holders import Holder, Survivors, describe, held_bytes
-from memguard_callbacks.folds.loop import fold_loop
 from memguard_callbacks.folds.reset import release_objects, return_memory
 from memguard_callbacks.frameworks.memory import device_memory_in_use
 from memguard_callbacks.interrupts import interrupts_kept
@@ -178,3 +177,28 @@ def _memory_in_use() -> dict[str, int]:
         if (device := device_memory_in_use()) is not None:
             used["device"] = device
     return used
+
+
+class FoldLoop(Generic[T]):
+    """Can be iterated as often as its iterable can."""
+
+    def __init__(self, iterable: Iterable[T], walk: Callable[[Iterable[T]], Iterator[T]]) -> None:
+        self._iterable = iterable
+        self._walk = walk
+
+    def __iter__(self) -> Iterator[T]:
+        return self._walk(self._iterable)
+
+
+class SizedFoldLoop(FoldLoop[T]):
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]
+
+
+def fold_loop(iterable: Iterable[T], walk: Callable[[Iterable[T]], Iterator[T]]) -> FoldLoop[T]:
+    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+        raise TypeError(
+            "guard.folds takes an iterable, such as range(5) or KFold(5).split(x). "
+            f"Received: {iterable!r}"
+        )
+    return (SizedFoldLoop if isinstance(iterable, Sized) else FoldLoop)(iterable, walk)

@@ -5,8 +5,7 @@ from contextlib import suppress
 
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.storage.files import is_spill_folder, remove, tree, workspace_behind
-from memguard_callbacks.storage.scratch_disks import scratch_folders
-from memguard_callbacks.storage.staging import Staged
+from memguard_callbacks.storage.staging import Staged, scratch_folders
 from memguard_callbacks.storage.workspace import NEW, Workspace, is_workspace
 
 

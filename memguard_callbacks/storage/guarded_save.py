@@ -1,5 +1,6 @@
 """`guarded_save`, the disk guard for a save outside a run."""
 
+import atexit
 import glob
 import os
 from collections.abc import Callable
@@ -11,14 +12,17 @@ from memguard_callbacks.paths import is_remote, local_path
 from memguard_callbacks.settings import checked
 from memguard_callbacks.sizes import parse_size
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
+from memguard_callbacks.storage.methods import Save
+from memguard_callbacks.storage.predecessor import Predecessors
 from memguard_callbacks.storage.run_saves import report_skip, report_spill, write_once
-from memguard_callbacks.storage.save import Save
 from memguard_callbacks.storage.space import DiskFull
 from memguard_callbacks.storage.writer import Writer
 
 # So that a save in a loop says each thing once.
 _warned_folders: set[str] = set()
 _tried_spill_dirs: set[str] = set()
+_predecessors = Predecessors(EventLog(verbose=True))
+atexit.register(_predecessors.settle)
 
 
 def guarded_save(
@@ -29,7 +33,9 @@ def guarded_save(
     on_disk_full: Literal["skip", "raise"] = "raise",
     spill_dir: str | os.PathLike[str] | None = None,
 ) -> bool:
-    """Save with `write` so that a full disk or a kill leaves the old save at `path` whole.
+    """Save with `write`, and keep the old save at `path` whole if the disk fills.
+
+    A kill leaves it whole too, where the disk has room for both. Elsewhere a warning comes first.
 
         guarded_save("model.pt", lambda path: torch.save(model.state_dict(), path))
         guarded_save("ckpt/model", tf.train.Checkpoint(model=model).write)
@@ -40,7 +46,8 @@ def guarded_save(
         write: Called with a temporary path of the same name, perhaps more than once. All that it
             writes in that folder is moved to the folder of `path`.
         size: The bytes it will write, if known. A save that can't fit is then not begun.
-        on_disk_full: "raise" an OSError with ENOSPC, or "skip" with a warning.
+        on_disk_full: "raise" an OSError with ENOSPC, or "skip" with a warning. If the caller
+            then deletes the save before this one, it is put back at the next call or at exit.
         spill_dir: A folder on another filesystem for a save that doesn't fit.
 
     Returns:
@@ -65,13 +72,18 @@ def guarded_save(
         companions=(f"{name}.index", f"{name}.data-*-of-*", f"{name}_temp"),
     )
     writer.trust_size(save)
+    # A second try at the same path shows that the caller has made room on purpose.
+    _predecessors.release(path)
+    _predecessors.settle(waits=True)
     try:
         saved = write_once(writer, save)
     except DiskFull as full:
         if on_disk_full == "raise":
             raise
+        _predecessors.keep(full)
         report_skip(log, full, "Free some space, or pass spill_dir.")
         return False
+    _predecessors.settle()
     if saved.spilled_to:
         report_spill(log, path, saved.spilled_to)
     if saved.is_empty:

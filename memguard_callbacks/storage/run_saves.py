@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.disk_warnings import DiskWarnings, advice_for_space
-from memguard_callbacks.storage.save import Save, Saved
+from memguard_callbacks.storage.forecast import DiskWarnings, advice_for_space
+from memguard_callbacks.storage.methods import Save, Saved
+from memguard_callbacks.storage.predecessor import Predecessors
 from memguard_callbacks.storage.space import DiskFull
 from memguard_callbacks.storage.writer import Writer
 
@@ -33,11 +35,6 @@ def write_once(writer: Writer, save: Save) -> Saved:
         return writer.write(save)
     finally:
         _writing.now = before
-
-
-def report_unguarded(log: EventLog, framework: str, error: Exception) -> None:
-    message = f"saves are not guarded: this {framework} saves in a way that the guard doesn't know"
-    log.record("unguarded", f"{message} ({error!r}).")
 
 
 def report_skip(log: EventLog, full: DiskFull, sequel: str, quiet: bool = False) -> None:
@@ -69,6 +66,7 @@ class RunSaves:
         self.writer = Writer(run.log, run.settings.spill_dir)
         self.warnings = DiskWarnings(run)
         self._series: dict[Hashable, _Series] = {}
+        self._predecessors = Predecessors(run.log)
 
     @property
     def skips(self) -> bool:
@@ -86,10 +84,19 @@ class RunSaves:
             self.warnings.note_save(series, save.path, saved.size)
         return saved
 
-    def note_full(self, full: DiskFull, series: Hashable) -> None:
-        """Record that a save is skipped, or raise its error if the user has asked for that."""
+    def note_full(self, full: DiskFull, series: Hashable, is_users_call: bool = False) -> None:
+        """Record that a save is skipped, or raise its error if the user has asked for that.
+
+        Args:
+            full: Its error.
+            series: Its callback.
+            is_users_call: The user's own code has asked for it, and takes it for written.
+        """
         if not self.skips:
             raise full
+        if is_users_call:
+            self._predecessors.keep(full, self.run.latest_saves.get(series))
+            self.run.on_step.append(self._settle)
         state = self._series.setdefault(series, _Series())
         state.skipped_in_a_row += 1
         state.last_skipped = full.filename
@@ -111,6 +118,7 @@ class RunSaves:
 
     def finish(self) -> None:
         """Say which callbacks ended on a skipped save."""
+        self._settle()
         with contained("freeing spilled files"):
             self.writer.spill.free_unlinked()
         for state in self._series.values():
@@ -123,6 +131,11 @@ class RunSaves:
                     path=state.last_skipped,
                 )
         self._series.clear()
+
+    def _settle(self) -> None:
+        with suppress(ValueError):
+            self.run.on_step.remove(self._settle)
+        self._predecessors.settle()
 
     def forget(self, series: Hashable) -> None:
         """Leave `series` out of the closing report."""

@@ -1,4 +1,4 @@
-"""Files that wait in a workspace, and then take the place of a folder's files as a set."""
+"""Files that wait in a workspace, on any disk, and then take the place of a folder's files."""
 
 import os
 import tempfile
@@ -6,19 +6,100 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.mounts import Mounts
 from memguard_callbacks.storage import files
-from memguard_callbacks.storage.copying import Move, copy_in
 from memguard_callbacks.storage.placeholders import Placeholders
-from memguard_callbacks.storage.workspace import NEW, OLD, Workspace
+from memguard_callbacks.storage.space import is_disk_full, room_at
+from memguard_callbacks.storage.workspace import NEW, OLD, CannotStage, Workspace
 
 # The records in a workspace. Either of the first two seals it; the first names another folder.
 _ORIGIN, _COMPLETE, _DROPPED, _OVERWRITING = "origin", "complete", "dropped", "overwriting"
 # A file changed this long after its overwrite began is taken for the user's own later save,
 # unless it is an unfinished copy.
 _LONGEST_WRITE_SECONDS = 10 * 60
+SYSTEM_FOLDERS = ("/var/tmp", "/dev/shm")
+
+
+class Move(NamedTuple):
+    staged: str
+    final: str
+
+
+def copy_in(moves: Sequence[Move], before_tearing: Callable[[], None]) -> None:
+    """Each path is a link to its staged file until its copy is whole, where the folder allows it.
+
+    If the disk fills, the links stay and the OSError is raised.
+    """
+    try:
+        home = Workspace.for_renames(min((os.path.dirname(final) for _, final in moves), key=len))
+    except CannotStage:
+        left = list(moves)
+    else:
+        try:
+            linked = [move for move in moves if _swap_for_link(move, home)]
+            left = [move for move in moves if move not in linked or not _copy_beside(move, home)]
+        finally:
+            home.remove()
+    if left:
+        before_tearing()
+        _copy_over(left)
+
+
+def _swap_for_link(move: Move, home: Workspace) -> bool:
+    link = home / "link"
+    try:
+        is_old = files.is_real_file(move.final)
+        if is_old and not files.has_one_name(move.final):
+            return False  # Its room is freed only by an overwrite.
+        files.remove(link)
+        os.symlink(move.staged, link)
+        if not is_old:
+            os.replace(link, move.final)
+            return True
+        with open(move.final, "r+b", buffering=0) as old:
+            os.replace(link, move.final)
+            old.truncate(0)  # As an overwrite does. A reader that has it open would keep its room.
+    except OSError:
+        return os.path.islink(move.final)
+    return True
+
+
+def _copy_beside(move: Move, home: Workspace) -> bool:
+    copy = os.path.join(home / NEW, os.path.basename(move.final))
+    try:
+        files.copy_file(move.staged, copy)
+        files.flush(copy)
+        os.replace(copy, move.final)
+    except OSError:
+        files.remove(copy)
+        return False
+    return True
+
+
+def _copy_over(moves: Sequence[Move]) -> None:
+    try:
+        # Those that shrink go first, and make room for those that grow.
+        for staged, final in sorted(moves, key=_growth):
+            if os.path.islink(final):
+                os.unlink(final)
+            files.copy_file(staged, final)
+            files.flush(final)
+    except OSError as error:
+        for staged, final in moves if is_disk_full(error) else ():
+            with suppress(OSError):
+                files.remove(final)
+                os.symlink(staged, final)
+        raise
+
+
+def _growth(move: Move) -> int:
+    old = os.path.getsize(move.final) if files.is_real_file(move.final) else 0
+    return os.path.getsize(move.staged) - old
 
 
 class Staged:
@@ -228,3 +309,37 @@ def _read_paths(record: str) -> list[str]:
     with suppress(OSError):
         return list(map(os.fsdecode, Path(record).read_bytes().split(b"\0")[:-1]))
     return []
+
+
+def scratch_folders(spill_dir: str | None) -> Iterator[str]:
+    """Folders that may be on another filesystem, best first."""
+    places = [spill_dir] if spill_dir else []
+    with suppress(OSError):
+        places.append(tempfile.gettempdir())
+    return filter(os.path.isdir, dict.fromkeys(map(os.path.realpath, (*places, *SYSTEM_FOLDERS))))
+
+
+def stage_on_scratch_disk(
+    size: int, folder: str, spill_dir: str | None, *, holds_old: bool = False
+) -> Staged | None:
+    """In the first place with room for `size` bytes that belong in `folder`, if there is one."""
+    if spill_dir:
+        with suppress(OSError):
+            os.makedirs(spill_dir, exist_ok=True)
+    device, mounts = room_at(folder).device, Mounts()
+    for place in scratch_folders(spill_dir):
+        room = room_at(place)
+        # The other copy needs room too, and so do a data loader's workers in /dev/shm.
+        is_shared = room.device == device or place == "/dev/shm"
+        if room.free < size * (2 if is_shared else 1) or mounts.keeps_deleted_files(place):
+            continue
+        if not mounts.is_in_memory(place) or memory_can_spare(size):
+            with suppress(OSError):
+                return Staged(Workspace.create(place), folder, holds_old=holds_old)
+    return None
+
+
+def memory_can_spare(size: int) -> bool:
+    with contained("reading free memory"):
+        return available() > 2 * size
+    return False

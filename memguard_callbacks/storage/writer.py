@@ -12,9 +12,7 @@ from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.paths import is_remote, nearest_existing
 from memguard_callbacks.storage import files
 from memguard_callbacks.storage.crash_recovery import CrashRecovery
-from memguard_callbacks.storage.in_place import InPlace
-from memguard_callbacks.storage.overwrites import OverwriteWarnings
-from memguard_callbacks.storage.save import Save, Saved
+from memguard_callbacks.storage.methods import Save, Saved, WriteMethods
 from memguard_callbacks.storage.space import (
     DiskFull,
     Room,
@@ -25,7 +23,6 @@ from memguard_callbacks.storage.space import (
 )
 from memguard_callbacks.storage.spill import Spill, free
 from memguard_callbacks.storage.workspace import CannotStage
-from memguard_callbacks.storage.write_methods import WriteMethods
 
 # Within this of a save's size, the few blocks of a workspace may be what doesn't fit.
 _MARGIN_BYTES = 64 << 10
@@ -42,9 +39,7 @@ class Writer:
     ) -> None:
         self.recovery = CrashRecovery(log, spill_dir)
         self.spill = Spill(spill_dir)
-        overwrites = OverwriteWarnings(log, set() if warned is None else warned)
-        self._methods = WriteMethods(log, spill_dir, overwrites)
-        self._in_place = InPlace(log, spill_dir, overwrites)
+        self._methods = WriteMethods(log, spill_dir, set() if warned is None else warned)
         self._spill_dir = spill_dir
         self._sizes: dict[Hashable, int] = {}
         # The room below which a save is known not to fit, so that it isn't even begun.
@@ -111,7 +106,7 @@ class Writer:
             try:
                 # A writer whose earlier save was spilled has shown that it can be led away.
                 if save.needs_own_path and not any(map(os.path.islink, save.paths_beside(target))):
-                    written = self._in_place.by_own_path(save, target)
+                    written = self._methods.by_own_path(save, target)
                 else:
                     begun: list[str] = []
                     written = self._methods.beside(save, target, begun)
@@ -166,7 +161,7 @@ class Writer:
             has_stand_in = any(files.spilled_file(p) or files.workspace_behind(p) for p in present)
             if tries_in_place and not has_stand_in:
                 should_fit = available >= (size or 0) * (1 - _MARGIN_SHARE / 5)
-                written = self._in_place.over_the_old(save, target, own, should_fit, was_full)
+                written = self._methods.over_the_old(save, target, own, should_fit, was_full)
             if written is not None:
                 return written
             if size and available < size and has_inodes:

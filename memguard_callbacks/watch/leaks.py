@@ -16,8 +16,7 @@ from memguard_callbacks.report.wording import GATHERED_OUTPUTS, duration, growth
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.trainer_view import FitLength
-from memguard_callbacks.watch.pressure import Level
-from memguard_callbacks.watch.relief import Relief
+from memguard_callbacks.watch.pressure import Level, Relief
 
 # A healthy forward pass also grows steadily, and may take most of the room.
 _LONG_STEP_SECONDS = 20

@@ -41,7 +41,7 @@ class Recorder:
 
     def attach(self, run: Run, parent: Address | None) -> None:
         """`parent` is for a rank that was started by the process which the user sees."""
-        from memguard_callbacks.journal.pruning import prune
+        from memguard_callbacks.journal.writing import prune
         from memguard_callbacks.watch.monitor import Monitor
         from memguard_callbacks.watch.predecessors import mention_killed
 

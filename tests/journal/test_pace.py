@@ -6,7 +6,7 @@ import pytest
 
 from memguard_callbacks.events import EventLog
 from memguard_callbacks.trainer_view import FitLength
-from memguard_callbacks.watch.pace import Pace
+from memguard_callbacks.watch.monitor import Pace
 from tests.journal.support import PlainLoop, leak_watch
 from tests.support.clock import Clock
 

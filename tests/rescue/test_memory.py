@@ -10,7 +10,7 @@ import pytest
 
 from memguard_callbacks import MemGuard
 from memguard_callbacks.frameworks.jax import compiled_programs
-from memguard_callbacks.watch.relief import Relief
+from memguard_callbacks.watch.pressure import Relief
 from tests.journal.support import PlainLoop, begin_run, events
 from tests.rescue.programs import assert_same, train
 from tests.support.children import on_stacks

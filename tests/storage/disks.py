@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from memguard_callbacks.events import EventLog
-from memguard_callbacks.storage import scratch_disks
+from memguard_callbacks.storage import staging
 from memguard_callbacks.storage.crash_recovery import CrashRecovery
 from tests.support.network import bring_up_loopback
 
@@ -71,7 +71,7 @@ def disk_and_tmpdir(size, inodes=10_000, tmpdir_size=64 * MIB):
     """A small disk, and a TMPDIR that is the only other place where files can be set aside."""
     disk, tmpdir = mount("disk", size, inodes), mount("tmpdir", tmpdir_size)
     tempfile.tempdir = os.environ["TMPDIR"] = str(tmpdir)
-    scratch_disks.SYSTEM_FOLDERS = ()
+    staging.SYSTEM_FOLDERS = ()
     return disk, tmpdir
 
 

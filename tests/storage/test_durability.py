@@ -61,7 +61,7 @@ def test_the_disk_alone_has_a_checkpoint_or_the_user_was_told_before_and_after(r
             end_the_session(tmpdir)
             loads = model.exists() and model.read_bytes() in (OLD, NEW)
             was_told = "no whole checkpoint on that disk" in Path("log").read_text()
-            assert loads or was_told, last
+            assert loads or (room < 2 and was_told), last
             assert [event.kind for event in recover(disk)] == ["checkpoint_lost"] * (not loads)
             assert not model.is_symlink()
             outcomes.add((loads, model.exists() and model.read_bytes()[:1]))
@@ -97,7 +97,7 @@ def test_a_quota_that_shows_only_to_a_write_does_not_cost_the_old_file():
     in_a_fork(check)
 
 
-def test_an_old_file_that_an_earlier_release_set_aside_is_restored():
+def test_an_old_file_that_a_killed_run_set_aside_is_restored():
     def check():
         disk, tmpdir = disk_and_tmpdir(1.5 * MIB)
         aside = tmpdir / ".memguard-000000000000-1-1-00000000"

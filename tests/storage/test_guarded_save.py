@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from memguard_callbacks import explain
-from memguard_callbacks.storage import in_place, space, workspace
+from memguard_callbacks.storage import methods, space, workspace
 from memguard_callbacks.storage.guarded_save import guarded_save
 from tests.storage import disks
 from tests.storage.disks import (
@@ -63,7 +63,7 @@ def test_a_declared_size_is_checked_before_writing(stack):
 def test_an_overwrite_needs_room_for_one_copy(stack, keep):
     disk, tmpdir = disk_and_tmpdir(MIB, tmpdir_size=8 * MIB if keep == "tmpdir" else 4096)
     if keep == "nowhere":
-        in_place.memory_can_spare = lambda size: False
+        methods.memory_can_spare = lambda size: False
     (disk / "model").write_bytes(OLD)
     (disk / "model").chmod(0o640)
     assert guarded_save(disk / "model", writing(NEW))

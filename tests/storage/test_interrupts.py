@@ -11,7 +11,7 @@ import pytest
 
 from memguard_callbacks import storage
 from memguard_callbacks.events import EventLog
-from memguard_callbacks.storage.save import Save
+from memguard_callbacks.storage.methods import Save
 from memguard_callbacks.storage.writer import Writer
 from tests.storage.disks import (
     MIB,

@@ -379,7 +379,7 @@ def test_a_rerun_over_its_own_files_gets_no_forecast(stack):
 def test_sizes_are_estimated_within_five_percent(stack):
     import keras
 
-    from memguard_callbacks.adapters.keras.checkpoints.sizes import trained_checkpoint_size
+    from memguard_callbacks.adapters.keras.checkpoints.plans import trained_checkpoint_size
     from memguard_callbacks.adapters.keras.optimizer_state import SLOTS
 
     stock = keras.optimizers

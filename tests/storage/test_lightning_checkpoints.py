@@ -339,7 +339,7 @@ def test_the_forecast_names_the_epoch_that_fills_the_disk(stack, options, traine
 def test_sizes_are_estimated_within_five_percent(stack):
     import torch
 
-    from memguard_callbacks.adapters.lightning.checkpoints.sizes import (
+    from memguard_callbacks.adapters.lightning.checkpoints.plans import (
         _SLOTS,
         trained_checkpoint_size,
     )

@@ -1,16 +1,84 @@
-"""Lets a Keras run go on when `CSVLogger` or `TensorBoard` meets a full disk."""
+"""Gives Keras's logging callbacks the memory figures, and lets them survive a full disk."""
 
 from __future__ import annotations
 
+import csv
 from typing import TYPE_CHECKING
 
+from memguard_callbacks.aliases import Logs
+from memguard_callbacks.events import contained
+from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.keras import callbacks_of_class
-from memguard_callbacks.patching import patch
+from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.probes.sampling import KEY_PREFIX, Sample
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.log_writes import skips_log_writes, tensorboard_patches, unless_full
 
 if TYPE_CHECKING:
     import keras
+
+
+class MemoryLogs:
+    def __init__(self, run: Run, callbacks: list[keras.callbacks.Callback]) -> None:
+        self._run = run
+        self._boards = callbacks_of_class("TensorBoard", callbacks)
+        for callback in callbacks_of_class("ProgbarLogger", callbacks):
+            run.cleanup.enter_context(patch(callback, "on_epoch_end", _without_memory))
+        for callback in callbacks_of_class("CSVLogger", callbacks):
+            run.cleanup.enter_context(patch(callback, "on_epoch_end", _Columns(callback).choose))
+
+    def write_within_epoch(self, sample: Sample) -> None:
+        """`History` and `CSVLogger` have one row an epoch; TensorBoard can take more."""
+        for board in self._boards:
+            writer = board._train_writer
+            for key, value in sample.logs().items():
+                if hasattr(writer, "add_scalar"):  # tensorboardX, where TensorFlow is absent
+                    writer.add_scalar(key, value, self._run.step)
+                else:
+                    summary = getattr(board, "summary", None) or loaded("tensorflow").summary
+                    with writer.as_default(), summary.record_if(True):
+                        summary.scalar(key, value, step=self._run.step)
+
+
+def _without_memory(on_epoch_end: Function, epoch: int, logs: Logs | None = None) -> None:
+    """A dozen more figures would wrap the progress bar's line."""
+    on_epoch_end(epoch, {k: v for k, v in (logs or {}).items() if not k.startswith(KEY_PREFIX)})
+
+
+class _Columns:
+    """Keeps a `CSVLogger`'s columns aligned when it appends to a file with or without the guard.
+
+    Keras sorts each run's keys and never reads the header, so memory figures would land under
+    `val_loss`. Here they go last in a new file, and into an old one only where it has them.
+    """
+
+    def __init__(self, logger: keras.callbacks.CSVLogger) -> None:
+        self._logger = logger
+
+    def choose(self, on_epoch_end: Function, epoch: int, logs: Logs | None = None) -> None:
+        with contained("ordering a CSVLogger's columns"):
+            if self._logger.keys is None:
+                self._logger.keys = _columns(sorted(logs or {}), self._header())
+        on_epoch_end(epoch, logs)
+
+    def _header(self) -> list[str] | None:
+        """The columns after "epoch" of the file that is appended to, where it can be read."""
+        if self._logger.append_header:
+            return None
+        try:
+            with open(self._logger.filename, newline="") as file:
+                return next(csv.reader(file, delimiter=self._logger.sep), [])[1:]
+        except OSError:
+            return []
+
+
+def _columns(keys: list[str], header: list[str] | None) -> list[str]:
+    own = [key for key in keys if KEY_PREFIX not in key]
+    if not any(key.startswith("val_") for key in own):
+        own += [f"val_{key}" for key in own]  # As Keras does, for validation in later epochs.
+    if header is None:
+        return own + [key for key in keys if KEY_PREFIX in key]
+    return header if [key for key in header if KEY_PREFIX not in key] == own else own
 
 
 def attach(run: Run, callbacks: list[keras.callbacks.Callback]) -> None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from memguard_callbacks.adapters.keras import model_state
-from memguard_callbacks.adapters.keras.checkpoints.sizes import checkpoint_size
+from memguard_callbacks.adapters.keras.checkpoints.plans import checkpoint_size
 from memguard_callbacks.adapters.keras.private_names import PRIVATE_NAMES
 from memguard_callbacks.adapters.keras.resumed_data import EpochIterator, KerasData
 from memguard_callbacks.aliases import Logs

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from memguard_callbacks.adapters.keras import causes, loggers, loop, other_calls
 from memguard_callbacks.adapters.keras.checkpoints.saves import KerasSaves
-from memguard_callbacks.adapters.keras.logs import MemoryLogs
+from memguard_callbacks.adapters.keras.loggers import MemoryLogs
 from memguard_callbacks.adapters.keras.resume import KerasFit
 from memguard_callbacks.adapters.keras.stand_ins import StandIns
 from memguard_callbacks.adapters.keras.step_kind import StepKind

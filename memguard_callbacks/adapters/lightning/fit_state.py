@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torchmetrics
 
+from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.rescue.checkpoints import Checkpoints
@@ -21,17 +21,10 @@ from memguard_callbacks.run import Run
 if TYPE_CHECKING:
     import pytorch_lightning as pl
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _BATCHES = "epoch_loop.batch_progress"
 _LOGGED = ("value", "cumulated_batch_size", "has_reset", "_update_count", "_forward_cache")
 # `ModelCheckpoint.state_dict` leaves out what tells it that it has saved.
 _OF_CHECKPOINTS = ("dirpath", "_last_global_step_saved", "_last_checkpoint_saved", "current_score")
-
-
-def package_of(trainer: pl.Trainer) -> ModuleType:
-    """Return the one of Lightning's two packages that this trainer comes from."""
-    names = [kind.__module__ for kind in type(trainer).__mro__]
-    return importlib.import_module(next(p for p in _PACKAGES for n in names if n.startswith(p)))
 
 
 def capture(trainer: pl.Trainer, point: Point) -> State:

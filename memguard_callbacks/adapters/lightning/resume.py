@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from memguard_callbacks.adapters.lightning import fit_state
-from memguard_callbacks.adapters.lightning.checkpoints.sizes import (
+from memguard_callbacks.adapters.lightning.checkpoints.plans import (
     checkpoint_size,
     trained_checkpoint_size,
 )
 from memguard_callbacks.adapters.lightning.private_names import PRIVATE_NAMES
+from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 from memguard_callbacks.aliases import Nest
@@ -74,9 +75,7 @@ class LightningFit(ResumableFit):
             (self._epoch_loop, "on_advance_end", self._after_step),
         ]
         self._loaders = Loaders(run, self._place_of, trainer.accumulate_grad_batches)
-        seams.append(
-            (fit_state.package_of(trainer).utilities.CombinedLoader, "__iter__", self._iter)
-        )
+        seams.append((package_of(trainer).utilities.CombinedLoader, "__iter__", self._iter))
         modules.note_saves(run)
         for seam in seams:
             run.cleanup.enter_context(patch(*seam))
@@ -247,7 +246,7 @@ class LightningFit(ResumableFit):
             raise _Stop
         if self._rescue.signal_passed and trainer.received_sigterm:
             # Lightning would first run another step, or end the epoch.
-            error = fit_state.package_of(trainer).utilities.exceptions.SIGTERMException
+            error = package_of(trainer).utilities.exceptions.SIGTERMException
             raise error
 
     def _run_epoch(self, original: Function) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from memguard_callbacks.frameworks import torch_xla
@@ -12,6 +14,8 @@ from memguard_callbacks.trainer_view import FitLength, Place, TrainerView
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 class LightningView(TrainerView):
@@ -54,3 +58,9 @@ class LightningView(TrainerView):
 
     def is_training(self) -> bool:
         return self._trainer.training
+
+
+def package_of(trainer: pl.Trainer) -> ModuleType:
+    """Return the one of Lightning's two packages that this trainer comes from."""
+    names = [kind.__module__ for kind in type(trainer).__mro__]
+    return importlib.import_module(next(p for p in _PACKAGES for n in names if n.startswith(p)))

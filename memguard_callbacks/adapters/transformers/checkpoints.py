@@ -5,6 +5,7 @@ delete older ones or upload it.
 """
 
 import functools
+import glob
 import math
 import os
 from collections.abc import Callable
@@ -21,9 +22,9 @@ from memguard_callbacks.aliases import Nest
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.forecast import SavePlan, Schedule
+from memguard_callbacks.storage.forecast import SavePlan
+from memguard_callbacks.storage.methods import Save
 from memguard_callbacks.storage.run_saves import RunSaves
-from memguard_callbacks.storage.save import Save
 from memguard_callbacks.storage.space import DiskFull, attempt, disk_full, room_at
 
 _SERIES = "checkpoints"
@@ -51,7 +52,7 @@ class _Checkpoints:
         run.cleanup.enter_context(patch(trainer.callback_handler, "on_save", self._on_save))
         run.cleanup.callback(self._finish)
         if trainer.args.should_save:
-            self._saves.warnings.follow(self._schedule)
+            self._saves.warnings.follow(self._plans)
 
     def _save(self, original: Function, model: object, trial: object, *args: Nest) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -137,28 +138,23 @@ class _Checkpoints:
             return self._view.checkpoint_size(not self._trainer.args.save_only_model)
         return None
 
-    def _schedule(self) -> Schedule:
+    def _plans(self, epoch_steps: float) -> list[SavePlan]:
         args, state = self._trainer.args, self._trainer.state
-        steps = min(self._view.epoch_steps(), state.max_steps)
-        if args.save_strategy == "no" or not steps:
-            return Schedule((), 0, 0)
         is_best = args.save_strategy == "best"
-        every = state.save_steps if args.save_strategy == "steps" else steps
-        every = state.eval_steps if is_best and args.eval_strategy == "steps" else every
-        kept = 0
-        if os.path.isdir(args.output_dir):
-            kept = sum(n.startswith(PREFIX_CHECKPOINT_DIR) for n in os.listdir(args.output_dir))
-        slots = max(args.save_total_limit + 1 - kept, 1) if args.save_total_limit else math.inf
+        every = state.save_steps if args.save_strategy == "steps" else 0
+        kept = glob.glob(os.path.join(glob.escape(args.output_dir), PREFIX_CHECKPOINT_DIR + "*"))
         plan = SavePlan(
             _SERIES,
             os.path.abspath(args.output_dir),
             self._size(),
-            steps / every,
-            slots,
-            _KEEP_FEWER,
+            keeps=args.save_total_limit or math.inf,
+            has=min(len(kept), args.save_total_limit or 0),
+            rotates=True,
+            every_steps=state.eval_steps if is_best and args.eval_strategy == "steps" else every,
+            advice=_KEEP_FEWER,
             if_improving=is_best,
         )
-        return Schedule([plan], state.global_step / steps, state.max_steps / steps)
+        return [plan] * (args.save_strategy != "no")
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

@@ -11,8 +11,8 @@ import torch
 
 from memguard_callbacks.probes.mounts import Mounts
 from memguard_callbacks.sizes import MIB
-from memguard_callbacks.storage.scratch_disks import memory_can_spare, scratch_folders
 from memguard_callbacks.storage.space import room_at
+from memguard_callbacks.storage.staging import memory_can_spare, scratch_folders
 
 # Going through the host in parts takes little of its memory.
 _CHUNK = 16 * MIB

@@ -12,10 +12,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from memguard_callbacks.adapters.keras.checkpoints import plans
-from memguard_callbacks.adapters.keras.checkpoints.best_scores import SkippedScores
-from memguard_callbacks.adapters.keras.checkpoints.orbax import OrbaxSaves
-from memguard_callbacks.adapters.keras.checkpoints.sizes import checkpoint_size
-from memguard_callbacks.adapters.keras.checkpoints.tuner import TrialSaves, is_a_tuners_checkpoint
+from memguard_callbacks.adapters.keras.checkpoints.plans import checkpoint_size
+from memguard_callbacks.adapters.keras.checkpoints.savers import (
+    OrbaxSaves,
+    SkippedScores,
+    TrialSaves,
+    is_a_tuners_checkpoint,
+)
 from memguard_callbacks.adapters.keras.private_names import PRIVATE_NAMES
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks.keras import library_of
@@ -23,8 +26,8 @@ from memguard_callbacks.patching import Enter, Function, patch, replaced
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
-from memguard_callbacks.storage.run_saves import RunSaves, is_writing, report_unguarded
-from memguard_callbacks.storage.save import Save
+from memguard_callbacks.storage.methods import Save
+from memguard_callbacks.storage.run_saves import RunSaves, is_writing
 from memguard_callbacks.storage.space import DiskFull, disk_full, is_disk_full, room_at
 
 if TYPE_CHECKING:
@@ -62,28 +65,24 @@ class KerasSaves:
         run = self._run
         if self._saves_with_other_workers():
             if run.task == "fit":
-                run.log.record(
-                    "unguarded",
-                    "saves are not guarded under MultiWorkerMirroredStrategy: the workers save "
-                    "together, so one that skipped or repeated a save could hang the others.",
+                run.turn_off(
+                    "the disk guard",
+                    "under MultiWorkerMirroredStrategy the workers save together, so one that"
+                    " skipped or repeated a save could hang the others",
                 )
             return
         if run.task == "fit":
             with contained("recovering after a kill"):
                 folders = plans.folders(self._checkpoints, self._backups)
                 self._saves.writer.recovery.recover(*folders)
-        try:
-            with ExitStack() as patches:  # All or none: a skip that no callback hears of is a lie.
-                self._open_patches(patches.enter_context)
-                self._patch_other_savers(patches.enter_context)
-                run.cleanup.callback(self._finish)
-                run.cleanup.push(patches.pop_all())
-        except Exception as error:
-            report_unguarded(run.log, f"Keras {self._keras.__version__}", error)
-            return
+        with ExitStack() as patches:  # All or none: a skip that no callback hears of is a lie.
+            self._open_patches(patches.enter_context)
+            self._patch_other_savers(patches.enter_context)
+            run.cleanup.callback(self._finish)
+            run.cleanup.push(patches.pop_all())
         if run.task == "fit" and (self._checkpoints or self._backups):
             planner = self.planner(run, self._model, self._checkpoints, self._backups)
-            self._saves.warnings.follow(planner.schedule)
+            self._saves.warnings.follow(planner.plans)
 
     def _saves_with_other_workers(self) -> bool:
         """There, reading a metric's variable is a collective."""
@@ -204,7 +203,7 @@ class KerasSaves:
         except DiskFull as full:
             if callback is not None:
                 raise
-            self._saves.note_full(full, series)
+            self._saves.note_full(full, series, is_users_call=True)
 
     # The callbacks' saves
 

@@ -11,25 +11,30 @@ import tensorflow as tf
 import tf_keras
 from tf_keras.src.saving.legacy import save as legacy_save
 
-from memguard_callbacks.adapters.keras.checkpoints.saves import KerasSaves, has_folder, request
-from memguard_callbacks.adapters.keras.checkpoints.sizes import (
+from memguard_callbacks.adapters.keras.checkpoints.plans import (
+    LEGACY_WEIGHTS,
     SAVED_MODEL,
     TF_CHECKPOINT,
+    Planner,
     checkpoint_size,
+    folder_of,
+    trained_checkpoint_size,
 )
-from memguard_callbacks.adapters.keras.legacy.checkpoint_plans import (
-    TfKerasPlanner,
-    model_form,
-    weights_form,
-)
+from memguard_callbacks.adapters.keras.checkpoints.saves import KerasSaves, has_folder, request
 from memguard_callbacks.adapters.keras.private_names import PRIVATE_NAMES
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.tensorflow import has_servers
 from memguard_callbacks.patching import Enter, Function, patch
 from memguard_callbacks.paths import is_remote
+from memguard_callbacks.storage.forecast import SavePlan
 from memguard_callbacks.storage.space import disk_full, is_disk_full, room_at
 
+_MODEL_FORMS = {
+    **dict.fromkeys(("keras", "keras_v3"), ".keras"),
+    **dict.fromkeys(("h5", "hdf5"), ".h5"),
+    **dict.fromkeys(("tf", "tensorflow"), SAVED_MODEL),
+}
 # `tf.keras` is a second set of modules, with names of its own for the same functions.
 _SAVING_MODULES = [
     f"{package}.{module}"
@@ -37,6 +42,47 @@ _SAVING_MODULES = [
     for module in ("models", "saving")
 ]
 _HALF_STATE = "checkpoint.tmp*"
+
+
+def model_form(path: str, save_format: object = None) -> str | None:
+    """What `save` writes; None for arguments that it rejects or that contradict each other."""
+    by_ending = ".h5" if path.endswith((".h5", ".hdf5")) else SAVED_MODEL
+    by_ending = ".keras" if path.endswith(".keras") else by_ending
+    form = _MODEL_FORMS.get(str(save_format)) if save_format else by_ending
+    return None if form == SAVED_MODEL and by_ending != SAVED_MODEL else form
+
+
+def weights_form(path: str, save_format: object = None) -> str:
+    """What `save_weights` writes."""
+    if path.endswith(".weights.h5"):
+        return ".weights.h5"
+    is_asked_for = str(save_format).lower().strip() in ("h5", "hdf5", "keras")
+    is_h5 = is_asked_for or path.endswith((".h5", ".hdf5", ".keras"))
+    return LEGACY_WEIGHTS if is_h5 else TF_CHECKPOINT
+
+
+class TfKerasPlanner(Planner):
+    def _form(self, callback: tf_keras.callbacks.Callback) -> str:
+        form = weights_form if callback.save_weights_only else model_form
+        return form(callback.filepath) or SAVED_MODEL
+
+    def _files(self, path: str) -> list[str]:
+        endings = ("", ".index", ".data-*", "/*.pb", "/variables/*")
+        found = (file for ending in endings for file in glob.glob(glob.escape(path) + ending))
+        return list(found)
+
+    def _backup_plan(self, callback: tf_keras.callbacks.Callback) -> SavePlan:
+        folder = folder_of(os.path.join(callback.backup_dir, ""))
+        present = len(glob.glob(os.path.join(glob.escape(folder), "chief", "*.index")))
+        return SavePlan(
+            id(callback),
+            folder,
+            trained_checkpoint_size(self._model, TF_CHECKPOINT),
+            keeps=1,
+            has=present,
+            rotates=True,
+            **self._frequency(callback),
+        )
 
 
 class TfKerasSaves(KerasSaves):
@@ -94,8 +140,7 @@ class TfKerasSaves(KerasSaves):
         if form != TF_CHECKPOINT:
             return self._write(model, path, write, form) if has_folder(path) else write(filepath)
         if getattr(options.get("options"), "enable_async", False):
-            message = "asynchronous TensorFlow checkpoints are not guarded: they fail out of sight."
-            self._run.record_once("async", "unguarded", message)
+            self._run.turn_off("the disk guard for asynchronous saves", "they fail out of sight")
             return write(filepath)
         if self._guarded_path(model, path + ".index", options) is None:
             return write(filepath)

@@ -19,8 +19,8 @@ from memguard_callbacks.adapters.lightning.checkpoints.plans import LAST
 from memguard_callbacks.patching import Function
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage.files import is_real_folder, remove_entry
+from memguard_callbacks.storage.methods import Save
 from memguard_callbacks.storage.run_saves import RunSaves
-from memguard_callbacks.storage.save import Save
 from memguard_callbacks.storage.space import DiskFull
 
 if TYPE_CHECKING:

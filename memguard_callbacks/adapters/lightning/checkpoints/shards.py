@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from memguard_callbacks.frameworks import lineage
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage.files import destination
+from memguard_callbacks.storage.methods import stage_beside
 from memguard_callbacks.storage.space import disk_full, is_disk_full, room_at
 from memguard_callbacks.storage.workspace import CannotStage
-from memguard_callbacks.storage.write_methods import stage_beside
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
