@@ -117,6 +117,7 @@ class Run:
         self._still_running: Callable[[], bool] | None = None
         self._host_peak = self._recovered_in_epoch = 0
         self._unlogged: Sample | None = None
+        self._sample_due = clock.monotonic() + settings.sample_seconds
         self._said: set[Hashable] = set()
         self._untold: dict[str, str] | None = {}  # Features that went off before the start.
         self._lock = threading.RLock()
@@ -264,16 +265,18 @@ class Run:
         if interruption:
             interruption()
 
+    def tick(self) -> None:
+        """Do the watcher thread's work once."""
+        with contained("sampling"):
+            self.close_if_abandoned()
+            if self.status == "running" and self.clock.monotonic() >= self._sample_due:
+                self._sample_due = self.clock.monotonic() + self.settings.sample_seconds
+                self._unlogged = self.sample()
+        self._notify(self.on_tick)
+
     def _watch(self) -> None:
-        interval = self.settings.sample_seconds
-        due = self.clock.monotonic() + interval
-        while not self._closed.wait(min(interval, _WATCH_SECONDS)):
-            with contained("sampling"):
-                self.close_if_abandoned()
-                if self.status == "running" and self.clock.monotonic() >= due:
-                    due = self.clock.monotonic() + interval
-                    self._unlogged = self.sample()
-            self._notify(self.on_tick)
+        while not self._closed.wait(min(self.settings.sample_seconds, _WATCH_SECONDS)):
+            self.tick()
 
     def _notify(self, listeners: list[Callable[[], None]]) -> None:
         """Call each listener. One that is a method may name its `feature` on its object."""

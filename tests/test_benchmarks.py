@@ -31,8 +31,14 @@ def test_a_quick_case_prints_the_table_that_the_manual_shows():
     documented = first_table((ROOT / "docs/benchmarks.md").read_text())
     assert list(row) == list(documented[0])
     assert row["Stack"] == "Lightning"
-    assert float(row["Time"]) > 0
-    assert float(row["Peak memory"]) > 0
+    assert 0.8 < float(row["Peak memory"]) < 1.25
+
+
+def test_the_resume_benchmark_resumes():
+    command = [sys.executable, "-m", "benchmarks.resume", "jax-dataset", "--batches", "50"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
+    (row,) = first_table(done.stdout)  # It prints none unless ten steps were left.
+    assert re.fullmatch(r"\d+\.\d\d s", row["Resuming"])
 
 
 def test_the_guard_is_switched_within_a_running_fit():

@@ -50,7 +50,8 @@ MAIN_JOB = """
 import importlib.util, sys, psutil, memguard_callbacks
 assert memguard_callbacks.__file__.startswith(sys.prefix)
 assert not any(map(importlib.util.find_spec, ["tensorflow", "lightning", "{absent}"]))
-guard = memguard_callbacks.MemGuard(host_limit=psutil.Process().memory_info().rss + 2**29)
+limit = psutil.Process().memory_info().rss + 2**29
+guard = memguard_callbacks.MemGuard(host_limit=limit, split_step="last")
 fit(guard)
 assert "split" in [event.kind for event in guard.events]
 """
@@ -116,6 +117,16 @@ def test_the_wheel_has_every_module_the_licence_and_the_types_marker(built):
     in_package = {name for name in names if ".dist-info/" not in name}
     assert in_package == {*modules, "memguard_callbacks/py.typed"}
     assert any(name.endswith("/LICENSE") for name in names)
+
+
+def test_no_extra_asks_for_a_release_of_torch(built):
+    """An upgrade would break the torch_xla of a TPU image."""
+    wheel = zipfile.ZipFile(built["wheel"])
+    text = wheel.read(next(n for n in wheel.namelist() if n.endswith("/METADATA"))).decode()
+    needs = [
+        line.partition(" ")[2] for line in text.splitlines() if line.startswith("Requires-Dist")
+    ]
+    assert {str(r.specifier) for r in map(Requirement, needs) if r.name == "torch"} == {""}
 
 
 @pytest.mark.parametrize(

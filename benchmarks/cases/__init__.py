@@ -65,4 +65,5 @@ STUDIES = {
     "folds": "Growth of memory from fold to fold",
     "hugging_face": "transformers' Trainer and a plain loop, beside their batch size finders",
     "leaks": "False alarms and lead time of the leak warning",
+    "resume": "Resuming at the end of an epoch of 100,000 batches",
 }

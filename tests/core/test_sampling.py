@@ -6,10 +6,14 @@ import sys
 import psutil
 import pytest
 
+from memguard_callbacks.frameworks import DeviceMemory
 from memguard_callbacks.probes.host import HostProbe
 from memguard_callbacks.probes.process_memory import own_memory
 from memguard_callbacks.probes.sampling import Sampler
 from memguard_callbacks.sizes import GIB, MIB
+from memguard_callbacks.trainer_view import FitLength
+from tests.journal.support import PlainLoop, begin_run, events
+from tests.support.clock import Clock, guard_with
 
 
 def test_host_limit_binds_the_journals_figures_and_not_the_logged_keys():
@@ -37,3 +41,23 @@ def test_following_the_workers_measures_them_for_both():
         worker.communicate(b"\n")
     assert workers.held >= 64 * MIB
     assert workers.private == pytest.approx(private, rel=0.25)
+
+
+def test_a_run_judges_the_samples_that_it_is_given():
+    class Leaking(Sampler):
+        def read(self, quickly=False):
+            sample = super().read(quickly)
+            sample.devices = [DeviceMemory(0, GIB + steps * 16 * MIB, None, 16 * GIB)]
+            return sample
+
+    steps, clock = 0, Clock()
+    guard = guard_with(clock, Leaking("none"), log_dir=None)
+    run = begin_run(guard, trainer=PlainLoop(FitLength(2000, 1)))
+    for steps in range(400):  # noqa: B007
+        clock.advance(1)
+        run.begin_step()
+    run.close()
+    (leak,) = events(guard, "leak")
+    assert leak.details["resource"] == "device_memory"
+    assert leak.details["growth_per_step"] == pytest.approx(16 * MIB, rel=0.05)
+    assert leak.details["growth_per_second"] == pytest.approx(16 * MIB, rel=0.05)

@@ -97,10 +97,10 @@ def test_the_next_run_mentions_a_kill_and_later_ones_do_not():
 
 def test_growth_within_one_long_step_is_on_disk():
     body = (
-        "run, kept = begin_run(MemGuard(sample_seconds=0.03)), []\nrun.begin_step()\n"
-        "began = time.monotonic()\n"  # By the clock, to be steady on a busy machine too.
+        "from tests.support.clock import Clock, guard_with\n"
+        "run, kept = begin_run(guard_with(clock := Clock())), []\nrun.begin_step()\n"
         "for n in range(60):\n"
-        "    time.sleep(max(began + n * 0.03 - time.monotonic(), 0))\n"
+        "    clock.pass_time(1)\n"
         "    kept.append(b'x' * 2 * MIB)\n"
         "os.kill(os.getpid(), 9)"
     )

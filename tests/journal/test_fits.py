@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 
 import psutil
 import pytest
@@ -11,6 +10,7 @@ from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.report.report import Report
 from tests.journal.support import MIB, events, fit, leak, start_script
 from tests.support.children import on_stacks
+from tests.support.clock import Clock, guard_with
 
 
 def limit_above_now(mebibytes):
@@ -33,10 +33,10 @@ def test_a_healthy_fit_is_journalled_and_left_alone(stack):
 @on_stacks()
 def test_a_leaking_fit_is_warned_then_saved_and_stopped(stack):
     fit(stack, MemGuard(log_dir=None), epochs=1)
-    guard = MemGuard(host_limit=limit_above_now(700), rescue_path="saves/")
+    guard = guard_with(clock := Clock(), host_limit=limit_above_now(700), rescue_path="saves/")
     grow = leak(6)
     arguments = {"epochs": 5, "steps": 200, "min_epochs": 5}
-    trained = fit(stack, guard, lambda: (grow(), time.sleep(0.01)), **arguments)
+    trained = fit(stack, guard, lambda: (grow(), clock.advance(0.01)), **arguments)
 
     warning, rescue = (event for event in guard.events if event.kind != "relief")
     assert (warning.kind, warning.details["source"], rescue.kind) == ("leak", "main", "rescue")
@@ -59,9 +59,11 @@ def test_a_leaking_fit_is_warned_then_saved_and_stopped(stack):
 @on_stacks("lightning")
 def test_a_rescue_that_cannot_save_says_so(stack):
     open("file", "w").close()
-    guard = MemGuard(host_limit=limit_above_now(300), rescue_path="file/rescue.ckpt")
+    guard = guard_with(
+        clock := Clock(), host_limit=limit_above_now(300), rescue_path="file/rescue.ckpt"
+    )
     grow = leak(10)
-    fit(stack, guard, lambda: (grow(), time.sleep(0.02)), steps=100)
+    fit(stack, guard, lambda: (grow(), clock.advance(0.02)), steps=100)
     (rescue,) = events(guard, "rescue")
     assert rescue.details["path"] is None
     assert "No checkpoint was written" in rescue.message
@@ -79,10 +81,13 @@ def test_ranks_save_and_stop_together_when_one_leaks(stack):
         os.environ.update(LOCAL_RANK=str(rank))
         store = "file://" + os.path.abspath("store")
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
-        guard = MemGuard(host_limit=limit_above_now(400 if rank else 4000), rescue_path="r.ckpt")
+        limit = limit_above_now(400 if rank else 4000)
+        guard = guard_with(clock := Clock(), host_limit=limit, rescue_path="r.ckpt")
         each_step = leak(5) if rank else lambda: None
         cluster = {"devices": 2, "strategy": "ddp", "plugins": [LightningEnvironment()]}
-        trainer = fit(stack, guard, lambda: (each_step(), time.sleep(0.01)), steps=400, **cluster)
+        trainer = fit(
+            stack, guard, lambda: (each_step(), clock.advance(0.01)), steps=400, **cluster
+        )
         assert trainer.global_step == events(guard, "rescue")[0].details["step"] < 80
 
     torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")
@@ -127,16 +132,22 @@ def test_descriptors_and_shared_memory_leak_too(stack):
 
 @on_stacks("lightning")
 def test_growth_in_a_worker_is_blamed_on_it(stack):
-    orders, order = os.pipe()
+    (orders, order), (answers, answer) = os.pipe(), os.pipe()
     if os.fork() == 0:
         os.close(order)
         grow = leak(4)
         while os.read(orders, 1):
             grow()
+            os.write(answer, b"x")
         os._exit(0)
-    guard = MemGuard()
+    guard = guard_with(clock := Clock())
 
-    fit(stack, guard, lambda: (os.write(order, b"x"), time.sleep(0.04)), epochs=1, steps=120)
+    def each_step():
+        os.write(order, b"x")
+        os.read(answers, 1)
+        clock.pass_time(0.04)
+
+    fit(stack, guard, each_step, epochs=1, steps=120)
     (warning,) = events(guard, "leak")
     assert warning.details["source"] == "workers"
     assert "NumPy" in warning.message

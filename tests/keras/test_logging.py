@@ -1,12 +1,12 @@
 import contextlib
 import csv
 import io
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.clock import Clock, guard_with
 from tests.support.jobs import contract_job
 from tests.support.outcomes import new_guard
 
@@ -27,8 +27,10 @@ def test_history_csv_and_tensorboard_get_memory_wherever_the_guard_stands(stack,
     import keras
 
     callbacks = [keras.callbacks.CSVLogger("log.csv"), keras.callbacks.TensorBoard("board")]
-    callbacks.insert(position, new_guard(sample_seconds=0.02))
-    logs = contract_job(stack, fails_in=None, rows=96, hook=lambda: time.sleep(0.2))(callbacks).logs
+    callbacks.insert(position, guard_with(clock := Clock(), log_dir=None))
+    logs = contract_job(stack, fails_in=None, rows=96, hook=lambda: clock.pass_time(11))(
+        callbacks
+    ).logs
     assert 0 < logs[HOST_USED][1] <= logs["memguard/host_peak_gib"][1]
     assert logs[HOST_USED][1] < logs["memguard/host_limit_gib"][1]
     with open("log.csv") as file:

@@ -1,8 +1,8 @@
 import csv
 import multiprocessing
-import time
 
 from tests.support.children import on_stacks
+from tests.support.clock import Clock, guard_with
 from tests.support.jobs import contract_job
 from tests.support.outcomes import new_guard
 
@@ -24,9 +24,10 @@ def test_callback_metrics_have_memory_without_a_logger(stack, device):
 
 @on_stacks("lightning")
 def test_loggers_get_each_epoch_and_samples_within_long_ones(stack):
-    job = contract_job(stack, fails_in=None, rows=96, hook=lambda: time.sleep(0.2))
-    assert len(job([new_guard()]).logs[HOST_USED]) == 2
-    assert len(job([new_guard(sample_seconds=0.02)]).logs[HOST_USED]) > 4
+    clock = Clock()
+    job = contract_job(stack, fails_in=None, rows=96, hook=lambda: clock.pass_time(11))
+    assert len(job([guard_with(clock, sample_seconds=999)]).logs[HOST_USED]) == 2
+    assert len(job([guard_with(clock)]).logs[HOST_USED]) > 4
 
 
 @on_stacks("lightning")

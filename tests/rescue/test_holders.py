@@ -4,7 +4,6 @@ import functools
 import gc
 import itertools
 import sys
-import time
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
@@ -16,6 +15,7 @@ from memguard_callbacks.causes.holders import Survey, holders_of_growth
 from memguard_callbacks.probes import holdings
 from tests.journal.support import MIB, events
 from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.clock import Clock, guard_with
 
 DATA = np.ones((40, 4), "float32")
 
@@ -166,12 +166,13 @@ def leak_in_lightning(step, data=None, **loader):
 
         def training_step(self, batch):
             step(self, self.layer(batch).mean())
+            clock.pass_time(0.02)
             return self.layer(batch).mean()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.0)
 
-    guard = MemGuard()
+    guard = guard_with(clock := Clock())
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = pl.Trainer(max_epochs=1, callbacks=[guard], **quiet)
     rows = np.ones((100, 4), "float32") if data is None else data
@@ -220,9 +221,7 @@ def test_a_data_set_that_keeps_its_rows(stack, workers):
             self.cache[index] = np.ones(4 * MIB, "uint8")
             return DATA[0]
 
-    message = leak_in_lightning(
-        lambda *_: time.sleep(0.02 * workers), Images(), num_workers=workers
-    )
+    message = leak_in_lightning(lambda *_: None, Images(), num_workers=workers)
     assert ("The 2 loader workers each grow" if workers else "`Images.cache`, a dict") in message
 
 

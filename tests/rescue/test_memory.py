@@ -2,7 +2,6 @@
 
 import gc
 import os
-import time
 
 import numpy as np
 import psutil
@@ -14,13 +13,16 @@ from memguard_callbacks.watch.pressure import Relief
 from tests.journal.support import PlainLoop, begin_run, events
 from tests.rescue.programs import assert_same, train
 from tests.support.children import on_stacks
-from tests.support.machine import MIB, end_script, events_of, last_run, run_program
+from tests.support.clock import Clock, guard_with
+from tests.support.machine import MIB, die_if_outgrown, end_script, events_of, last_run, run_program
 
 kept = []
 
 
 def block(mebibytes):
-    return np.ones(int(mebibytes * MIB), "uint8")
+    made = np.ones(int(mebibytes * MIB), "uint8")
+    die_if_outgrown()
+    return made
 
 
 def leak(step):
@@ -58,6 +60,7 @@ def test_a_run_whose_growth_is_holes_in_the_heap_finishes(stack):
         size = 80_000 + 300 * step
         blocks = [(b"x" * size, np.empty(size, "uint8")) for _ in range(40)]
         kept.extend(untouched for _, untouched in blocks)
+        die_if_outgrown()
 
     def program(guard):
         return lambda: train(stack, guard, fragment, epochs=2, steps=70)
@@ -173,18 +176,22 @@ def test_the_save_of_a_large_model_does_not_kill(stack, name):
 @pytest.mark.exhaustive_where_traced
 @on_stacks()
 def test_healthy_runs_near_the_limit_are_left_alone(stack):
+    clock = Clock()
+
     def sits_close(step):
         if step == 0:
             kept.append(block(psutil.virtual_memory().available / MIB - 250))
         if step == 20:
             kept.append(block(psutil.virtual_memory().available / MIB - 90))
-        time.sleep(0.003)
+        clock.advance(1)
 
     def has_large_steps(step):
         block(0.8 * psutil.virtual_memory().available / MIB if step % 8 == 7 else 1)
 
     for each_step in (sits_close, has_large_steps):
-        ending = run_program(lambda h=each_step: train(stack, {}, h, steps=15), room=600)
+        ending = run_program(
+            lambda h=each_step: train(stack, guard_with(clock), h, steps=15), room=600
+        )
         assert ending.status == 0
         assert {event["kind"] for event in last_run()["events"]} <= {"relief"}
         assert checkpoints() == []

@@ -3,6 +3,7 @@
 import time
 
 from memguard_callbacks import MemGuard
+from memguard_callbacks.run import _open_runs
 
 
 class Clock:
@@ -13,6 +14,14 @@ class Clock:
 
     def advance(self, seconds):
         self.offset += seconds
+
+    def pass_time(self, seconds):
+        """Advance, and do what the runs' watcher threads would have done meanwhile."""
+        self.advance(seconds)
+        for run in tuple(_open_runs):
+            if run.clock is self:
+                run.sampler.host._workers_due = 0  # It goes by the time that measuring takes.
+                run.tick()
 
     def time(self):
         return time.time() + self.offset

@@ -1,14 +1,15 @@
 """A small machine that really kills, for a test that already runs in a child process.
 
-The program is forked, and sees a small `/proc/meminfo` in a mount namespace of its own. Its parent
-keeps that file true, and sends SIGKILL when the program and its workers outgrow it.
+The program is forked, and `psutil` tells it of a machine that is nearly as small as it is. That is
+worked out at each reading, so it is true however busy the real one is. The parent sends SIGKILL
+when the program and its workers outgrow it; `die_if_outgrown` does so without waiting for that.
 """
 
 import contextlib
-import ctypes
 import multiprocessing.util
 import os
 import pickle
+import select
 import signal
 import sys
 import tempfile
@@ -18,13 +19,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import pytest
 
 from memguard_callbacks.report.report import Report
 
 MIB = 1 << 20
-_NEW_USERS, _NEW_MOUNTS, _BIND = 0x10000000, 0x20000, 0x1000
-_NO_NAMESPACE = 77
+_total = None
 
 
 class Ending(NamedTuple):
@@ -40,17 +39,12 @@ def run_program(program, room=None, timeout=90):
     An exception in it is its result, with status 1. Fork before the framework starts its threads.
     """
     with tempfile.TemporaryDirectory() as folder:
-        meminfo, result = Path(folder, "meminfo"), Path(folder, "result")
-        total = _held(os.getpid()) + (room or 0) * MIB
-        meminfo.write_bytes(_meminfo(total, (room or 0) * MIB))
+        result, total = Path(folder, "result"), room and _held(os.getpid()) + room * MIB
         began = time.monotonic()
         sys.stdout.flush()
         if (child := os.fork()) == 0:
-            _be(program, meminfo if room else None, result)
-        with meminfo.open("r+b", buffering=0) as file:
-            status = _watch(child, total if room else None, file, began + timeout)
-        if status == _NO_NAMESPACE:
-            pytest.skip("needs a mount namespace")
+            _be(program, total, result)
+        status = _watch(child, total, began + timeout)
         outcome = pickle.loads(result.read_bytes()) if result.exists() else None
         return Ending(status, outcome, time.monotonic() - began)
 
@@ -68,12 +62,20 @@ def events_of(run, kind):
     return [event for event in run["events"] if event["kind"] == kind]
 
 
-def _be(program, meminfo, result):
-    status = 1
+def die_if_outgrown():
+    if _total and _used(os.getpid()) > _total:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _be(program, total, result):
+    global _total
+    status, _total, real = 1, total, psutil.virtual_memory()
     try:
         os.setpgrp()
-        if meminfo and not _mount_over_meminfo(meminfo):
-            os._exit(_NO_NAMESPACE)
+        if total:
+            psutil.virtual_memory = lambda: real._replace(
+                total=total, available=max(total - _used(os.getpid()), 0)
+            )
         result.write_bytes(pickle.dumps(program()))
         status = 0
     except BaseException as error:
@@ -84,38 +86,24 @@ def _be(program, meminfo, result):
         os._exit(status)
 
 
-def _mount_over_meminfo(file):
-    libc, user, group = ctypes.CDLL(None), os.getuid(), os.getgid()
-    if libc.unshare(_NEW_USERS | _NEW_MOUNTS):
-        return False
-    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-    for name, text in maps.items():
-        Path("/proc/self", name).write_text(text)
-    return libc.mount(bytes(file), b"/proc/meminfo", None, _BIND, None) == 0
-
-
-def _watch(child, total, meminfo, deadline):
-    workers, listed_at = [], 0
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        if total and time.monotonic() > listed_at + 0.1:
-            with contextlib.suppress(psutil.Error):
-                workers, listed_at = psutil.Process(child).children(True), time.monotonic()
-        used = total and _held(child) + sum(_written(worker.pid) for worker in workers)
-        if total:
-            os.pwrite(meminfo.fileno(), _meminfo(total, max(total - used, 0)), 0)
-        if (total and used > total) or time.monotonic() > deadline:
+def _watch(child, total, deadline):
+    ending = os.pidfd_open(child)
+    while not select.select([ending], [], [], 0.01 if total else 1)[0]:
+        if (total and _used(child) > total) or time.monotonic() > deadline:
             os.killpg(child, signal.SIGKILL)
-        time.sleep(0.004)
+    os.close(ending)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child, signal.SIGKILL)  # Its workers.
+    status = os.waitpid(child, 0)[1]
     assert time.monotonic() < deadline, "The program hung."
-    return os.waitstatus_to_exitcode(ended[1])
+    return os.waitstatus_to_exitcode(status)
 
 
-def _meminfo(total, free):
-    sizes = dict.fromkeys(("Buffers", "Cached", "Active", "Inactive", "Shmem", "SReclaimable"), 0)
-    sizes.update(MemTotal=total, MemFree=free, MemAvailable=free, SwapTotal=0, SwapFree=0)
-    return "".join(f"{name}: {size >> 10:12} kB\n" for name, size in sizes.items()).encode()
+def _used(pid):
+    workers = []
+    with contextlib.suppress(OSError):
+        workers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return _held(pid) + sum(map(_written, workers))
 
 
 def _held(pid):

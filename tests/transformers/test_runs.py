@@ -9,6 +9,7 @@ import pytest
 from memguard_callbacks import MemGuard
 from tests.storage.disks import disk_and_tmpdir, fill, of_kind, unfill
 from tests.support.children import on_stacks
+from tests.support.clock import Clock, guard_with
 from tests.support.limits import MIB
 from tests.support.outcomes import Outcome, assert_same, new_guard
 
@@ -166,19 +167,19 @@ def test_the_private_names_are_there(stack):
 @pytest.mark.exhaustive
 @on_stacks("transformers")
 def test_a_list_that_a_subclass_grows_is_named_as_a_leak(stack):
-    import time
 
     import psutil
     import torch
     from transformers import Trainer
 
-    guard = MemGuard(sample_seconds=0.02, host_limit=psutil.Process().memory_info().rss + 900 * MIB)
+    limit = psutil.Process().memory_info().rss + 900 * MIB
+    guard = guard_with(clock := Clock(), sample_seconds=1, host_limit=limit)
 
     class Hoarding(Trainer):
         def compute_loss(self, *args, **kwargs):
             self.kept.append(torch.ones(MIB // 2))
             self.control.should_training_stop = bool(of_kind(guard, "leak")) or len(self.kept) > 250
-            time.sleep(0.01)
+            clock.advance(1)
             return super().compute_loss(*args, **kwargs)
 
     trainer = small_trainer([guard], kind=Hoarding, max_steps=10_000, logging_steps=500)
