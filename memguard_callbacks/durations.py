@@ -15,7 +15,7 @@ _WITH_COLONS = re.compile(r"(?:(\d+)[-:])?(\d+):([0-5]\d):([0-5]\d)")
 
 
 def parse_duration(duration: object, name: str) -> float:
-    """Seconds in a number, a `timedelta`, or text such as "8h30m" or "08:30:00"."""
+    """Return the seconds in a number, a `timedelta`, or text such as "8h30m" or "08:30:00"."""
     expected = (
         f'{name} must be a number of seconds above 0, a timedelta, or text such as "8h30m",'
         f' "90 min" or "08:30:00", with a unit for each number. Received: {duration!r}'

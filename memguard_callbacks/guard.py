@@ -213,7 +213,7 @@ class MemGuard(DualCallback):
         return epochs
 
     def report(self) -> "Report":
-        """This guard's runs. Prints as text, shows as HTML in a notebook, and can be saved."""
+        """Return this guard's runs, which print as text, show as HTML, and can be saved."""
         return self._recorder.report()
 
     def _new_run(self, trainer: "TrainerView", task: "Task") -> "Run":

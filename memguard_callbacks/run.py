@@ -175,7 +175,7 @@ class Run:
         self.log.record("unguarded", message, quiet=quiet, features=list(reasons))
 
     def is_first(self, key: Hashable) -> bool:
-        """True once in a run for each key."""
+        """Return True once in a run for each key."""
         is_new = key not in self._said
         self._said.add(key)
         return is_new
@@ -186,7 +186,7 @@ class Run:
             self.log.record(kind, message, **details)
 
     def sample(self) -> Sample:
-        """One to be logged."""
+        """Take a sample for the logs."""
         with self._lock:
             sample = self.sampler.read()
             if sample.host:
@@ -208,7 +208,7 @@ class Run:
         return sample
 
     def steps_left(self) -> float:
-        """Of a fit's plan; infinite where unknown."""
+        """Return the steps left in a fit's plan, or infinity where that is unknown."""
         if self.task != "fit":
             return math.inf
         epoch_steps, epochs, steps = self.trainer.planned_length(self.step)
@@ -218,7 +218,7 @@ class Run:
         return max(min(left, steps - self.step), 0)
 
     def earlier_steps(self, phase: str) -> int:
-        """Those of the same kind as the one under way."""
+        """Return how many steps of this phase came before the one under way."""
         is_counted = self.task != "fit" or phase == "training"
         return (self.step if is_counted else self.all_steps - self.step) - 1
 
@@ -303,7 +303,7 @@ def close_abandoned_runs() -> None:
 
 
 def close_runs_at_exit() -> None:
-    """A run that is still open when Python exits in good order was not killed."""
+    """End the runs that are still open as Python exits, or they would look killed."""
     close_abandoned_runs()
     for run in tuple(_open_runs):
         if run._pid == os.getpid():

@@ -65,7 +65,7 @@ def _implied_order(arguments: dict[str, object]) -> SplitOrder:
 
 
 def checked(name: str, value: object) -> Any:
-    """One argument of `MemGuard`, in the form in which it is kept."""
+    """Return one argument of `MemGuard`, in the form in which it is kept."""
     return _CHECKS[name](value, name)
 
 
@@ -77,7 +77,7 @@ def _flag(value: object, name: str) -> bool:
 
 
 def _verbosity(value: object, name: str) -> bool:
-    """People pass on the `verbose` that they give to Keras."""
+    """Accept any `verbose` that Keras does, since people pass theirs on."""
     plain = _as_python(value)
     if isinstance(plain, int) and plain >= 0:
         return plain > 0
@@ -87,7 +87,7 @@ def _verbosity(value: object, name: str) -> bool:
 
 
 def _as_python(value: Array) -> object:
-    """A NumPy scalar as the Python value that it holds."""
+    """Return a NumPy scalar as the Python value that it holds."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 

@@ -45,7 +45,9 @@ class Advisor:
         log.record("use_folds", f"{reason} {RESET}")
 
     def left_behind(self, model: object) -> LeftBehind | None:
-        """The first fit always grows, as it loads libraries. Fitting a model again is no fold."""
+        """Return the memory that earlier fits have left, not counting the libraries that they
+        loaded.
+        """
         if self.knows_folds or self._last_model() is model:
             return None
         self._last_model = weakref.ref(model)

@@ -38,12 +38,12 @@ def take_census() -> Census:
 
 
 def live_instances(*classes: type) -> list[Any]:
-    """Whoever holds them. Goes by `type`, since `isinstance` would wake lazy proxies."""
+    """Find all living instances. It goes by `type`, since `isinstance` would wake lazy proxies."""
     return [o for o in gc.get_objects() if issubclass(type(o), classes)] if classes else []
 
 
 def model_in(thing: object) -> object | None:
-    """The model that a found object is, or that it trains. None for a tensor or a layer."""
+    """Return the model that a found object is, or that it trains. None for a tensor or a layer."""
     if isinstance(thing, trainer_classes()):
         return thing.lightning_module
     for keras in loaded_libraries():
@@ -53,7 +53,7 @@ def model_in(thing: object) -> object | None:
 
 
 def buffers_of(thing: object) -> set[Buffer]:
-    """The memory of a found object. A model's includes its gradients and optimizer."""
+    """Return the memory of a found object. A model's includes its gradients and optimizer."""
     buffers: set[Buffer] = set()
     with contained("measuring a model or tensor"):
         if (keras := loaded_keras()) and isinstance(thing, (keras.Layer, keras.Variable)):

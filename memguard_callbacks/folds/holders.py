@@ -54,14 +54,14 @@ class Survivors:
         self._first_reset: set[Buffer] | None = None
 
     def note_start_of_loop(self) -> None:
-        """What exists now, such as the data set or a backbone, belongs to no fold."""
+        """Note what exists now, such as the data set or a backbone, as belonging to no fold."""
         things = take_census().things()
         self._before_loop = {buffer for thing in things for buffer in buffers_of(thing)}
         self._models_before_loop = _model_ids(things)
         self._first_reset = set()
 
     def find(self, census: Census, trained: list[object]) -> tuple[list[Holder], list[Holder]]:
-        """All holders, largest first, and those whose hold has outlasted a whole fold."""
+        """Return all holders, largest first, and those whose hold has outlasted a whole fold."""
         things = census.things()
         measured = {id(thing): buffers_of(thing) for thing in things}
         # The address of what has gone may be used again.

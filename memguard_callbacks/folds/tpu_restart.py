@@ -11,7 +11,7 @@ from memguard_callbacks.tpu.errors import TpuError
 
 
 def find_resolver() -> object | None:
-    """The resolver of the open scope's TPU strategy, or else of any that is alive; or None."""
+    """Return the resolver of the open scope's TPU strategy, or else of any that is alive; or None."""
     if not tensorflow.is_started():
         return None
     distribute = loaded("tensorflow").distribute
@@ -23,7 +23,7 @@ def find_resolver() -> object | None:
 
 
 def restart(resolver: object) -> tuple[bool, str]:
-    """Returns whether it was done, and a sentence for the user. Raises `TpuError`."""
+    """Restart the TPU. Return whether that was done, and a sentence for the user."""
     if names := _holders_of_bare_tpu_tensors():
         return False, (
             f"The TPU was not restarted, since that would destroy tensors held by "
@@ -61,7 +61,7 @@ def _retire_keras_models() -> bool:
 
 
 def _holders_of_bare_tpu_tensors() -> list[str]:
-    """Tensors and variables outside Keras 3 can't be swapped for copies on the host."""
+    """Name what holds tensors outside Keras 3, which can't be swapped for copies on the host."""
     tf = loaded("tensorflow")
     movable: set[int] = set()
     if keras := _keras_on_tensorflow():

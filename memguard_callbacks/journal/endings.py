@@ -17,7 +17,7 @@ def can_see_process(start: Record) -> bool:
 
 
 def is_alive(start: Record, last_heard: float) -> bool:
-    """A process on another machine, or in another container, is judged by its silence."""
+    """Return whether a run's process lives. One that can't be seen is judged by its silence."""
     if can_see_process(start):
         began = start_time(start["pid"])
         return began is not None and began == start.get("process_start")
@@ -27,7 +27,7 @@ def is_alive(start: Record, last_heard: float) -> bool:
 
 
 def kill_cause(history: History, growth: Growth | None) -> tuple[str, str]:
-    """One of "memory_limit", "other" and "unknown", and the reasoning."""
+    """Return one of "memory_limit", "other" and "unknown", and the reasoning."""
     last = next((s for s in reversed(history.samples) if "host_available" in s), None)
     if last is None or not (limit := HOST.limit(last)):
         return "unknown", "The journal has no figures to say why."

@@ -78,13 +78,13 @@ class History:
 
 
 def trainer_name(start: Record) -> str:
-    """Journals of 0.2.1 don't have it, and come from Keras or Lightning."""
+    """Return the trainer's name, or make it from the framework where the journal lacks it."""
     in_0_2_1 = {"keras": f"Keras on {start['backend']}", "lightning": "Lightning"}
     return str(start.get("trainer") or in_0_2_1.get(start["framework"], start["framework"]))
 
 
 def extremes(samples: list[Record], periods: int, key: str = "host_used") -> Iterator[Record]:
-    """Of each period, the highest sample and the lowest between steps: the peak and the floor."""
+    """Return each period's highest sample, and its lowest between steps."""
     first = min(sample["time"] for sample in samples)
     length = (max(sample["time"] for sample in samples) - first) / periods or 1
     # Sorted, since a clock that is set back would otherwise start periods without end.

@@ -25,7 +25,9 @@ class UnreadableJournal(Exception):
 
 
 def load_folder(folder: str | os.PathLike[str]) -> tuple[list[History], list[str]]:
-    """The runs in a folder (or one file), oldest first, and a note on each file with a fault."""
+    """Return the runs in a folder (or one file), oldest first, and a note on each file with a
+    fault.
+    """
     place = Path(folder)
     names = (
         [""] if place.is_file() else sorted(n for n in os.listdir(place) if n.endswith(".jsonl"))
@@ -44,7 +46,7 @@ def load_folder(folder: str | os.PathLike[str]) -> tuple[list[History], list[str
 
 
 def load(path: Path) -> tuple[History, int]:
-    """A run, and how many of its lines could not be read."""
+    """Return a run, and how many of its lines could not be read."""
     with path.open("rb") as file:
         history = History(_start(file.readline(_LONGEST_LINE)))
         history.path = str(path)
@@ -58,7 +60,7 @@ def load(path: Path) -> tuple[History, int]:
 
 
 def load_ends(path: Path) -> tuple[Record, Record | None]:
-    """A run's start record, and its end if it has one, without reading what lies between."""
+    """Return a run's start record, and its end if it has one, without reading what lies between."""
     with path.open("rb") as file:
         start = _start(file.readline(_LONGEST_LINE))
         file.seek(max(file.seek(0, os.SEEK_END) - 16384, 0))

@@ -44,7 +44,7 @@ class Mailbox:
         weakref.finalize(self, _discard, self.address)
 
     def collect(self) -> list[History]:
-        """The runs that have ended since the last call."""
+        """Return the runs that have ended since the last call."""
         folder, histories = Path(self.address.folder), []
         if self.address.pid != os.getpid() or not folder.is_dir():
             return []

@@ -57,7 +57,7 @@ class Growth:
 
 
 def steady_growth(samples: list[Record], gauge: Gauge) -> Growth | None:
-    """The longest stretch of steady growth that lasts until the last sample."""
+    """Return the longest stretch of steady growth that lasts until the last sample."""
     key = f"{gauge.name}_used"
     samples = [sample for sample in samples if key in sample]
     if not samples:
@@ -86,7 +86,7 @@ def steady_growth(samples: list[Record], gauge: Gauge) -> Growth | None:
 
 
 def recent_growth(samples: list[Record], gauge: Gauge) -> Growth | None:
-    """For a verdict given once: growth comes in stairs, and the run may have ended on one."""
+    """Return the steady growth up to one of the last samples, since growth comes in stairs."""
     steps = samples[-1]["step"] if samples else 0
     for share in (1, 0.96, 0.92):
         if growth := steady_growth([s for s in samples if s["step"] <= share * steps], gauge):
@@ -101,7 +101,7 @@ Stretch = tuple[list[Record], list[list[Record]], float]
 
 
 def _stretches(samples: list[Record]) -> Iterator[Stretch]:
-    """What came before, the blocks, and the share of the run that they cover."""
+    """Yield what came before, the blocks, and the share of the run that they cover."""
     # Within a step, activations come and go. Between steps, like is compared with like.
     between = [s for s in samples if not s.get("in_step") and s["step"] >= _WARM_UP_STEPS]
     if between:

@@ -67,7 +67,7 @@ class JournalFile:
                 self._overwrite_last_lines(end)
 
     def _overwrite_last_lines(self, end: Record) -> None:
-        """On a full disk the end takes the place of samples; without it the run looks killed."""
+        """Write the end over the last samples on a full disk, or the run would look killed."""
         line = _line(end)
         self._file.seek(0)
         content = self._file.read()
@@ -101,7 +101,7 @@ def prune(folder: str) -> None:
 
 
 def _group_of(path: Path) -> str | None:
-    """None for a run that is still going."""
+    """Return the group that a journal is counted in, or None for a run that is still going."""
     start, end = load_ends(path)
     if end is None:
         return None if is_alive(start, path.stat().st_mtime) else "unfinished run"

@@ -71,7 +71,7 @@ def fragment(
     shown: list[Job],
     notes: list[str],
 ) -> str:
-    """Each process gets its timelines, and each job that is `shown` a section."""
+    """Return HTML with timelines for each process, and a section for each job that is `shown`."""
     parts = ["<h1>MemGuard report</h1>"]
     if advice:
         parts += ["<h2>What to change</h2><ul>", *(_tag("li", line) for line in advice), "</ul>"]
@@ -89,7 +89,7 @@ def fragment(
 
 
 def _timelines(runs: list[RunSummary]) -> Iterator[str]:
-    """Host and device memory, and whatever else grew or filled."""
+    """Draw host and device memory, and whatever else grew or filled."""
     peaks = [peak for run in runs for peak in run.peaks]
     gauges = [peak.gauge for peak in peaks if peak.gauge.kind in ("host", "device")]
     gauges += [p.gauge for p in peaks if p.share >= 0.5 and p.gauge.kind != "gpu"]

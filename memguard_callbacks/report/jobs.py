@@ -92,7 +92,7 @@ class Job:
 
 
 def jobs_of(runs: Iterable[RunSummary]) -> list[Job]:
-    """`runs` are oldest first."""
+    """Group runs, given oldest first, into the jobs that they are ranks of."""
     jobs: list[Job] = []
     latest: dict[str, Job] = {}
     for run in runs:
@@ -108,7 +108,7 @@ def jobs_of(runs: Iterable[RunSummary]) -> list[Job]:
 
 
 def with_other_ranks(histories: list[History]) -> list[History]:
-    """Adds the journals that lie beside these runs' own, and come from the same jobs."""
+    """Add the journals that lie beside these runs' own, and come from the same jobs."""
     shared = [h for h in histories if h.path and (h.start.get("world_size") or 1) > 1]
     known = {os.path.realpath(history.path or "") for history in shared}
     others = []
@@ -141,7 +141,7 @@ def _fullness(run: RunSummary) -> tuple[float, float]:
 
 
 def _own_host_peak(run: RunSummary) -> int:
-    """Without descendants: those of rank 0 may include the other ranks."""
+    """Return a rank's peak without its descendants, which may include the other ranks."""
     samples = run.history.samples
     return max((s.get("host_used", 0) - s.get("host_workers", 0) for s in samples), default=0)
 

@@ -66,7 +66,7 @@ class Report:
         return list(dict.fromkeys(advice))
 
     def shown(self) -> tuple[list[Job], list[str]]:
-        """The jobs worth a paragraph each, and the notes that go under them."""
+        """Return the jobs worth a paragraph each, and the notes that go under them."""
         routine = [
             job
             for job in self.jobs
@@ -85,7 +85,7 @@ class Report:
         return {"runs": runs, "jobs": jobs, **rest}
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
+        """Return one page that needs no other file."""
         return page(self._repr_html_())
 
     def save(self, path: str | os.PathLike[str]) -> Path:

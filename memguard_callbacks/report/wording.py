@@ -32,7 +32,7 @@ def position(record: Record, task: str) -> str:
 
 
 def growth_phrase(growth: Growth) -> str:
-    """Such as "growing by 2.0 MiB a step in the main process"."""
+    """Return a phrase such as "growing by 2.0 MiB a step in the main process"."""
     show = growth.gauge.show
     rate = f"{show(growth.per_second)} a second within one "
     rate += "step" if growth.last.get("in_step") else "validation"

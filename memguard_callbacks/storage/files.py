@@ -22,13 +22,13 @@ def is_spill_folder(path: str) -> bool:
 
 
 def spilled_file(link: str) -> str | None:
-    """The file in a spill folder that `link` stands for, if it is such a link."""
+    """Return the file in a spill folder that `link` stands for, if it is such a link."""
     target = _link_target(link)
     return target if is_spill_folder(os.path.dirname(target)) else None
 
 
 def workspace_behind(link: str) -> str | None:
-    """The workspace holding the staged file that `link` stands for, if it is such a link."""
+    """Return the workspace holding the staged file that `link` stands for, if it is such a link."""
     return next(filter(is_workspace, map(str, Path(_link_target(link)).parents)), None)
 
 
@@ -45,13 +45,15 @@ def has_one_name(path: str) -> bool:
 
 
 def is_start_of(part: str, whole: str) -> bool:
-    """Whether `part` is what a copy of `whole` leaves if it is cut short."""
+    """Return whether `part` is what a copy of `whole` leaves if it is cut short."""
     with open(part, "rb") as first, open(whole, "rb") as second:
         return all(block == second.read(len(block)) for block in iter(lambda: first.read(MIB), b""))
 
 
 def tree(folder: str) -> list[str]:
-    """All that is in a folder, at any depth and parents first, but for the guard's workspaces."""
+    """Return all that is in a folder, at any depth and parents first, but for the guard's
+    workspaces.
+    """
     paths: list[str] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not is_workspace(name)]
@@ -60,7 +62,7 @@ def tree(folder: str) -> list[str]:
 
 
 def destination(path: str) -> str:
-    """Where a save to `path` belongs: through the user's links, but in place of the guard's.
+    """Return where a save to `path` belongs: through the user's links, but in place of the guard's.
 
     A folder that was spilled stays where it is, since it may hold more than the save.
     """
@@ -121,7 +123,7 @@ def copy_permissions(source: str, target: str) -> None:
 
 
 def copy_file(source: str, target: str) -> None:
-    """`shutil.copy2`, but with the owner, and no error where only the metadata is refused."""
+    """Copy a file with its owner and mode, and raise nothing if only those are refused."""
     shutil.copyfile(source, target)
     _copy_metadata(source, target)
 

@@ -92,7 +92,7 @@ def guarded_save(
 
 
 def _checked_path(given: object) -> tuple[str, bool]:
-    """The path to save, and whether a slash at its end says that it is a folder."""
+    """Return the path to save, and whether a slash at its end says that it is a folder."""
     if not isinstance(given, (str, os.PathLike)):
         raise TypeError(f"path must be the path of a file or folder. Received: {given!r}")
     path = os.fsdecode(given)

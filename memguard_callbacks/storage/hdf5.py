@@ -22,7 +22,7 @@ _RECORD_BYTES = 1 << 20
 
 
 def surviving_a_full_disk(write: Callable[[str], object]) -> Callable[[str], None]:
-    """`write`, with the errors of the h5py files it makes held back until they are closed."""
+    """Wrap `write`, holding back the errors of the h5py files it makes until they are closed."""
 
     def guarded(path: str) -> None:
         if "keras" in sys.modules:  # It would import h5py only in mid-save.

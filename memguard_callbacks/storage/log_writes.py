@@ -14,7 +14,7 @@ def skips_log_writes(run: Run) -> bool:
 
 
 def unless_full(run: Run, logger: str, instead: Callable[[], object] = lambda: None) -> Around:
-    """Wraps a function that writes a log. `instead` makes its result when the disk is full."""
+    """Wrap a function that writes a log. `instead` makes its result when the disk is full."""
 
     def around(original: Function, *args: object, **kwargs: object) -> object:
         try:
@@ -31,7 +31,7 @@ def unless_full(run: Run, logger: str, instead: Callable[[], object] = lambda: N
 
 
 def tensorboard_patches(run: Run) -> Iterator[AbstractContextManager[None]]:
-    """Covers the event writers themselves, which users' own code writes to as well."""
+    """Yield patches of the event writers themselves, which users' own code writes to as well."""
     skipping = unless_full(run, "TensorBoard")
     if module := sys.modules.get("tensorboard.summary.writer.event_file_writer"):
         for name in ("add_event", "flush", "close"):

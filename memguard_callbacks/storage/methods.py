@@ -51,13 +51,15 @@ class Save:
         return self.form, self.size
 
     def including(self, paths: list[str], target: str) -> "Save":
-        """This save, now known to write `paths` too, as `np.save` does by adding an ending."""
+        """Return this save, now known to write `paths` too, as `np.save` does by adding an ending."""
         others = (path for path in paths if not Path(path).is_relative_to(target))
         names = (glob.escape(os.path.relpath(path, os.path.dirname(target))) for path in others)
         return replace(self, companions=(*self.companions, *names))
 
     def paths_beside(self, target: str) -> list[str]:
-        """Those of this save's files and folders that exist now, if it were written to `target`."""
+        """Return those of this save's files and folders that exist now, if it were written to
+        `target`.
+        """
         folder = os.path.dirname(target)
         patterns = (os.path.join(glob.escape(folder), name) for name in self.companions)
         paths = {target, *(path for pattern in patterns for path in glob.glob(pattern))}
@@ -138,7 +140,7 @@ class WriteMethods:
         return attempt(copy)
 
     def _prepare_to_copy(self, staged: Staged, target: str, was_full: bool) -> None:
-        """The last point at which the old files can be kept. Raises OSError if there is no room."""
+        """Raise OSError if there is no room, at the last point where the old files can be kept."""
         moves = staged.moves()
         replaced = [final for _, final in moves if files.is_real_file(final)]
         dropped = list(filter(files.has_one_name, filter(files.is_real_file, staged.dropped)))
@@ -297,7 +299,7 @@ class WriteMethods:
 
 
 def stage_beside(target: str) -> Staged:
-    """A folder that exists is staged within itself, as it may be a disk of its own."""
+    """Make a workspace beside `target`, or within it if it is a folder, which may be a disk."""
     folder = os.path.dirname(target)
     return Staged(Workspace.for_renames(target if os.path.isdir(target) else folder), folder)
 

@@ -25,7 +25,7 @@ _writing = _Writing()
 
 
 def is_writing() -> bool:
-    """Whether this thread is inside a guarded save, so that a nested call needs no guard."""
+    """Return whether this thread is inside a guarded save, so that a nested call needs no guard."""
     return _writing.now
 
 

@@ -33,7 +33,7 @@ class Room:
 
 
 def room_at(path: str) -> Room:
-    """The room on the filesystem that holds `path`, or will once its folders are made."""
+    """Return the room on the filesystem that holds `path`, or will once its folders are made."""
     with contained("reading free space"):
         path = nearest_existing(path)
         device = os.stat(path).st_dev
@@ -50,18 +50,20 @@ def room_at(path: str) -> Room:
 
 
 def bytes_on_disk(path: str) -> int:
-    """A file's size, or less where the filesystem compresses it."""
+    """Return a file's size, or less where the filesystem compresses it."""
     status = os.stat(path)
     return min(status.st_size, getattr(status, "st_blocks", 0) * 512 or status.st_size)
 
 
 def in_blocks(path: str) -> int:
-    """A file's size, rounded up as most filesystems do."""
+    """Return a file's size, rounded up as most filesystems do."""
     return math.ceil(os.lstat(path).st_size / _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def can_grow_by(size: int, target: str) -> bool:
-    """Whether the disk that holds `target` takes `size` more bytes, as tried by writing them."""
+    """Return whether the disk that holds `target` takes `size` more bytes, as tried by writing
+    them.
+    """
     if size <= 0:
         return True
     folder = target if os.path.isdir(target) else os.path.dirname(target)
@@ -113,7 +115,7 @@ def disk_full(path: str, needed: int | None, room: Room, remark: str = "") -> Di
 
 
 def attempt(write: Callable[[], list[str]]) -> list[str] | None:
-    """The files written, or None if the disk was full."""
+    """Call `write`, and return the files written, or None if the disk was full."""
     try:
         return write()
     except Exception as error:

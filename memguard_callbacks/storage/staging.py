@@ -31,7 +31,7 @@ class Move(NamedTuple):
 
 
 def copy_in(moves: Sequence[Move], before_tearing: Callable[[], None]) -> None:
-    """Each path is a link to its staged file until its copy is whole, where the folder allows it.
+    """Copy staged files over old ones. Each path links to its staged file until it is whole.
 
     If the disk fills, the links stay and the OSError is raised.
     """
@@ -128,7 +128,7 @@ class Staged:
         return staged
 
     def path_for(self, final: str) -> str:
-        """Where the file that belongs at `final` waits."""
+        """Return where the file that belongs at `final` waits."""
         path = os.path.join(self._root, os.path.relpath(final, self.folder))
         os.makedirs(os.path.dirname(path), exist_ok=True)
         return path
@@ -228,7 +228,9 @@ class Staged:
 
     @contextmanager
     def resumed_on_interrupt(self) -> Iterator[None]:
-        """A notebook outlives Ctrl-C, and its user loads the file before any recovery."""
+        """Finish the commit after Ctrl-C, since a notebook's user loads the file before any
+        recovery.
+        """
         try:
             yield
         except Exception:
@@ -272,7 +274,7 @@ class Staged:
         return not self.holds_old and self._is_older(final)
 
     def _is_older(self, path: str) -> bool:
-        """Whether it was there when this was sealed."""
+        """Return whether it was there when this was sealed."""
         for record in (_ORIGIN, _COMPLETE):
             with suppress(OSError):
                 return os.lstat(path).st_mtime <= os.stat(self.workspace / record).st_mtime
@@ -305,14 +307,14 @@ def _write_paths(record: str, paths: list[str]) -> None:
 
 
 def _read_paths(record: str) -> list[str]:
-    """The last one counts only if it was written to its end."""
+    """Return the paths in a record. The last one counts only if it was written to its end."""
     with suppress(OSError):
         return list(map(os.fsdecode, Path(record).read_bytes().split(b"\0")[:-1]))
     return []
 
 
 def scratch_folders(spill_dir: str | None) -> Iterator[str]:
-    """Folders that may be on another filesystem, best first."""
+    """Return folders that may be on another filesystem, best first."""
     places = [spill_dir] if spill_dir else []
     with suppress(OSError):
         places.append(tempfile.gettempdir())
@@ -322,7 +324,7 @@ def scratch_folders(spill_dir: str | None) -> Iterator[str]:
 def stage_on_scratch_disk(
     size: int, folder: str, spill_dir: str | None, *, holds_old: bool = False
 ) -> Staged | None:
-    """In the first place with room for `size` bytes that belong in `folder`, if there is one."""
+    """Make a workspace in the first place with room for `size` bytes that belong in `folder`."""
     if spill_dir:
         with suppress(OSError):
             os.makedirs(spill_dir, exist_ok=True)

@@ -59,7 +59,7 @@ class Workspace:
 
     @classmethod
     def for_renames(cls, parent: str) -> "Workspace":
-        """One whose files can be renamed into `parent`, as has just been tried."""
+        """Make a workspace whose files can be renamed into `parent`, or raise CannotStage."""
         if parent in _without_renames or Mounts().keeps_deleted_files(parent):
             raise CannotStage
         try:
@@ -133,7 +133,7 @@ def is_workspace(path: str) -> bool:
 
 
 def _is_this_users(path: str) -> bool:
-    """A stranger's workspace could name any file to be overwritten."""
+    """Return whether this user made a workspace. A stranger's could name any file to overwrite."""
     owner = os.stat(path).st_uid
     if not hasattr(os, "geteuid") or owner == os.geteuid():
         return True
@@ -161,7 +161,7 @@ def _host() -> str:
 
 
 def _boot() -> str:
-    """The same in every container of one machine, whose locks all hold for one another."""
+    """Return a digest that all of a machine's containers share, as they share its locks."""
     return _digest(boot_id() or socket.gethostname())
 
 

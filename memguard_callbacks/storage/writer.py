@@ -195,6 +195,6 @@ def _write_untouched(save: Save) -> None:
 
 
 def _is_special(path: str) -> bool:
-    """A device, a pipe or a write-protected file, none of which a rename may replace."""
+    """Return whether this is a device, a pipe or a protected file, which no rename may replace."""
     is_ordinary = os.path.isdir(path) or (os.path.isfile(path) and os.access(path, os.W_OK))
     return os.path.exists(path) and not is_ordinary

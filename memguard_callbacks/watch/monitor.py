@@ -61,7 +61,7 @@ class Pace:
 
 
 def _has_risen(samples: list[Record]) -> bool:
-    """Whether the last sample tops the few before it."""
+    """Return whether the last sample tops the few before it."""
     recent = samples[-_SAMPLES_COMPARED - 1 : -1]
     # Activations would hide a rise between steps.
     if not (recent := [sample for sample in recent if not sample.get("in_step")]):
@@ -137,7 +137,7 @@ class Monitor:
             self._sample(in_step=True)
 
     def _jumped(self) -> bool:
-        """The last sample before a kill must show how close the limit was."""
+        """Return whether free memory has fallen far, which a sample must show before a kill."""
         last, now = self.history.samples[-1], self._run.sampler.host.read(quickly=True).figures()
         fall = last["host_available"] - now["host_available"]
         return fall > max(last["host_available"] / 10, last["host_limit"] / 100)
@@ -229,7 +229,7 @@ def _start_record(run: Run) -> Record:
 
 
 def _explained(run: Run, error: BaseException) -> Record:
-    """The error for the journal. One that is about a resource also gets its explanation."""
+    """Return the error's record for the journal, and explain one that is about a resource."""
     # A run within this one, which it escaped from, knew best.
     if earlier := vars(error).get(_RECORD):
         return earlier

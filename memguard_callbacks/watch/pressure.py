@@ -50,7 +50,7 @@ class Relief:
         return self._run.clock.monotonic() < self._rest_until
 
     def relieve(self, room: int | None = None, on_device: bool = False) -> int:
-        """The bytes that came back. Given the `room` left, it says so even if none did."""
+        """Free memory, and return the bytes. Given the `room` left, report even a vain try."""
         parts = {"garbage": self._freed_by(_collect, on_device)}
         parts["caches"] = self._freed_by(self._drop_caches, on_device)
         freed = sum(parts.values())
@@ -138,7 +138,7 @@ class _PerStep:
         )
 
     def usual(self) -> float:
-        """Not the most, since a single jump says nothing of the next step."""
+        """Return the second highest, since a single jump says nothing of the next step."""
         return sorted(self._rates)[-2]
 
 
@@ -237,7 +237,7 @@ class Pressure:
         return self._activations + still_taken + _LEAST_GROWTH < self.room
 
     def _steps_left(self) -> float:
-        """With as many steps of validation for each as so far."""
+        """Return the steps left, with as many of validation for each as so far."""
         run = self._run
         return (
             run.steps_left() * run.all_steps / run.step if run.trainer.is_training() else math.inf
@@ -250,7 +250,7 @@ class Pressure:
         self._relief.note_warmed_up()
 
     def _peak_since(self, now: _Reading, mapped_files: int) -> int:
-        """The most that was held since the last check, as far as that is known."""
+        """Return the most that was held since the last check, as far as that is known."""
         peak, self._peak = max(self._peak, now.held), 0
         if (high_water := _high_water()) > self._high_water:
             peak, self._high_water = max(peak, high_water - mapped_files), high_water
@@ -277,7 +277,7 @@ class Pressure:
 
 
 def _high_water() -> int:
-    """The most that has been resident, which is the last step's peak while memory grows."""
+    """Return the most that has been resident, which is the last step's peak while memory grows."""
     if sys.platform != "linux":
         return 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10

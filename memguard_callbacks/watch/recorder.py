@@ -40,7 +40,7 @@ class Recorder:
         log.listeners.append(self._on_event)
 
     def attach(self, run: Run, parent: Address | None) -> None:
-        """`parent` is for a rank that was started by the process which the user sees."""
+        """Journal and watch a run. `parent` is the user's process, if it has started this rank."""
         from memguard_callbacks.journal.writing import prune
         from memguard_callbacks.watch.monitor import Monitor
         from memguard_callbacks.watch.predecessors import mention_killed

@@ -28,7 +28,7 @@ class MemoryLogs:
             run.cleanup.enter_context(patch(callback, "on_epoch_end", _Columns(callback).choose))
 
     def write_within_epoch(self, sample: Sample) -> None:
-        """`History` and `CSVLogger` have one row an epoch; TensorBoard can take more."""
+        """Write a sample to TensorBoard, which unlike `History` takes more than one an epoch."""
         for board in self._boards:
             writer = board._train_writer
             for key, value in sample.logs().items():
@@ -41,7 +41,7 @@ class MemoryLogs:
 
 
 def _without_memory(on_epoch_end: Function, epoch: int, logs: Logs | None = None) -> None:
-    """A dozen more figures would wrap the progress bar's line."""
+    """Keep the memory figures from the progress bar, whose line they would wrap."""
     on_epoch_end(epoch, {k: v for k, v in (logs or {}).items() if not k.startswith(KEY_PREFIX)})
 
 
@@ -62,7 +62,7 @@ class _Columns:
         on_epoch_end(epoch, logs)
 
     def _header(self) -> list[str] | None:
-        """The columns after "epoch" of the file that is appended to, where it can be read."""
+        """Return the columns after "epoch" of the file that is appended to, where it can be read."""
         if self._logger.append_header:
             return None
         try:

@@ -40,7 +40,7 @@ def is_legacy(optimizer: keras.Optimizer) -> bool:
 
 
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """The optimizer inside a loss-scaling wrapper, or else this one."""
+    """Return the optimizer inside a loss-scaling wrapper, or else this one."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
@@ -57,7 +57,7 @@ def is_built(optimizer: keras.Optimizer) -> bool:
 
 
 def slots_of(optimizer: keras.Optimizer) -> int | None:
-    """Copies of each trainable variable that it keeps once built; None for an unknown one."""
+    """Return copies of each trainable variable that it keeps once built; None for an unknown one."""
     optimizer = unwrapped(optimizer)
     maker = "_create_slots" if is_legacy(optimizer) else "build"
     kinds = type(optimizer).__mro__

@@ -30,7 +30,7 @@ class KerasView(TrainerView):
         callbacks: Sequence[keras.callbacks.Callback] = (),
         loop: FrameType | None = None,
     ) -> None:
-        """`loop` is the frame of `fit`, `evaluate` or `predict`, if the run has one."""
+        """Describe a run. `loop` is the frame of its `fit`, `evaluate` or `predict`, if any."""
         self._callbacks = callbacks
         self.arguments = dict(loop.f_locals) if loop else {}
         self.name = f"Keras on {backend}"

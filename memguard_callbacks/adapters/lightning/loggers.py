@@ -70,7 +70,7 @@ class _Loggers:
                     self._patches.close()
 
     def _save_whole_rows(self, original: Function, logger: pl.loggers.Logger) -> None:
-        """After a failure the rows stay in the logger, so the file must be as it was before."""
+        """Save a CSV file, and undo a failed save, since its rows stay in the logger."""
         if id(logger) not in self._open:
             return original(logger)
         writer = logger.experiment

@@ -93,7 +93,7 @@ class LightningSession:
         self._run.close(error)
 
     def _look_for_first_update(self) -> None:
-        """It builds the optimizer's state, which is no leak, and may come after many steps."""
+        """Measure growth from the first update on, since the optimizer's state is no leak."""
         if self._updates_before is None:
             self._updates_before = self._trainer.global_step
         elif self._trainer.global_step != self._updates_before:

@@ -117,7 +117,7 @@ class _Checkpoints:
         return None
 
     def _on_save(self, original: Function, *args: Nest) -> TrainerControl:
-        """A callback that wrote into a skipped checkpoint's folder would make it count as one."""
+        """Hide a skipped save from the callbacks, which might write into its folder."""
         was_skipped, self._was_skipped = self._was_skipped, False
         if not was_skipped:
             return original(*args)

@@ -82,7 +82,7 @@ class TransformersSession:
         return self._steps().evaluate(_EVALUATING[self._run.task], original, *args, **kwargs)
 
     def _steps(self) -> TransformersRunner:
-        """Not made before, since `model_init` makes the model within `train`."""
+        """Return the runner. It is made late, since `model_init` makes the model within `train`."""
         if self._runner is None:
             self._runner = TransformersRunner(self._run, self._trainer)
         return self._runner
@@ -120,7 +120,7 @@ class TransformersSession:
     # Logs
 
     def _log(self, original: Function, logs: dict[str, float], *args: Nest, **kwargs: Nest) -> None:
-        """A step's log gets a sample if there is a new one, as taking one is too slow for each."""
+        """Add memory to a log. A step's gets only a sample that is already taken, to save time."""
         if self._trainer.args.push_to_hub and "eval_loss" in logs:  # It goes on the model's card.
             return original(logs, *args, **kwargs)
         memory: dict[str, float] = {}

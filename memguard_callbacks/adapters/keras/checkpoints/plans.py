@@ -29,7 +29,7 @@ def folders(
     checkpoints: list[keras.callbacks.ModelCheckpoint],
     backups: list[keras.callbacks.BackupAndRestore],
 ) -> list[str]:
-    """The existing folders that these callbacks save in."""
+    """Return the existing folders that these callbacks save in."""
     templates = [os.path.dirname(callback.filepath) or "." for callback in checkpoints]
     patterns = [re.sub(r"\{.*?\}", "*", glob.escape(template)) for template in templates]
     found = [folder for pattern in patterns for folder in glob.glob(pattern)]
@@ -90,7 +90,7 @@ class Planner:
         return ".h5" if callback.filepath.endswith(".h5") else ".keras"
 
     def _files(self, path: str) -> list[str]:
-        """Those that an earlier save to `path` has left."""
+        """Return those that an earlier save to `path` has left."""
         return [path] if os.path.exists(path) else []
 
     def _frequency(self, callback: keras.callbacks.Callback) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def checkpoint_size(model: keras.Model, form: str, with_optimizer: bool = True) 
 
 
 def trained_checkpoint_size(model: keras.Model, form: str) -> int | None:
-    """Bytes in a save once training has begun, or None if only the first step can tell."""
+    """Return the bytes in a save once training has begun, or None if only a step can tell."""
     if not model.built:
         return None
     state = []

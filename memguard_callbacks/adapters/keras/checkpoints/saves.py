@@ -85,7 +85,7 @@ class KerasSaves:
             self._saves.warnings.follow(planner.plans)
 
     def _saves_with_other_workers(self) -> bool:
-        """There, reading a metric's variable is a collective."""
+        """Return whether a save is a collective, as reading a metric's variable can be."""
         strategy = getattr(self._model, "distribute_strategy", None)
         if strategy is None:
             return False
@@ -170,7 +170,7 @@ class KerasSaves:
     def _guarded_path(
         self, model: keras.Model, filepath: object, options: dict[str, object]
     ) -> str | None:
-        """The path as text, or None for a save that is left to Keras."""
+        """Return the path as text, or None for a save that is left to Keras."""
         if is_writing() or not isinstance(filepath, (str, os.PathLike)):
             return None
         if model is not self._model and threading.get_ident() != self._thread:

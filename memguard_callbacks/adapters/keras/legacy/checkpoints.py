@@ -45,7 +45,7 @@ _HALF_STATE = "checkpoint.tmp*"
 
 
 def model_form(path: str, save_format: object = None) -> str | None:
-    """What `save` writes; None for arguments that it rejects or that contradict each other."""
+    """Return what `save` writes; None for arguments that it rejects or that contradict each other."""
     by_ending = ".h5" if path.endswith((".h5", ".hdf5")) else SAVED_MODEL
     by_ending = ".keras" if path.endswith(".keras") else by_ending
     form = _MODEL_FORMS.get(str(save_format)) if save_format else by_ending
@@ -53,7 +53,7 @@ def model_form(path: str, save_format: object = None) -> str | None:
 
 
 def weights_form(path: str, save_format: object = None) -> str:
-    """What `save_weights` writes."""
+    """Return what `save_weights` writes."""
     if path.endswith(".weights.h5"):
         return ".weights.h5"
     is_asked_for = str(save_format).lower().strip() in ("h5", "hdf5", "keras")
@@ -149,7 +149,7 @@ class TfKerasSaves(KerasSaves):
     def _write_checkpoint(
         self, model: tf_keras.Model, prefix: str, write: Callable[[str], object]
     ) -> None:
-        """The file that names a folder's latest checkpoint is shared, so it is written apart."""
+        """Write a checkpoint, and then apart the shared file that names the folder's latest."""
         if is_remote(prefix):
             return self._write(model, prefix, write, TF_CHECKPOINT)
         train = legacy_save.tf.__internal__.train
@@ -209,7 +209,7 @@ class TfKerasSaves(KerasSaves):
     def _run_backup(
         self, original: Function, callback: tf_keras.callbacks.Callback, *args: Any, **kwargs: Any
     ) -> None:
-        """The epoch is inside the checkpoint, and the old one stays until the new one is whole."""
+        """Skip a backup that doesn't fit. tf-keras keeps the old one until the new one is whole."""
         if not any(callback is backup for backup in self._backups):
             return original(callback, *args, **kwargs)
         folder = callback._training_state.write_checkpoint_manager.directory
@@ -230,7 +230,7 @@ class TfKerasSaves(KerasSaves):
 
 @contextmanager
 def _tidied_on_failure(folder: str, *patterns: str) -> Iterator[None]:
-    """TensorFlow leaves its half-written files, which would keep the disk full."""
+    """Remove the half-written files that TensorFlow leaves, which would keep the disk full."""
 
     def listing() -> set[str]:
         with suppress(tf.errors.OpError):

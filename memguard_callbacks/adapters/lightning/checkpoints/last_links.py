@@ -45,7 +45,7 @@ class LastLinks:
     def link(
         self, original: Function, trainer: pl.Trainer, filepath: str | Path, linkpath: str | Path
     ) -> None:
-        """Stands in for the callback's own method."""
+        """Link or copy the last checkpoint, in place of the callback's own method."""
         file, link = str(filepath), str(linkpath)
         is_ours = trainer is self._trainer and trainer.is_global_zero and not is_remote(link)
         if not is_ours or os.path.abspath(link) == os.path.abspath(file) or is_real_folder(link):
@@ -59,7 +59,7 @@ class LastLinks:
         trainer.strategy.barrier()
 
     def is_a_link(self, path: str) -> bool:
-        """Whether a callback keeps `path` as its link."""
+        """Return whether a callback keeps `path` as its link."""
         links = (callback.last_model_path for callback in self._callbacks)
         return os.path.abspath(path) in map(os.path.abspath, links)
 

@@ -48,7 +48,7 @@ class Entry:
     is_recorded: threading.Event = field(default_factory=threading.Event)
 
     def fallback(self) -> Entry | None:
-        """The entry that it took the place of, looking past those that were never written."""
+        """Return the entry that it took the place of, looking past those that were never written."""
         entry = self.replaced
         while entry and entry.state == "skipped":
             entry = entry.replaced
@@ -69,7 +69,7 @@ class Rotation:
         self._kept_before: Scores = {}
 
     def kept(self) -> Scores:
-        """The files that the callback believes it has, with their scores."""
+        """Return the files that the callback believes it has, with their scores."""
         callback = self.callback
         if self.is_top_k and callback.monitor:
             return dict(callback.best_k_models)
@@ -86,7 +86,7 @@ class Rotation:
         vars(self.callback).update(self._before)
 
     def queue(self, path: str) -> Entry:
-        """An entry for the save that the callback has just put in its records."""
+        """Return an entry for the save that the callback has just put in its records."""
         now, before = self.kept(), self._kept_before
         old = path if path in before else next((p for p in before if p not in now), None)
         replaced = (self._entries.pop(old, None) or Entry(old, before[old])) if old else None
@@ -131,7 +131,7 @@ class Rotation:
         callback.kth_value = kept.get(callback.kth_best_model_path, callback.kth_value)
 
     def mend_last_saved(self) -> None:
-        """After a skip, have `save_last="link"` go on from a checkpoint that was written."""
+        """Have `save_last="link"` go on, after a skip, from a checkpoint that was written."""
         callback = self.callback
         if callback._last_checkpoint_saved not in (callback.last_model_path, *self.kept()):
             callback._last_checkpoint_saved = callback.best_model_path
@@ -196,7 +196,7 @@ class Deletions:
             _delete(filepath, functools.partial(original, strategy))
 
     def finish_rotation(self, rotation: Rotation, entry: Entry) -> None:
-        """Called by the callback's thread and by the writer's. The later of them deletes."""
+        """Delete the file that is rotated out, once both the callback and the writer are done."""
         with self._deleting:
             if entry.state != "written" or not entry.is_recorded.is_set():
                 return
@@ -228,7 +228,9 @@ def _delete(path: str | Path, remove: Callable[[str | Path], None]) -> None:
 
 
 def to_be_deleted(entry: Entry | None) -> tuple[str, ...]:
-    """The file that a queued save rotates out, which Lightning itself would have deleted by now."""
+    """Return the file that a queued save rotates out, which Lightning itself would have deleted by
+    now.
+    """
     if entry is None:
         return ()
     entry.is_recorded.wait(_RECORD_WAIT_SECONDS)

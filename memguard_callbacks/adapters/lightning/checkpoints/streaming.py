@@ -43,7 +43,7 @@ def serve(plugin: pl.plugins.CheckpointIO, stock_plugin: type, spill_dir: str | 
 
 
 def local_spelling(path: str | Path) -> str:
-    """A local path as the operating system spells it; a remote one unchanged."""
+    """Return a local path as the operating system spells it; a remote one unchanged."""
     is_local = fsspec.utils.get_protocol(str(path)) in ("file", "local")
     return fsspec.core.strip_protocol(str(path)) if is_local else str(path)
 
@@ -69,7 +69,7 @@ def _write(stock_plugin: type, original: Function, checkpoint: Nest, filepath: s
 
 
 def _is_no_plain_file(path: str) -> bool:
-    """Lightning renames over these. A save through `last.ckpt`'s link would cost a checkpoint."""
+    """Return whether this is a link or the like, which Lightning renames over."""
     is_plain = os.path.isfile(path) and os.access(path, os.W_OK) and not os.path.islink(path)
     return os.path.lexists(path) and not is_plain
 
