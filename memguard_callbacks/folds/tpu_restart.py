@@ -11,7 +11,7 @@ from memguard_callbacks.tpu.errors import TpuError
 
 
 def find_resolver() -> object | None:
-    """Return the resolver of the open scope's TPU strategy, or else of any that is alive; or None."""
+    """Return the resolver of the open scope's TPU strategy, or of any that is alive, or None."""
     if not tensorflow.is_started():
         return None
     distribute = loaded("tensorflow").distribute

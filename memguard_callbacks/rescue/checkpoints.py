@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections import Counter
+from dataclasses import replace
 
 from memguard_callbacks.events import contained, in_brief
 from memguard_callbacks.probes.host import available
@@ -27,7 +28,8 @@ class Checkpoints:
     def __init__(self, run: Run, fit: ResumableFit) -> None:
         self._run, self._fit = run, fit
         self._shelf = Shelf(run.settings, run.fold, fit.suffixes, fit.lightest_suffix, run.job_pid)
-        self._identity = self._identify()
+        identity = self._identify()
+        self._identity = replace(identity, number=_count_fit(self._shelf.folder + identity.key))
         self._record: Record | None = None
         self._cost: SaveCost | None = None
         run.fit_key = self._identity.key
@@ -182,8 +184,7 @@ class Checkpoints:
     def _read_without_record(self) -> Resumption | None:
         """Look for a checkpoint of 0.3.0, which knew fits by their layout and their order."""
         shelf = self._shelf
-        _fits_begun[os.getpid(), shelf.stem] += 1
-        number = _fits_begun[os.getpid(), shelf.stem]
+        number = _count_fit(shelf.stem) + 1
         stems = [stem for stem in (f"{shelf.stem}-fit{number}", shelf.stem) if not has_record(stem)]
         length = self._run.trainer.planned_length(0)  # A smoke run must not use it up.
         all_steps = length.epochs * length.epoch_steps
@@ -237,6 +238,12 @@ class Checkpoints:
         for path in preferred:
             remove(path)
         return last
+
+
+def _count_fit(kind: str) -> int:
+    """Count a fit, and return how many of its kind this process has begun before."""
+    _fits_begun[os.getpid(), kind] += 1
+    return _fits_begun[os.getpid(), kind] - 1
 
 
 def _agree(saved: list[str], present: list[str]) -> bool:

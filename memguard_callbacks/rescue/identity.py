@@ -13,13 +13,20 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from memguard_callbacks.frameworks import loaded
 
 SCALARS = (type(None), numbers.Number, str, bytes, os.PathLike, enum.Enum)
 _ROWS, _VALUES, _OBJECTS, _DEPTH = 32, 4096, 2000, 40
 _first_seen: dict[int, str] = {}
+
+
+class Seeding(NamedTuple):
+    """The script's seed, and a digest of the RNG state if numbers have been drawn from it."""
+
+    seed: int | None = None
+    draws: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,18 +36,22 @@ class Identity:
     Attributes:
         parts: Digests by the user's word for each, such as "model" or "data". All must agree.
         start: A digest of the weights that it starts from.
-        is_seeded: The script would make the same weights again, so others mean another fit.
+        draws: A digest of the seeded generator that has made those weights, or "" if there is none.
+        number: How many fits with the same parts its process has begun before.
     """
 
     parts: dict[str, str]
     start: str
-    is_seeded: bool
+    draws: str
+    number: int = 0
 
     @classmethod
-    def of(cls, start: str, seed: int | None, **parts: object) -> "Identity":
+    def of(cls, start: str, seeding: Seeding, **parts: object) -> "Identity":
         """Build it from any description of each part, whose `repr` is the same in every run."""
-        digests = {name: _hashed(iter([part])) for name, part in {**parts, "seed": seed}.items()}
-        return cls(digests, start, seed is not None and bool(start))
+        digests = {
+            name: _hashed(iter([part])) for name, part in {**parts, "seed": seeding.seed}.items()
+        }
+        return cls(digests, start, seeding.draws if start else "")
 
     @property
     def key(self) -> str:

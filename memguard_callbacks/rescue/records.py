@@ -192,7 +192,15 @@ class Shelf:
         exact = [r for r in same if identity.start in (i.start for i in self._identities(r))]
         if exact or is_strict:
             return max(exact, key=lambda record: (record.is_finished, record.steps), default=None)
-        loose = (r for r in same if not identity.is_seeded or r.owner == self._owner)
+        # A seeded script has drawn other numbers by now if it skips the fits that it has done.
+        # With the same numbers, it has loaded other weights.
+        loose = (
+            r
+            for r in same
+            if not identity.draws
+            or r.owner == self._owner
+            or (r.identity.draws != identity.draws and r.identity.number == identity.number)
+        )
         return next(loose, None)
 
     def differences(self, record: Record, identity: Identity) -> list[str]:

@@ -401,4 +401,5 @@ class Rescue:
             run.status = "stopped"
         self._pause = self._resumption = None
         if self.checkpoints and run.is_main_process:
-            self.checkpoints.close(is_done=run.status == "finished" and not run.interruption)
+            is_done = run.status == "finished" or type(run.error).__name__ == "TrialPruned"
+            self.checkpoints.close(is_done and not run.interruption)

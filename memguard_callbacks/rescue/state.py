@@ -1,23 +1,24 @@
 """The state of a fit that no framework saves: random generators, and objects' own attributes."""
 
 import copy
+import math
 import random
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from memguard_callbacks.frameworks import loaded
-from memguard_callbacks.probes.members import attributes
+from memguard_callbacks.probes.members import attributes, container_kind, some_entries
 from memguard_callbacks.rescue.identity import SCALARS, digest, is_table
 from memguard_callbacks.sizes import MIB
 
 State: TypeAlias = dict[str, Any]
 """Values by name, which can be pickled."""
 
-_DEPTH, _OBJECTS, _ITEMS = 8, 3000, 32
-_COPIED_BYTES = MIB
+_DEPTH, _OBJECTS, _ITEMS, _VALUES_MEASURED = 8, 3000, 32, 1000
+_COPIED_BYTES, _KEPT_BYTES = 4096, 32 * MIB
 _TENSORS = ("Tensor", "EagerTensor", "ArrayImpl")
 _MONTH_SECONDS = 30 * 86400
 
@@ -84,24 +85,31 @@ def rng_state_of_0_3_0(saved: State) -> State:
 class Attributes:
     """The plain data that a fit changes on some objects, such as a callback's best score.
 
-    What it leaves unchanged is left out, unless it `keeps_all`: that is their settings and data.
+    Args:
+        owners: The objects.
+        keeps_all: Also keep what it leaves unchanged, which is mostly their settings and data.
+        room: Returns the bytes that a list or dict may hold. A larger one is a cache or a leak.
     """
 
-    def __init__(self, owners: Iterable[object], keeps_all: bool = False) -> None:
+    def __init__(
+        self, owners: Iterable[object], keeps_all: bool = False, room: Callable[[], int] = int
+    ) -> None:
+        self._room = room
         self._owners = by_kind(owners)
         self._at_first = {
             (key, name): digest(value)
             for key, owner in self._owners.items()
-            for name, value in _plain_attributes(owner)
+            for name, value in _plain_attributes(owner, _KEPT_BYTES)
             if not keeps_all
         }
 
     def capture(self) -> State:
         """Return copies of the attributes that have changed."""
+        room = self._room() + _KEPT_BYTES
         return {
             key: {
-                name: frozen(value)
-                for name, value in _plain_attributes(owner)
+                name: frozen(value, _KEPT_BYTES if is_table(value) else _COPIED_BYTES)
+                for name, value in _plain_attributes(owner, room)
                 if (key, name) not in self._at_first or self._at_first[key, name] != digest(value)
             }
             for key, owner in self._owners.items()
@@ -130,42 +138,45 @@ def by_kind(objects: Iterable[Any]) -> dict[str, Any]:
     return keyed
 
 
-def frozen(value: Any) -> Any:
-    """Return a copy that later changes won't reach. Large arrays are shared, to spare memory."""
+def frozen(value: Any, most: int = _COPIED_BYTES) -> Any:
+    """Return a copy that later changes won't reach. Arrays of over `most` bytes are shared."""
     if isinstance(value, dict):
         twin = copy.copy(value)
-        twin.update((key, frozen(item)) for key, item in value.items())
+        twin.update((key, frozen(item, most)) for key, item in value.items())
         return twin
     if type(value) in (list, tuple):
         is_flat = not value or isinstance(value[-1], SCALARS)
-        return type(value)(value if is_flat else map(frozen, value))
+        return type(value)(value if is_flat else (frozen(item, most) for item in value))
     if isinstance(value, (set, deque)):
         return copy.copy(value)
-    if is_table(value) and getattr(value, "nbytes", 0) <= _COPIED_BYTES:
+    if is_table(value) and getattr(value, "nbytes", math.inf) <= most:
         return value.detach().clone() if hasattr(value, "detach") else copy.copy(value)
     return value
 
 
-def _plain_attributes(owner: object) -> Iterator[tuple[str, object]]:
+def _plain_attributes(owner: object, room: int) -> Iterator[tuple[str, object]]:
     for name, value in list(getattr(owner, "__dict__", {}).items()):
         # A callback's own timer must start anew in each process.
         is_a_time = isinstance(value, float) and abs(value - time.time()) < _MONTH_SECONDS
-        if not is_a_time and _is_plain(value, 0):
+        size = _plain_size(value, 0)
+        if not is_a_time and (size <= room or (is_table(value) and math.isfinite(size))):
             yield name, value
 
 
-def _is_plain(value: Any, depth: int) -> bool:
+def _plain_size(value: Any, depth: int) -> float:
+    """Return about how many bytes of plain data this is, or infinity for anything else."""
     if isinstance(value, SCALARS):
-        return True
+        return 8
     kind = type(value)
-    if kind.__module__ in ("builtins", "collections") and depth < _DEPTH:
-        if isinstance(value, dict) and not getattr(value, "default_factory", None):
-            value = list(value.values())
-        if isinstance(value, (list, tuple, set, deque)):
-            items = list(value)
-            return all(_is_plain(item, depth + 1) for item in items[:_ITEMS] + items[-1:])
     package = kind.__module__.partition(".")[0]
-    return kind.__name__ in _TENSORS or (package in ("numpy", "pandas") and is_table(value))
+    if kind.__name__ in _TENSORS or (package in ("numpy", "pandas") and is_table(value)):
+        return getattr(value, "nbytes", None) or 4 * math.prod(value.shape)
+    if package not in ("builtins", "collections") or depth > _DEPTH or not container_kind(value):
+        return math.inf
+    if getattr(value, "default_factory", None) not in (None, list, dict, int, float):
+        return math.inf  # A lambda can't be pickled.
+    sample = some_entries(value, _VALUES_MEASURED)
+    return sum(_plain_size(item, depth + 1) for item in sample) * len(value) / max(len(sample), 1)
 
 
 def _generators_in(owners: tuple[object, ...]) -> Iterator[tuple[str, object]]:

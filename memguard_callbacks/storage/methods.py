@@ -51,7 +51,7 @@ class Save:
         return self.form, self.size
 
     def including(self, paths: list[str], target: str) -> "Save":
-        """Return this save, now known to write `paths` too, as `np.save` does by adding an ending."""
+        """Return this save, now known to write `paths` too, as when `np.save` adds an ending."""
         others = (path for path in paths if not Path(path).is_relative_to(target))
         names = (glob.escape(os.path.relpath(path, os.path.dirname(target))) for path in others)
         return replace(self, companions=(*self.companions, *names))

@@ -115,7 +115,7 @@ class LeakWatch:
         return holders_of_growth(None, survey, max(in_all, growth.amount), on_device)
 
     def _lengths(self, samples: list[Record]) -> tuple[int, float, float]:
-        """Return the epochs done, and the steps in an epoch and in the run; infinite where unknown."""
+        """Return the epochs done, and the steps in an epoch and in the run; infinite if unknown."""
         run, now = self._run, samples[-1]
         epochs_done = now["epoch"] - (self._first_epoch or 0) if now["step"] else 0
         is_a_fit = run.task == "fit"
@@ -182,7 +182,7 @@ def _has_gone_on(then: Record, now: Record, gauge: Gauge, is_steady: bool) -> bo
 
 
 def is_in_usual_step(samples: list[Record]) -> bool:
-    """Return whether the last sample is within a step of usual length, where activations pile up."""
+    """Return whether the last sample is in a step of usual length, where activations pile up."""
     now = samples[-1]
     began = next(sample["time"] for sample in samples if sample["step"] == now["step"])
     usual = (began - samples[0]["time"]) / (now["step"] - 1) if now["step"] > 1 else math.inf

@@ -99,6 +99,25 @@ def test_fits_that_differ_only_in_their_first_weights_are_not_mixed_up(stack, se
     assert checkpoints() == []
 
 
+@on_stacks("lightning")
+def test_a_seeded_script_may_skip_its_own_folds_but_not_load_other_weights(stack):
+    import torch
+
+    def script(draws, interrupted=-1, scale=1.0):
+        torch.manual_seed(0)
+        torch.rand(draws)  # As an earlier fold does.
+        reset = torch.nn.Linear.reset_parameters
+        torch.nn.Linear.reset_parameters = lambda self: (reset(self), self.weight.data.mul_(scale))
+        torch.manual_seed = lambda seed: None
+        steps = train(stack, RESUME, sigterm_in(interrupted)).steps
+        end_script()
+        return steps
+
+    run_program(lambda: script(5, interrupted=8))
+    assert run_program(lambda: script(5, scale=2.0)).result == 18
+    assert run_program(lambda: script(0)).result == 9
+
+
 @on_stacks("torch")
 def test_a_cell_that_is_run_again_resumes_with_the_same_model(stack):
     import keras
@@ -381,6 +400,41 @@ def test_an_unseeded_pipeline_goes_back_to_its_epochs_start(stack):
     run_program(lambda: fit(RESUME, sigterm_in(8)))
     assert "epoch's start" in events_of(last_run(), "rescue")[-1]["message"]
     assert run_program(lambda: fit(RESUME)).result[1:] == (18, 12)
+
+
+@on_stacks("lightning")
+def test_a_hook_that_looks_at_a_batch_does_not_move_the_place(stack):
+    import pytorch_lightning as pl
+    import torch
+
+    class Preview(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            next(iter(trainer.train_dataloader))
+
+    options = {
+        "data": lambda x: torch.utils.data.DataLoader(x, 4, True),
+        "more": lambda: [Preview()],
+    }
+    run_program(lambda: train(stack, RESUME, sigterm_in(8), **options))
+    assert_same(train(stack, RESUME, **options), train(stack, None, **options))
+
+
+@on_stacks("torch")
+def test_what_a_callback_leaks_is_not_saved_with_its_state(stack):
+    import keras
+
+    class Hoard(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.images, self.count = [], 0
+
+        def on_train_batch_begin(self, batch, logs=None):
+            self.images.append(np.empty(8 << 20, "uint8"))
+            self.count += 1
+
+    run_program(lambda: train(stack, RESUME, sigterm_in(8), more=lambda: [Hoard()]))
+    hoards = [Hoard()]
+    train(stack, RESUME, more=lambda: hoards)
+    assert (len(hoards[0].images), hoards[0].count) == (9, 18)
 
 
 @on_stacks("lightning")

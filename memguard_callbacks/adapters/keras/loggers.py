@@ -62,7 +62,7 @@ class _Columns:
         on_epoch_end(epoch, logs)
 
     def _header(self) -> list[str] | None:
-        """Return the columns after "epoch" of the file that is appended to, where it can be read."""
+        """Return the columns after "epoch" of the file that is appended to, if any."""
         if self._logger.append_header:
             return None
         try:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import random
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.keras import callbacks_of_class, is_tf_keras
 from memguard_callbacks.nests import is_array, mapped
 from memguard_callbacks.rescue.fit import Resumption
-from memguard_callbacks.rescue.identity import digest, settings_in
+from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
 from memguard_callbacks.rescue.state import State
 
 if TYPE_CHECKING:
@@ -29,10 +30,12 @@ _VALUES_READ = 1 << 20
 _SEEDS = "keras.src.random.seed_generator"
 
 
-def seed(model: keras.Model) -> int | None:
-    """Return what the script has given to `set_random_seed`."""
-    utils = None if is_tf_keras(model) else loaded("keras.src.utils.rng_utils")
-    return utils.get_random_seed() if hasattr(utils, "get_random_seed") else None  # type: ignore[union-attr]
+def seeding(model: keras.Model) -> Seeding:
+    """Return what `set_random_seed` was given. Initializers draw their seeds from Python's RNG."""
+    utils: Any = None if is_tf_keras(model) else loaded("keras.src.utils.rng_utils")
+    seed = utils.get_random_seed() if hasattr(utils, "get_random_seed") else None
+    has_drawn = seed is not None and random.getstate() != random.Random(seed).getstate()
+    return Seeding(seed, digest(random.getstate()) if has_drawn else "")
 
 
 def describe(model: keras.Model) -> State:

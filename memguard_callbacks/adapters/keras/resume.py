@@ -27,7 +27,6 @@ from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.frameworks import lineage, loaded
 from memguard_callbacks.frameworks.keras import callbacks_of_class, is_tf_keras
 from memguard_callbacks.patching import Function, patch, replaced
-from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.rescue.fit import CannotResume, Point, ResumableFit, Resumption, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest, digest
 from memguard_callbacks.rescue.rescue import Rescue
@@ -88,9 +87,11 @@ class KerasFit(ResumableFit):
         self._backup: Backup | None = None
         self._batch, self._steps_begun, self._is_training = 0, 0, False
         self._epoch_rng: State = {}
+        self._events_before = len(run.log.events)
         self._saved_earlier: list[str] = []
         stateful = (c for c in callbacks if _OF_THIS_PROCESS.isdisjoint(lineage(type(c))))
-        self._attributes = Attributes(c for c in stateful if not isinstance(c, DualCallback))
+        users = (callback for callback in stateful if not isinstance(callback, DualCallback))
+        self._attributes = Attributes(users, room=lambda: 2 * checkpoint_size(model, ".h5", False))
         if self._iterator is not None:
             if self._rescue.has_place:
                 self._data = KerasData(run, self._iterator, arguments["x"])
@@ -107,7 +108,7 @@ class KerasFit(ResumableFit):
         given = self._arguments
         return Identity.of(
             self.weights_digest() or digest(random.getstate()),  # That makes the weights.
-            model_state.seed(self._model),
+            model_state.seeding(self._model),
             **model_state.describe(self._model),
             data=data_digest(
                 [given.get(name) for name in ("x", "y", "sample_weight", "class_weight")]
@@ -321,11 +322,15 @@ class KerasFit(ResumableFit):
             state["batch"] += stride
             state["data"]["counters"]["_steps_seen"] += stride
             return {**state, "caveats": ["What had failed after that step is left out."]}
-        if model_state.may_be_torn(self._run.backend, error, was_refused=has_reason(error)):
+        if model_state.may_be_torn(self._run.backend, error, self._was_refused()):
             return None
         if self._backup:
             self._backup.put_back()
         return {**self.snapshot("step"), "is_rewound": True}
+
+    def _was_refused(self) -> bool:
+        """Return whether the retry has seen the failure, and so would have said if it tore."""
+        return any(event.kind == "refused" for event in self._run.log.events[self._events_before :])
 
     def save(self, path: str, notes: State, state: State, alone: bool) -> None:
         def write_weights(file: str) -> None:

@@ -17,6 +17,7 @@ from memguard_callbacks.rescue.fit import Point
 from memguard_callbacks.rescue.state import State, by_kind, frozen
 from memguard_callbacks.rescue.streams import Mark, Stream
 from memguard_callbacks.run import Run
+from memguard_callbacks.sizes import MIB
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -169,7 +170,10 @@ def _states_of(metrics: dict[str, torchmetrics.Metric]) -> State:
     """Return copies of their states. The tensors in a list are only added to, and are shared."""
     return {
         name: {"_update_count": metric._update_count}
-        | {k: list(v) if isinstance(v, list) else frozen(v) for k, v in metric.metric_state.items()}
+        | {
+            k: list(v) if isinstance(v, list) else frozen(v, MIB)
+            for k, v in metric.metric_state.items()
+        }
         for name, metric in metrics.items()
     }
 

@@ -10,6 +10,7 @@ import functools
 import itertools
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +26,7 @@ from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 from memguard_callbacks.aliases import Nest
+from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.patching import Around, Function, patch, replaced
 from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
@@ -61,6 +63,7 @@ class LightningFit(ResumableFit):
         self._metrics: State = {}
         # As the script made them, before a checkpoint of its own is loaded.
         self._start = self.weights_digest() if self._rescue.has_place else ""
+        self._seeding = modules.seeding()
         self._optimizers: list[object] = []
         self._whole = Stream(run, Generators())
         """For data that isn't made of `DataLoader`s."""
@@ -74,7 +77,7 @@ class LightningFit(ResumableFit):
             (self._epoch_loop, "advance", self._before_step),
             (self._epoch_loop, "on_advance_end", self._after_step),
         ]
-        self._loaders = Loaders(run, self._place_of, trainer.accumulate_grad_batches)
+        self._loaders = Loaders(run, self._place_in_training, trainer.accumulate_grad_batches)
         seams.append((package_of(trainer).utilities.CombinedLoader, "__iter__", self._iter))
         modules.note_saves(run)
         for seam in seams:
@@ -89,7 +92,7 @@ class LightningFit(ResumableFit):
         has_begun = bool(self._epoch_start)
         return Identity.of(
             self.weights_digest() if has_begun else self._start,
-            modules.seed(),
+            self._seeding,
             model=modules.describe_module(module),
             hyperparameters=settings_in(hyperparameters),
             optimizer=[self._optimizers, trainer.gradient_clip_val],
@@ -136,6 +139,12 @@ class LightningFit(ResumableFit):
         if not self._has_plain_loaders() or self._keeps_own_state():
             return None
         return next((at for at, each in enumerate(self._sources()) if each is loader), None)
+
+    def _place_in_training(self, loader: object) -> int | None:
+        """Return a loader's place, unless it is a hook or a validation that is reading it."""
+        homes = (frame.f_globals.get("__name__", "") for frame in callers(sys._getframe()))
+        is_ours = any(home.endswith(".combined_loader") for home in homes)
+        return self._place_of(loader) if is_ours and self._trainer.training else None
 
     def _iter(self, original: Function, combined: Any) -> Iterator[object]:
         is_training_data = combined is self._loop._combined_loader
@@ -188,7 +197,7 @@ class LightningFit(ResumableFit):
         self._resumption, trainer, state = None, self._trainer, resumption.state
         if state:
             fit_state.restore(trainer, state)
-            self._loaders.expect(state["loaders"], (*self._sources(), *self._other_loaders()))
+            self._loaders.expect(state["loaders"], self._sources(), self._other_loaders())
             self._whole.expected = state["loaders"].get("whole")
             if state.get("own_loaders"):
                 self._loop._combined_loader._load_state_dicts(state["own_loaders"])

@@ -131,7 +131,7 @@ class _Loop(TrainerView, ResumableFit):
     def identity(self) -> Identity:
         return Identity.of(
             modules.weights_digest(self._modules.parameters()),
-            modules.seed(),
+            modules.seeding(),
             model=modules.describe_module(self._modules),
             optimizer=list(map(modules.describe_optimizer, self._optimizers)),
             state=[type(each).__name__ for each in self._state],
@@ -202,7 +202,7 @@ class _Loop(TrainerView, ResumableFit):
                 (each.update if isinstance(each, dict) else each.extend)(value)
         for weight, saved in zip(self._modules.parameters(), checkpoint["gradients"], strict=True):
             weight.grad = None if saved is None else saved.to(weight.device)
-        self._loaders.expect(state["loaders"], self._data)
+        self._loaders.expect(state["loaders"], (), self._data)
         for loader, saved in zip(self._data, state.get("samplers", ()), strict=False):
             Loaders.sampler_attributes(loader).restore(saved)
         self.epoch = self._count if state["point"] == "end" else state["epoch"]

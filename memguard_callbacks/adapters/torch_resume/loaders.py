@@ -59,21 +59,33 @@ class Loaders:
         now = {key: followed.capture() for key, followed in self._followed.items()}
         return {**now, **self._expected}
 
-    def expect(self, state: dict[object, State], loaders: Iterable[object]) -> None:
-        """Have each loader's next pass go on from `state`. `loaders` are those that exist yet."""
+    def expect(
+        self, state: dict[object, State], training: Iterable[object], others: Iterable[object] = ()
+    ) -> None:
+        """Have each loader's next pass go on from `state`.
+
+        Args:
+            state: What `capture` has returned.
+            training: The training loaders, in their places.
+            others: Any others whose workers may have started.
+        """
         self._expected = dict(state)
-        for loader in loaders:
-            if isinstance(loader, DataLoader) and (key := self._key_of(loader)) in state:
-                loader._iterator = None  # Workers that have started have another RNG state.
-                self._follower(key, loader).attributes.restore(state[key].get("sampler", {}))
+        for key, loader in (*enumerate(training), *((None, loader) for loader in others)):
+            if isinstance(loader, DataLoader):
+                known = self._key_of(loader, None) if key is None else key
+                if known in state:
+                    loader._iterator = None  # Workers that have started have another RNG state.
+                    self._follower(known, loader).attributes.restore(
+                        state[known].get("sampler", {})
+                    )
 
     def expect_position(self, done: int, loaders: Iterable[object]) -> None:
         """Have the training loaders skip some batches, of a pass of which nothing else is known."""
         loaders = list(loaders)
         self.expect({place: {"pass": Pass(done)} for place in range(len(loaders) or 1)}, loaders)
 
-    def _key_of(self, loader: DataLoader) -> object:
-        if (place := self._place_of(loader)) is not None:
+    def _key_of(self, loader: DataLoader, place: int | None) -> object:
+        if place is not None:
             return place
         if loader.persistent_workers and self._run.settings.resume:
             return data_digest(loader.dataset), loader.batch_size
@@ -89,7 +101,7 @@ class Loaders:
     def _iterate(self, original: Function, loader: DataLoader) -> Iterator[Batch]:
         followed = None
         with self._run.feature("resuming the data's order"):
-            if (key := self._key_of(loader)) is not None:
+            if (key := self._key_of(loader, self._place_of(loader))) is not None:
                 followed = self._follower(key, loader)
         if followed is None:
             return original(loader)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 
 from memguard_callbacks.patching import Function, patch
-from memguard_callbacks.rescue.identity import digest, settings_in
+from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
 from memguard_callbacks.rescue.state import State
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB
@@ -18,9 +18,11 @@ Groups: TypeAlias = list[list[State]]
 _VALUES_SAMPLED = 64
 
 
-def seed() -> int | None:
-    """Return the seed that the script has set. Without one, torch draws 64 bits."""
-    return torch.initial_seed() if torch.initial_seed() < 2**32 else None
+def seeding() -> Seeding:
+    if (seed := torch.initial_seed()) >= 2**32:  # Without a seed, torch draws one of 64 bits.
+        return Seeding()
+    now, fresh = torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state()
+    return Seeding(seed, "" if now.equal(fresh) else digest(now.numpy().tobytes()))
 
 
 def describe_module(module: torch.nn.Module) -> list[object]:

@@ -69,6 +69,6 @@ def _call(
         session = stack.enter_context(TransformersSession(trainer, task, new_run))
         session.start()
         if task == "fit":
-            given = call.arguments.get("resume_from_checkpoint")
-            call.arguments["resume_from_checkpoint"] = session.checkpoint_to_resume(given)
+            given, trial = map(call.arguments.get, ("resume_from_checkpoint", "trial"))
+            call.arguments["resume_from_checkpoint"] = session.checkpoint_to_resume(given, trial)
         return original(*call.args, **call.kwargs)

@@ -9,6 +9,7 @@ import inspect
 import json
 import logging
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -30,7 +31,7 @@ from memguard_callbacks.aliases import Nest
 from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.patching import Around, Function, patch, replaced
 from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
-from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
+from memguard_callbacks.rescue.identity import Identity, Seeding, data_digest, settings_in
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.rescue.state import State, by_kind, frozen
 from memguard_callbacks.run import Run
@@ -56,6 +57,7 @@ class TransformersFit(ResumableFit):
         self._run, self._trainer, self._view = run, trainer, view
         self._rescue = Rescue(run, self)
         self._given: str | bool | None = None
+        self._trial: str | None = None
         self._resumption: Resumption | None = None
         self._until_restored = run.cleanup.enter_context(ExitStack())
         self._loaders = Loaders(run, self._place_of, trainer.args.gradient_accumulation_steps)
@@ -65,7 +67,7 @@ class TransformersFit(ResumableFit):
         self._batches_done = self._batches_before = self._updates = 0
         self._loaders_before: dict[object, State] = {}
         self._is_halted = self._has_epoch_ended = self._are_steps_over = False
-        self._is_data_over = self._is_updating = False
+        self._is_data_over = self._is_updating = self._is_fetching = False
         handler = trainer.callback_handler
         seams: list[tuple[object, str, Around]] = [
             (handler, "on_train_begin", self._begin),
@@ -80,9 +82,11 @@ class TransformersFit(ResumableFit):
         for seam in seams:
             run.cleanup.enter_context(patch(*seam))
 
-    def checkpoint_to_resume(self, given: str | bool | None) -> str | bool | None:
+    def checkpoint_to_resume(self, given: str | bool | None, trial: object) -> str | bool | None:
         """Return what `train` is to resume from, in place of what the user has given it."""
         trainer, self._given = self._trainer, given
+        # A search sets a trial's arguments within `train`, so nothing else tells them apart.
+        self._trial = None if trial is None else secrets.token_hex()
         owners = trainer.model, trainer.train_dataset, trainer.eval_dataset, trainer.data_collator
         self._resumption = self._rescue.begin(*owners, *trainer.callback_handler.callbacks)
         if self._resumption is None:
@@ -105,13 +109,13 @@ class TransformersFit(ResumableFit):
         config = getattr(trainer.model, "config", None)
         return Identity.of(
             self.weights_digest(),
-            None,  # The trainer sets its seed after the model has been made.
+            Seeding(args.seed),  # The trainer sets it after the model has been made.
             model=[modules.describe_module(trainer.model), getattr(config, "name_or_path", None)],
             optimizer=[arguments(_OF_OPTIMIZER), own],
             data=data_digest(trainer.train_dataset),
             batches=arguments(_OF_BATCHES),
             length=arguments("num_train_epochs max_steps"),
-            seeds=args.seed,
+            trial=self._trial,
             processes=args.world_size,
         )
 
@@ -126,6 +130,8 @@ class TransformersFit(ResumableFit):
 
     def _place_of(self, loader: object) -> int | None:
         data = self._trainer.callback_handler.train_dataloader
+        if not self._is_fetching:  # A callback is reading it.
+            return None
         is_dispatched = self._trainer.args.world_size > 1 and "Dispatcher" in type(data).__name__
         return 0 if loader is getattr(data, "base_dataloader", data) and not is_dispatched else None
 
@@ -177,7 +183,9 @@ class TransformersFit(ResumableFit):
             self._backup.take()
         if self._is_data_over:
             return [], None
+        self._is_fetching = True
         batches, count = original(*args, **kwargs)
+        self._is_fetching = False
         self._batches_done += len(batches)
         data = trainer.callback_handler.train_dataloader
         self._is_data_over = getattr(data, "end_of_dataloader", False)

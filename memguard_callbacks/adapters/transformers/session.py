@@ -68,9 +68,9 @@ class TransformersSession:
                 self._fit = TransformersFit(run, trainer, self._view)
         run.start()
 
-    def checkpoint_to_resume(self, given: str | bool | None) -> str | bool | None:
+    def checkpoint_to_resume(self, given: str | bool | None, trial: object) -> str | bool | None:
         """Return the rescue checkpoint if there is one to go on from, and else `given`."""
-        return self._fit.checkpoint_to_resume(given) if self._fit else given
+        return self._fit.checkpoint_to_resume(given, trial) if self._fit else given
 
     # Steps
 

@@ -45,7 +45,7 @@ _HALF_STATE = "checkpoint.tmp*"
 
 
 def model_form(path: str, save_format: object = None) -> str | None:
-    """Return what `save` writes; None for arguments that it rejects or that contradict each other."""
+    """Return what `save` writes; None for arguments that it rejects or that disagree."""
     by_ending = ".h5" if path.endswith((".h5", ".hdf5")) else SAVED_MODEL
     by_ending = ".keras" if path.endswith(".keras") else by_ending
     form = _MODEL_FORMS.get(str(save_format)) if save_format else by_ending

@@ -48,7 +48,7 @@ class Entry:
     is_recorded: threading.Event = field(default_factory=threading.Event)
 
     def fallback(self) -> Entry | None:
-        """Return the entry that it took the place of, looking past those that were never written."""
+        """Return the entry that it replaced, looking past those that were never written."""
         entry = self.replaced
         while entry and entry.state == "skipped":
             entry = entry.replaced
