@@ -24,6 +24,7 @@ LAYERS = [
     "storage",
     "watch",
     "rescue",
+    "graph_engine",
     "torch_engine",
     "adapters",
     "tpu",
@@ -110,7 +111,11 @@ def test_no_imports_form_a_circle():
 
 def test_only_the_adapters_and_the_torch_engine_load_a_framework():
     loading = {m for m, tree in modules().items() if packages_in(run_on_import(tree)) & FRAMEWORKS}
-    assert {module.partition(".")[0] for module in loading} == {"adapters", "torch_engine"}
+    assert {module.partition(".")[0] for module in loading} == {
+        "adapters",
+        "graph_engine",
+        "torch_engine",
+    }
 
 
 def test_the_torch_engine_knows_no_trainer():

@@ -195,6 +195,9 @@ RULES = (
         # torch skips each algorithm that has no room for its workspace.
         r"unable to find a valid cudnn algorithm",
         r"(get|find) was unable to find an engine to execute this computation",
+        # These say only in the log that they had no room.
+        r"failed to call (do|then)rnn(forward|backward)",
+        r"autotuning failed for hlo: .{0,400}? no valid config found",
         # A handle is allocated outside torch's cache.
         r"_status_(not_initialized|internal_error),? when calling `cu\w{4,8}create\(",
         certain=False,

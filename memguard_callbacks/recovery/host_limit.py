@@ -4,8 +4,14 @@ import math
 import mmap
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import psutil
 
 from memguard_callbacks.events import contained, note_fault, tell
+from memguard_callbacks.probes.heap import trim_heap
+from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.process_memory import mapped_memory, own_memory
 from memguard_callbacks.recovery.malloc import relax_heap, tighten_heap
 from memguard_callbacks.sizes import GIB, MIB, format_size
@@ -27,6 +33,19 @@ _NOT_ENFORCED = (
 )
 
 
+class DoesNotFit(MemoryError):
+    """Raised in place of a step, or a part of one, that is known to need too much host memory.
+
+    Attributes:
+        excess: Its need, as a multiple of the room.
+    """
+
+    def __init__(self, size: float, room: float) -> None:
+        asked, left = format_size(int(size)), format_size(int(max(room, 0)))
+        super().__init__(f"Unable to allocate {asked} for the step: {left} of RAM is left.")
+        self.excess = size / max(room, 1)
+
+
 class HostLimit:
     """A context for one step. Between steps there is no limit, so it can't outlive the run,
     fail a checkpoint, or be inherited by data loader workers.
@@ -39,7 +58,7 @@ class HostLimit:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._before: tuple[int, int] | None = None
-        self._depth = 0
+        self._depth = self._slack = 0
         self._heap_is_tight = False
         self._look_due = 0.0
         self._told_exceeded = False
@@ -66,6 +85,71 @@ class HostLimit:
             self._before = None
             setrlimit(RLIMIT_DATA, before)
 
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Lift `host_limit` for a compiler, which a card's memory would not bind either.
+
+        What the compiler keeps is added to the limit for the rest of the run, as far as the machine
+        has room for it.
+        """
+        if self._limit is None:
+            yield
+            return
+        (before, self._before), (depth, self._depth) = (self._before, None), (self._depth, 0)
+        if before:
+            setrlimit(RLIMIT_DATA, before)
+        trim_heap()
+        resident = mapped_memory()[1]
+        try:
+            yield
+        finally:
+            self._depth = depth
+            with contained("limiting a step's memory"):
+                trim_heap()
+                now = mapped_memory()[1]
+                kept = min(now - resident, now + available() - self._limit)
+                self._limit += int(max(kept, 0))
+                if depth:
+                    self._impose(self._limit, getrlimit(RLIMIT_DATA))
+
+    @contextmanager
+    def loosened(self) -> Iterator[None]:
+        """Enforce `host_limit` only against gross excess, for work that has been checked to fit.
+
+        A kernel that is refused its scratch space aborts the process.
+        """
+        if self._before is None or self._limit is None:
+            yield
+            return
+        self._slack = int(max(self.room(), _TEST_ROOM))
+        self._impose(self._limit, self._before)
+        try:
+            yield
+        finally:
+            self._slack = 0
+            self._impose(self._limit, self._before)
+
+    def room(self) -> float:
+        """Return the bytes that a step on the CPU can take before a limit or the kernel ends it."""
+        if (room := self.headroom()) == math.inf:
+            return available() + psutil.swap_memory().free
+        return min(max(room, LEAST_ROOM), self.hard_headroom())
+
+    def require(self, size: float, allocate: Callable[[int], object] | None = None) -> None:
+        """Fail now if this many bytes won't fit on the host, where running on could be fatal.
+
+        Args:
+            allocate: Asks the framework for some bytes. Under a limit, its error is the one raised.
+        """
+        if size > self.room():
+            trim_heap()
+        if size <= (room := self.room()):
+            return
+        if allocate is None or self.headroom() == math.inf:
+            raise DoesNotFit(size, room)
+        with self:
+            allocate(int(size))
+
     def note_refusal(self) -> None:
         """Tighten the heap after a refused allocation, if memory is limited."""
         with contained("tightening the heap"):
@@ -78,40 +162,45 @@ class HostLimit:
             relax_heap()
 
     def headroom(self) -> float:
-        """Bytes that a step can take before an allocation fails: infinite without any limit."""
+        """Return the bytes that are left under any limit: infinite without one."""
+        left = self.hard_headroom()
+        return left if self._limit is None else min(left, self._limit - mapped_memory()[1])
+
+    def hard_headroom(self) -> float:
+        """Return the bytes that can be mapped before an allocation fails, as things stand."""
         if sys.platform != "linux":
             return math.inf
         limits = getrlimit(RLIMIT_DATA)[0], getrlimit(RLIMIT_AS)[0]
-        if limits == _UNLIMITED and self._limit is None:
+        if limits == _UNLIMITED:
             return math.inf
-        _, resident, data, space = mapped_memory()
-        pairs = zip((*limits, self._limit), (data, space, resident), strict=True)
-        no_limit = (None, RLIM_INFINITY)
-        return min(limit - used for limit, used in pairs if limit not in no_limit)
+        pairs = zip(limits, mapped_memory()[2:], strict=True)
+        return min(limit - used for limit, used in pairs if limit != RLIM_INFINITY)
 
     def _impose_within(self, before: tuple[int, int]) -> None:
-        """Where memory is known to be limited, by `before` or by the guard."""
+        """Prepare a step whose memory is known to be limited, by `before` or by the guard."""
         if not self._heap_is_tight and time.monotonic() >= self._look_due:
             self._look_due = time.monotonic() + _LOOK_SECONDS
             if self.headroom() < _AMPLE_ROOM:
                 self._tighten_heap()
         if self._limit is not None:
-            self._impose(self._limit, before)
+            resident = self._impose(self._limit, before)
+            if resident > self._limit and not self._told_exceeded:
+                self._told_exceeded = True
+                tell(
+                    f"this process holds {format_size(resident)} between steps, "
+                    f"more than host_limit ({format_size(self._limit)})."
+                )
 
-    def _impose(self, limit: int, before: tuple[int, int]) -> None:
+    def _impose(self, limit: int, before: tuple[int, int]) -> int:
+        """Lower the process's limit, and return its resident memory."""
         # The kernel limits mapped data; the user means resident memory. No older reading will do,
         # since a loader may just have mapped a file that is larger than the room.
         _, resident, data, _ = mapped_memory()
-        if resident > limit and not self._told_exceeded:
-            self._told_exceeded = True
-            tell(
-                f"this process holds {format_size(resident)} between steps, "
-                f"more than host_limit ({format_size(limit)})."
-            )
-        lowered = data + max(limit - resident, LEAST_ROOM)
-        if before[0] == RLIM_INFINITY or lowered < before[0]:
-            self._before = before
-            setrlimit(RLIMIT_DATA, (lowered, before[1]))
+        lowered = data + max(limit - resident, LEAST_ROOM) + self._slack
+        self._before = before
+        soft = lowered if before[0] == RLIM_INFINITY else min(lowered, before[0])
+        setrlimit(RLIMIT_DATA, (soft, before[1]))
+        return resident
 
     def _tighten_heap(self) -> None:
         if not self._heap_is_tight:
@@ -120,7 +209,7 @@ class HostLimit:
 
 
 def _is_enforced() -> bool:
-    """gVisor accepts the limit and applies it to `brk` alone, so try to map more than it allows."""
+    """Try to map more than a limit allows. gVisor accepts one, and applies it to `brk` alone."""
     if sys.platform != "linux":
         return False
     soft, hard = getrlimit(RLIMIT_DATA)

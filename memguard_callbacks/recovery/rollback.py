@@ -16,6 +16,7 @@ from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.mounts import Mounts
 from memguard_callbacks.recovery.host_limit import HostLimit
+from memguard_callbacks.recovery.refusal import Refusal
 from memguard_callbacks.sizes import GIB, MIB
 
 _HOST_SLACK = MIB
@@ -30,6 +31,10 @@ STATE_LOST = (
     "the failed step destroyed the model's state, as compiled steps do, and there was no room for "
     "a copy of it. Reload your last checkpoint, and lower the batch size or free memory."
 )
+
+
+class WeightsLost(Refusal):
+    """A refusal after which the weights are half updated or dead, and must not be saved."""
 
 
 # Whether a step with the first signature needs at least the memory of one with the second.

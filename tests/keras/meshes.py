@@ -6,7 +6,7 @@ import jax
 import keras
 from keras import distribution, layers, ops
 
-from memguard_callbacks.adapters.keras.jax.devices import Reservations
+from memguard_callbacks.graph_engine.jax.devices import Reservations
 from tests.keras.devices import make_devices, under
 from tests.support.keras_jobs import job, table
 

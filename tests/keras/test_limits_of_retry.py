@@ -204,7 +204,7 @@ def test_a_rollback_copy_on_disk_leaves_none_in_host_memory(stack, layout):
     import jax
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-    from memguard_callbacks.adapters.keras.jax.devices import on_host
+    from memguard_callbacks.graph_engine.jax.devices import on_host
     from memguard_callbacks.recovery.rollback import RollbackCopy
 
     jax.config.update("jax_num_cpu_devices", 2)

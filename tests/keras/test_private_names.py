@@ -78,7 +78,7 @@ def _check_jax(model):
 
     import jax
 
-    from memguard_callbacks.adapters.keras.jax.devices import compiled_cells
+    from memguard_callbacks.graph_engine.jax.devices import compiled_cells
     from memguard_callbacks.adapters.keras.jax.piece import _NESTED_TRACES
 
     model.make_predict_function()

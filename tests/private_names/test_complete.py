@@ -14,6 +14,7 @@ HOMES = (
     "adapters/keras",
     "adapters/lightning",
     "adapters/transformers",
+    "graph_engine",
     "torch_engine",
     "frameworks",
 )

@@ -92,7 +92,7 @@ def test_keras(stack):
         **(tensorflows_objects() if stack == "tensorflow" else {}),
     }
     for place in (None, f"on {stack}"):
-        check_features(["adapters.keras", "frameworks"], place, **objects)
+        check_features(["adapters.keras", "graph_engine", "frameworks"], place, **objects)
 
 
 @on_stacks("jax")

@@ -63,7 +63,7 @@ def test_a_step_that_is_not_recovered_fails(stack):
 @pytest.mark.exhaustive
 @on_stacks("jax", timeout=400)
 def test_pieces_of_the_wrong_rows_fail(stack):
-    from memguard_callbacks.adapters.keras.jax.traced import JaxPiece
+    from memguard_callbacks.graph_engine.jax.stages import JaxPiece
 
     take = JaxPiece.take
     JaxPiece.take = lambda piece, *args: take(JaxPiece(0, piece.rows, piece.of, 2), *args)

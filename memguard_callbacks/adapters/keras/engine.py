@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from memguard_callbacks import nests
-from memguard_callbacks.adapters.keras.schedule.stages import Schedule
-from memguard_callbacks.adapters.keras.schedule.traced import TracedStep
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Batch, Output, Phase
+from memguard_callbacks.graph_engine.stages import Schedule, TracedStep
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
@@ -22,8 +21,6 @@ class Engine(abc.ABC):
     """Runs one kind of step for one model."""
 
     can_split = False
-    traces_any_shape = False
-    """Whether one trace of a piece serves batches of all shapes."""
 
     def __init__(
         self, model: "keras.Model", kind: StepKind, attempts: Attempts, arrays: Arrays
@@ -43,7 +40,7 @@ class Engine(abc.ABC):
         return bool(self.model.run_eagerly)
 
     def step_counter(self) -> Callable[[], int] | None:
-        """For a `Rollback`. Within a fit, only training keeps a way back."""
+        """Return a `Rollback`'s step counter. Within a fit, only training keeps a way back."""
         if self.kind == "train":
             return lambda: self.steps_done
         return None if self.attempts.run.task == "fit" else lambda: 0
@@ -60,11 +57,11 @@ class Engine(abc.ABC):
         return signature(self.arrays.shards(batch))
 
     def traced(self, function: Function, batch: Batch) -> TracedStep:
-        """The step's program for this batch's shapes. Raises `Obstacle` if it has none."""
+        """Read the step's program for this batch's shapes, or raise `Obstacle` if it has none."""
         raise NotImplementedError
 
     def run_scheduled(self, traced: TracedStep, schedule: Schedule, batch: Batch) -> Output:
-        """Like `attempt`, and undone in the same way."""
+        """Run the batch by a plan. It is undone like `attempt`."""
         raise NotImplementedError
 
 
@@ -84,7 +81,7 @@ class KerasStep:
 
 
 def signature(batch: Batch) -> Hashable:
-    """What makes a backend compile a step again. `keras.tree` is too slow for every step."""
+    """Return what makes a backend compile a step again. `keras.tree` is too slow for every step."""
     if isinstance(batch, (tuple, list)):
         return tuple(map(signature, batch))
     if isinstance(batch, dict):

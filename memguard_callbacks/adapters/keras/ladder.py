@@ -3,7 +3,7 @@
 from typing import Any
 
 from memguard_callbacks.adapters.keras.engine import KerasStep
-from memguard_callbacks.adapters.keras.schedule.remedy import Reschedule
+from memguard_callbacks.adapters.keras.reschedule import Reschedule
 from memguard_callbacks.recovery.remedy import Remedy, Shortage
 from memguard_callbacks.recovery.split.remedy import SplitStep
 

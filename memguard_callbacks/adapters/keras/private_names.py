@@ -56,14 +56,9 @@ PRIVATE_NAMES = NameTable(
             "keras.src.backend.jax.trainer": "_data_to_jax_arrays_on_devices|_distribute_data"
         },
         "reading graphs on tensorflow": {
-            "<call_attributes>": "_read_only_resource_inputs _XlaMustCompile",
+            "<call_attributes>": "_read_only_resource_inputs",
             "tensorflow.python.eager.context": "context",
             "tensorflow.python.eager.execute": "execute",
-        },
-        "scheduling on tensorflow": {
-            "<graph>": "_get_function",
-            "<colocated_attributes>": "_class _output_shapes",
-            "tensorflow.python.framework.tensor_util": "try_evaluate_constant",
         },
         "naming the user's metrics": {"<wrapped_metric>": "_fn"},
         "retired models on tensorflow": {"<variable>": "_value"},

@@ -35,6 +35,8 @@ class Runner(StandIns, Generic[EngineT]):
 
     damage = ""
     """What a failed training step that wasn't retried has done to the model."""
+    harmed_by: tuple[StepKind, ...] = ("train",)
+    """The steps that may leave the weights half updated or dead, if they fail unprotected."""
 
     def __init__(self, run: Run, model: "keras.Model", arrays: Arrays) -> None:
         super().__init__(run, model)
@@ -57,7 +59,19 @@ class Runner(StandIns, Generic[EngineT]):
         if obstacle := self._obstacle or self.obstacle_in(kind, function):
             announce_no_retry(self._run, obstacle)
             caller = functools.partial(self.call_without_retry, self.reason_for(obstacle, kind))
-        return caller if self._run.settings.retry_oom else self.attempts.limited
+        if not self._run.settings.retry_oom:
+            caller = self.attempts.limited
+        elif not obstacle:
+            return caller
+        return functools.partial(self._unprotected, caller) if kind in self.harmed_by else caller
+
+    def _unprotected(self, caller: Function, *args: Any) -> Output:
+        try:
+            return caller(*args)
+        except Exception as error:
+            if self.ran_out(error):
+                self._run.has_torn_weights = True
+            raise
 
     @abc.abstractmethod
     def call(self, kind: StepKind, function: Function, *args: Any) -> Output:

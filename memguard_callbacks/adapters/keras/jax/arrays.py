@@ -10,8 +10,8 @@ from jax.experimental import sparse
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from memguard_callbacks.adapters.keras.engine import signature
-from memguard_callbacks.adapters.keras.jax import devices
 from memguard_callbacks.aliases import Array, Batch
+from memguard_callbacks.graph_engine.jax import devices
 from memguard_callbacks.recovery.arrays import Arrays
 
 # Where this exists, the batches of one execution arrive stacked, or in a list of this type.

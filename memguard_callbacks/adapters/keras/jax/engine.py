@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import partial
+from types import CellType
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +12,18 @@ import keras
 import numpy as np
 
 from memguard_callbacks.adapters.keras.engine import signature
-from memguard_callbacks.adapters.keras.jax import devices
 from memguard_callbacks.adapters.keras.jax.arrays import BatchList, quick_signature
 from memguard_callbacks.adapters.keras.jax.piece import CompiledPiece
 from memguard_callbacks.adapters.keras.jax.state import GROUPS, State
-from memguard_callbacks.adapters.keras.jax.traced import TracedJaxStep
-from memguard_callbacks.adapters.keras.schedule.stages import Schedule
-from memguard_callbacks.adapters.keras.schedule.traced import TracedStep
 from memguard_callbacks.adapters.keras.split.engine import Mode, PieceEngine, PieceRun
 from memguard_callbacks.adapters.keras.split.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
+from memguard_callbacks.events import contained
+from memguard_callbacks.graph_engine.jax import devices
+from memguard_callbacks.graph_engine.jax.program import program_of
+from memguard_callbacks.graph_engine.jax.stages import TracedJaxStep
+from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery import rollback
 from memguard_callbacks.recovery.arrays import Arrays
@@ -29,6 +31,9 @@ from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.refusal import UPDATE_DOES_NOT_FIT, Obstacle, Refusal
 from memguard_callbacks.recovery.split.batches import CuttableBatch
 from memguard_callbacks.recovery.split.replicas import SpreadBatch
+
+_SLOW_TO_COMPILE = 1000
+"""Equations."""
 
 
 class JaxEngine(PieceEngine[State]):
@@ -47,6 +52,7 @@ class JaxEngine(PieceEngine[State]):
         self.reservations = devices.Reservations(attempts.limit)
         self._rollback = rollback.Rollback("jax", attempts.limit, steps=self.step_counter())
         self._is_spread = False
+        self._needs: dict[Hashable, devices.Need | None] = {}
         self._pieces: dict[Hashable, CompiledPiece] = {}
         self._update: Function | None = None
         self._zeros: Function | None = None
@@ -73,24 +79,51 @@ class JaxEngine(PieceEngine[State]):
         return self._protected(shapes, function, iter(fetched), self._step_reserving)
 
     def _step_reserving(self, function: Function, state: State, batches: Iterator[Batch]) -> Output:
-        with self.reservations.within(function):
+        """Have Keras's step function go through `_reserving` for what it has jitted."""
+        cells = [(cell, cell.cell_contents) for cell in compiled_cells(function)]
+        for cell, jitted in cells:
+            cell.cell_contents = partial(self._reserving, jitted)
+        try:
             return function(state, batches)
+        finally:
+            for cell, jitted in cells:
+                cell.cell_contents = jitted
+
+    def _reserving(self, jitted: jax.stages.Wrapped, *arguments: Nest) -> Output:
+        """Call a jitted function, if the compiler's plan for it fits."""
+        if (key := (jitted, signature(arguments[1:] or arguments))) not in self._needs:
+            if self._limit.is_set and self.reservations.on_cpu:
+                self._limit.require(self._surely_needed(jitted, arguments), devices.allocate)
+            with self._limit.lifted():  # JAX caches both stages, so the call compiles nothing.
+                self._needs[key] = self.reservations.compile(jitted.lower(*arguments), arguments)[1]
+        self.reservations.check(self._needs[key])
+        return jitted(*arguments)
+
+    def _surely_needed(self, jitted: jax.stages.Wrapped, arguments: Nest) -> float:
+        """Estimate a large step's memory, so that one that is hopeless is not even compiled."""
+        with self._limit.lifted():
+            jaxpr = jitted.trace(*arguments).jaxpr
+            with contained("estimating a step's memory"):
+                if len(jaxpr.eqns) > _SLOW_TO_COMPILE:
+                    program = program_of(jaxpr).pruned()
+                    for value in program.outputs:  # They take the place of the old state.
+                        value.size = 0
+                    return SURELY_NEEDED * program.peak()
+        return 0
 
     def traced(self, function: Function, batch: Batch) -> TracedJaxStep:
         if self.is_eager:
             raise Obstacle(
                 "the step is not compiled. Compile with jit_compile=True and without run_eagerly."
             )
-        compiled = (cell.cell_contents for cell in devices.compiled_cells(function))
+        compiled = (cell.cell_contents for cell in compiled_cells(function))
         # With `steps_per_execution`, Keras also compiles these two around the step.
         step = next(f for f in compiled if not re.search("scan|concatenate", f.__name__))
-        return TracedJaxStep(step, self.state, batch)
+        return TracedJaxStep(step, self.state, batch, [array.shape for array in self.state[0]])
 
     def run_scheduled(self, traced: TracedStep, schedule: Schedule, batch: Batch) -> Output:
         assert isinstance(traced, TracedJaxStep)
-        if not traced.has_passed:
-            traced.rehearse(self.reservations, schedule, self.state, batch)
-        return self._protected(schedule, partial(traced.run, self.reservations, schedule), batch)
+        return self._protected(schedule, partial(traced.run, schedule), batch)
 
     def _protected(
         self, shapes: Hashable, function: Function, data: Nest, reserve: Function | None = None
@@ -98,7 +131,13 @@ class JaxEngine(PieceEngine[State]):
         """Run `function(state, data)`, which consumes the state; through `reserve` if need be."""
         at_risk = self._rollback.protect(shapes, self._to_copy)
         with self._limit:
-            reserving = self._is_spread and (at_risk or self.reservations.host_is_limited())
+            if self._is_spread:
+                reserving = at_risk or self.reservations.host_is_limited()
+            else:  # A card refuses a program unharmed, and the user's own limit is theirs to meet.
+                reserving = at_risk and self.reservations.on_cpu and not self.is_eager
+                reserving = reserving and (
+                    self._limit.is_set or not self.reservations.host_is_limited()
+                )
             if reserving and reserve:
                 outputs, state = reserve(function, self.state, data)
             else:
@@ -136,13 +175,13 @@ class JaxEngine(PieceEngine[State]):
             raise Refusal(self._go_back()) from None
 
     def hand_state_to_model(self) -> None:
-        """Keras empties the model's variables during a run, and an error can leave them so."""
+        """Refill the model's variables, which Keras empties in a run and an error can leave so."""
         with suppress(Refusal):
             self.undo_attempt()
             self._give_model(self.state)
 
     def put_back_last_copy(self) -> str | None:
-        """The reason for ending the run, if there is such a copy."""
+        """Give the model the last copy, if there is one, and return the reason for stopping."""
         if (kept := self._rollback.last) is None:
             return None
         structure, places = kept.layout
@@ -185,7 +224,7 @@ class JaxEngine(PieceEngine[State]):
         return PieceRun([outputs], total, [readings], compiled.facts)
 
     def _no_gradients(self) -> list[jax.Array]:
-        """In one program: array by array, each shape would be compiled, and each call paid for."""
+        """Make zeros in one program. Array by array, each shape would be compiled."""
         weights = list(self.state[0])
         if self._zeros is None:
             places = devices.places_of(weights)
@@ -216,7 +255,19 @@ class JaxEngine(PieceEngine[State]):
     ) -> Output:
         if not self.model.jit_compile:
             return update(state, gradients)
-        return self.reservations.call(update, state, gradients)
+        return self._reserving(update, state, gradients)
+
+
+def compiled_cells(function: Function, depth: int = 2) -> list[CellType]:
+    """Find the jitted steps, which Keras holds only in closures."""
+    found = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contained("looking for the compiled step"):
+            if isinstance(cell.cell_contents, jax.stages.Wrapped):
+                found.append(cell)
+            elif depth:
+                found += compiled_cells(cell.cell_contents, depth - 1)
+    return found
 
 
 def _zeros_like(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -224,7 +275,7 @@ def _zeros_like(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _not_a_number(array: jax.Array) -> jax.Array:
-    """Weights that are lost must not pass for good ones."""
+    """Fill with NaN, as weights that are lost must not pass for good ones."""
     return jnp.full(
         array.shape, np.nan if jnp.issubdtype(array.dtype, jnp.inexact) else 0, array.dtype
     )

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from memguard_callbacks.adapters.keras.jax import devices
 from memguard_callbacks.adapters.keras.jax.state import GROUPS, State
 from memguard_callbacks.adapters.keras.split.engine import AnyPieceEngine, Mode
 from memguard_callbacks.adapters.keras.split.loss_tracer import Facts, LossTracer, patched
 from memguard_callbacks.adapters.keras.split.terms import TERM_SLOTS, Readings
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
+from memguard_callbacks.graph_engine.jax import devices
 from memguard_callbacks.patching import Around, Function
 from memguard_callbacks.recovery.refusal import Obstacle, unsupported
 from memguard_callbacks.recovery.split.weights import Reading

@@ -1,8 +1,12 @@
 """Stands in for Keras's step functions on JAX, where a step's error may surface late."""
 
+import atexit
+import faulthandler
 import functools
 import itertools
 import math
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,7 +15,6 @@ import jax
 import keras
 from keras.src.backend.jax import trainer
 
-from memguard_callbacks.adapters.keras.jax import devices
 from memguard_callbacks.adapters.keras.jax.arrays import BatchList, JaxArrays, unstacked
 from memguard_callbacks.adapters.keras.jax.engine import JaxEngine
 from memguard_callbacks.adapters.keras.jax.state import GROUPS
@@ -29,9 +32,12 @@ from memguard_callbacks.run import Run
 # What puts a batch on the device, in newer and in older releases.
 _PLACING_A_BATCH = ("_data_to_jax_arrays_on_devices", "_distribute_data")
 _AFTER_THE_LAST_STEP = ("state_sync", "jax_state_sync", "_get_metrics_result_or_logs")
+_EXIT_SECONDS = 15
 
 
 class JaxRunner(Runner[JaxEngine]):
+    harmed_by = ("train", "test", "predict")
+
     def __init__(self, run: Run, model: keras.Model) -> None:
         super().__init__(run, model, JaxArrays())
         self._on_cpu = jax.default_backend() == "cpu"
@@ -41,7 +47,7 @@ class JaxRunner(Runner[JaxEngine]):
         self._latest: jax.Array | None = None
         self._is_fetching = False
         if jax.process_count() > 1:
-            run.cleanup.callback(lambda: devices.leave_promptly_after(run.error))
+            run.cleanup.callback(lambda: _leave_promptly_after(run.error))
         for name in filter(functools.partial(hasattr, type(model)), _AFTER_THE_LAST_STEP):
             run.cleanup.enter_context(patch(type(model), name, self._after_last_step))
         for name in filter(functools.partial(hasattr, trainer), _PLACING_A_BATCH):
@@ -118,6 +124,7 @@ class JaxRunner(Runner[JaxEngine]):
     def _go_back(self) -> str:
         """Mend the model, whose state a step has destroyed, and give the reason for stopping."""
         if self._obstacle:
+            self._run.has_torn_weights = True
             return unsupported(self._obstacle)
         engines = [self._engines[kind] for kind in GROUPS if kind in self._engines]
         reason = next(filter(None, (engine.put_back_last_copy() for engine in engines)), None)
@@ -126,6 +133,7 @@ class JaxRunner(Runner[JaxEngine]):
                 engine.mark_as_lost()
             engine.state = ()
         self._unfinished = self._latest = None
+        self._run.has_torn_weights = reason is None
         return reason or STATE_LOST
 
     def _after_last_step(
@@ -178,6 +186,24 @@ class JaxRunner(Runner[JaxEngine]):
             self.attempts.undo(failure, engine.undo_attempt)
             sizer.note_failure(load_of(fetched, self.arrays))
         return self.steps(kind, function, unstacked(fetched))
+
+
+def _leave_promptly_after(error: BaseException | None) -> None:
+    """Bound the program's exit, if this error ends it.
+
+    JAX's exit handler waits five minutes for the other processes, which wait in the step for this
+    one. Only its end frees them.
+    """
+
+    def bound_exit(identity: int) -> None:
+        if id(getattr(sys, "last_value", None)) == identity:
+            sys.stdout.flush()
+            # This timer needs neither the interpreter's lock nor a new Python thread.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=nowhere)
+
+    if error is not None:
+        atexit.register(bound_exit, id(error))
 
 
 RUNNER = JaxRunner

@@ -41,8 +41,13 @@ def _sparse_rows(array: Array, rows: range) -> tf.SparseTensor:
     return tf.sparse.slice(array, [rows.start] + [0] * len(rest), [len(rows), *rest])
 
 
+def is_dense(batch: Batch) -> bool:
+    """Tell whether its shapes say how large it is."""
+    return all(isinstance(x, tf.Tensor) and x.dtype != tf.string for x in tf.nest.flatten(batch))
+
+
 def without_optionals(batch: Batch) -> Batch:
-    """Keras passes an input of None through `tf.data` as an empty optional."""
+    """Put None back where Keras has passed it through `tf.data` as an empty optional."""
     optional = (tf.experimental.Optional, tf.OptionalSpec)
     if not any(isinstance(x, optional) for x in tf.nest.flatten(batch)):
         return batch

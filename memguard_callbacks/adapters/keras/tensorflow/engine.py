@@ -15,7 +15,6 @@ from memguard_callbacks.adapters.keras.split.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.graph_engine import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
-    ConcreteFunction,
     GraphStep,
     TracedFunction,
     state_of,
@@ -25,6 +24,7 @@ from memguard_callbacks.adapters.keras.tensorflow.piece import Gradients, PieceF
 from memguard_callbacks.adapters.keras.tensorflow.replicas import copies_of
 from memguard_callbacks.adapters.keras.updates import intercepting_optimizers
 from memguard_callbacks.aliases import Array, Batch, Output
+from memguard_callbacks.graph_engine.tensorflow.stages import ConcreteFunction
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
@@ -33,6 +33,7 @@ from memguard_callbacks.recovery.refusal import (
     UPDATE_DOES_NOT_FIT,
     Refusal,
 )
+from memguard_callbacks.recovery.rollback import WeightsLost
 from memguard_callbacks.recovery.split.batches import CuttableBatch
 from memguard_callbacks.recovery.split.replicas import ShardedBatch
 from memguard_callbacks.recovery.split.weights import Reading
@@ -79,7 +80,6 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
 
     def attempt(self, function: Function, batch: Batch) -> Output:
         if function is not self._function:
-            self.traces_any_shape = not self.model.jit_compile
             self._pieces, self._update = {}, None
         if not self.is_eager:
             return super().attempt(function, batch)
@@ -97,7 +97,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
 
         def undo() -> None:
             if updating:
-                raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}")
+                _refuse_torn()
             self.restore(saved)
 
         def step(patches: ExitStack, own: Batch) -> Output:
@@ -193,4 +193,4 @@ def _fetches_inside_graph(function: Function) -> bool:
 
 
 def _refuse_torn() -> None:
-    raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}")
+    raise WeightsLost(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}")

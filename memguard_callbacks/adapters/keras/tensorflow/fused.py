@@ -51,11 +51,12 @@ class FusedSteps:
         """How many steps it ran, the last one's outputs, and the batch at which it stopped."""
         engine, graph = self._engine, self._engine.graph
         assert graph
-        if graph.loop is None:
+        if is_new := graph.loop is None:
             loop = functools.partial(_loop, graph.compiled, engine.replicas)
             graph.loop = tf.function(loop, reduce_retracing=True, autograph=False)
         call = functools.partial(graph.loop, source, tf.constant(most), self._fitted, self._outputs)
-        done, outputs, waiting = engine.without_risk(call)
+        lifted = engine.attempts.limit.lifted()(call)  # Its first call traces and compiles.
+        done, outputs, waiting = engine.without_risk(lifted if is_new else call)
         engine.steps_done += (done := int(done))
         if done == most or not waiting.has_value():
             return done, outputs, None

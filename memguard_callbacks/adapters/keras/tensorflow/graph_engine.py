@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from memguard_callbacks.adapters.keras.engine import Engine, signature
-from memguard_callbacks.adapters.keras.schedule.stages import Schedule
-from memguard_callbacks.adapters.keras.schedule.traced import TracedStep
 from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.adapters.keras.tensorflow.arrays import without_optionals
+from memguard_callbacks.adapters.keras.tensorflow.arrays import is_dense, without_optionals
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
     MOST_BYTES_HELD,
-    ConcreteFunction,
     GraphStep,
     Reader,
 )
@@ -26,11 +23,18 @@ from memguard_callbacks.adapters.keras.tensorflow.rollback import (
     assign,
     size_of,
 )
-from memguard_callbacks.adapters.keras.tensorflow.traced import TracedTensorFlowStep, least_need
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.events import contained
+from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
+from memguard_callbacks.graph_engine.tensorflow.program import is_on_cpu
+from memguard_callbacks.graph_engine.tensorflow.stages import (
+    TracedTensorFlowStep,
+    allocate,
+    instantiate,
+    program_for,
+)
 from memguard_callbacks.patching import Function
-from memguard_callbacks.recovery.arrays import Arrays
+from memguard_callbacks.recovery.arrays import Arrays, load_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.refusal import (
     TORN_WEIGHTS,
@@ -39,6 +43,7 @@ from memguard_callbacks.recovery.refusal import (
     announce_no_retry,
     unsupported,
 )
+from memguard_callbacks.recovery.rollback import WeightsLost
 
 if TYPE_CHECKING:
     import keras
@@ -47,9 +52,11 @@ _UNTRACED = "whose graph it could not read"
 
 
 class GraphEngine(Engine):
-    """Attributes:
-    graph: Of the latest attempt, if it could be read.
-    source: The iterator that the batch at hand came from.
+    """Runs one kind of step as a graph.
+
+    Attributes:
+        graph: Of the latest attempt, if it could be read.
+        source: The iterator that the batch at hand came from.
     """
 
     def __init__(
@@ -64,7 +71,11 @@ class GraphEngine(Engine):
         )
         self._function: Function | None = None
         self._shapes: Hashable = None
-        self._needs: dict[ConcreteFunction, tuple[int, int]] = {}
+        self._on_cpu = is_on_cpu()
+        self._sizes: BatchSizes | None = None
+        self._fitted: set[Hashable] = set()
+        self._estimated = 1, math.inf
+        """The load and the need of the latest batch that was estimated."""
         self._undo: Callable[[], None] = _nothing_to_undo
 
     @abc.abstractmethod
@@ -72,7 +83,7 @@ class GraphEngine(Engine):
 
     @abc.abstractmethod
     def argument(self, batch: Batch) -> Batch:
-        """What the graph takes."""
+        """Wrap a batch as the graph takes it."""
 
     def call(self, function: Function, batch: Batch) -> Output:
         return function(self.argument(batch))
@@ -84,39 +95,61 @@ class GraphEngine(Engine):
         if (shapes := signature(shards)) != self._shapes:
             self._undo = _refuse_building
             self.graph, self._shapes = self._traced_step(function, batch), shapes
-        call = partial(self.call, function, batch)
+            self._sizes = BatchSizes.of(shards) if is_dense(shards) else None
+        call: Function = partial(self.call, function, batch)
         if (step := self.graph) is None:
             self._undo = _refuse_untraced
             return self.attempts.limited(call)
-        if not step.uses_xla and (room := self._limit.headroom()) < math.inf:
-            self.room_before, self._undo = room, _nothing_to_undo
-            self._fail_early_if_hopeless(step, room)
-        if step.read_written:
+        key = shapes if step.uses_xla else self._sizes or BatchSizes.of(shards)
+        if is_new := shapes not in self._fitted:
+            call = self._prepared(step, batch, call)
+        if step.read_written and (not self._on_cpu or self._limit.headroom() < math.inf):
             outputs = self._holding(step.written, step.read_written, call)
-        else:
-            key = shapes if step.uses_xla else BatchSizes.of(shards)
+        else:  # A call that compiles is not bound by `host_limit`, and so vouches for no other.
+            key = (key, "compiling") if is_new and step.uses_xla and self._limit.is_set else key
             outputs = self._protected(key, step.written, step.uses_xla, call)
-        self._needs[step.concrete] = 0, 0  # What it took may be in an allocator's pool by now.
+        if is_new:
+            self._fitted.add(shapes)  # What it took may be in an allocator's pool by now.
         return outputs
 
-    def _fail_early_if_hopeless(self, step: GraphStep, room: float) -> None:
-        """Raise the allocator's own error for a step that would fill the host's limit bit by bit.
+    def _prepared(self, step: GraphStep, batch: Batch, call: Function) -> Function:
+        """Before a shape's first step, fail if it is hopeless, and keep `host_limit` off compilers.
 
-        That aborts the process if the last bit is a kernel's scratch space, and oneDNN's allocator
-        never gives back what the step took.
+        A step that fills a limit bit by bit aborts the process if the last bit is a kernel's
+        scratch space, and one that fills the machine gets it killed. XLA asks for all at once.
         """
-        if step.concrete not in self._needs:
-            self._needs[step.concrete] = 0, 0
-            with contained("estimating a step's memory"):
-                if not tf.config.list_logical_devices("GPU"):
-                    self._needs[step.concrete] = least_need(step.concrete)
-        need, largest = self._needs[step.concrete]
-        if largest < room < need:
-            with self._limit:
-                tf.raw_ops.Empty(shape=[need // 4], dtype=tf.float32)
+        limit, self._undo = self._limit, _nothing_to_undo
+        is_limited = limit.headroom() < math.inf
+        if self._on_cpu and not (step.uses_xla and is_limited and not limit.is_set):
+            with contained("estimating a step's memory"), limit.lifted():
+                self._estimate(step, batch)
+            self.room_before = limit.room()
+            peak, largest = step.needs.get(self._shapes, (0, 0))
+            # The guard's own limit must not be what aborts a step, so doubt counts against it.
+            limit.require(max((0.9 if limit.is_set else SURELY_NEEDED) * peak, largest), allocate)
+        key = self._shapes if step.uses_xla else step.concrete
+        if key in step.compiled_for or not limit.is_set:
+            return call
+        step.compiled_for.add(key)
+        if step.uses_xla:  # It compiles only as it runs.
+            return limit.lifted()(call)
+        with contained("optimising a graph"), limit.lifted():
+            instantiate(step.concrete, self.argument(batch))
+        return call
+
+    def _estimate(self, step: GraphStep, batch: Batch) -> None:
+        load, (known_load, known_need) = load_of(batch, self.arrays), self._estimated
+        at_most = known_need * max(load / known_load, 1) ** 2  # As in attention.
+        if self._shapes not in step.needs and at_most > self._limit.room():
+            program = program_for(step.concrete, self.argument(batch)).pruned()
+            sizes = (value.size for node in program.nodes for value in node.outputs)
+            largest = 0 if step.uses_xla else max(sizes, default=0)
+            step.needs[self._shapes] = program.peak(), largest
+        if self._shapes in step.needs:
+            self._estimated = load, step.needs[self._shapes][0]
 
     def _traced_step(self, function: Function, batch: Batch) -> GraphStep | None:
-        """An error in tracing is the one that Keras would raise, so it is not contained."""
+        """Trace as Keras would. An error in that is Keras's own, so it is not contained."""
         if step := self._graph_step(function):
             spec = getattr(self.source, "element_spec", None)
             traced_for = without_optionals(spec) if step.traces_spec and spec else batch
@@ -140,20 +173,32 @@ class GraphEngine(Engine):
             raise Obstacle("the step runs eagerly. Compile without run_eagerly.")
         if self.replicas.on_tpu:
             raise Obstacle("a TPU's program can't be run in stages.")
-        if (step := self._graph_step(function)) is None:
+        if (step := self._traced_step(function, batch)) is None:
             raise Obstacle("the guard can't find the step's graph.")
-        concrete = step.trace_for_shapes(self.argument(batch))
-        weights = [tuple(weight.shape) for weight in self.model.weights]
+        self._shapes = None  # The step now describes this batch's graph.
         return TracedTensorFlowStep(
-            concrete, weights, bool(self.model.jit_compile), self.replicas.count
+            step.concrete,
+            self.argument(batch),
+            [tuple(weight.shape) for weight in self.model.weights],
+            step.written,
+            bool(self.model.jit_compile),
+            self.replicas.count,
         )
 
     def run_scheduled(self, traced: TracedStep, schedule: Schedule, batch: Batch) -> Output:
         assert isinstance(traced, TracedTensorFlowStep)
-        written, step = traced.written, partial(traced.run, schedule, self.argument(batch))
+        written, early = traced.written, traced.written_early(schedule)
+        step = partial(traced.run, schedule, self.argument(batch))
         if size_of(written) <= MOST_BYTES_HELD:
-            return self._holding(written, lambda: [v.read_value() for v in written], step)
-        return self._protected(schedule, written, False, step)  # No stage lends XLA a variable.
+            return self._holding(written, partial(_values_of, written), step)
+        # It runs near the limit, so any call may fail. Up to the update, little needs undoing.
+        held = _values_of(early) if size_of(early) <= MOST_BYTES_HELD else None
+        try:  # No stage lends XLA a variable. The first call compiles, so the second may fail.
+            return self._protected((schedule, schedule.runs > 0), written, False, step)
+        except BaseException:
+            if held is not None and not traced.has_reached_update:
+                self._undo = partial(_put_back, early, held)
+            raise
 
     def without_risk(self, steps: Callable[[], Output]) -> Output:
         """Run several of Keras's steps, none of which can be retried."""
@@ -189,7 +234,12 @@ class GraphEngine(Engine):
 
     def undo_attempt(self) -> None:
         undo, self._undo = self._undo, _nothing_to_undo
-        undo()
+        try:
+            undo()
+        except Exception as error:
+            if isinstance(error, WeightsLost) or not isinstance(error, Refusal):
+                self.attempts.run.has_torn_weights = True
+            raise
 
     def _protected(
         self,
@@ -202,6 +252,10 @@ class GraphEngine(Engine):
         outputs = self._rollback.run(shapes, variables, uses_xla, step)
         self._undo = _nothing_to_undo
         return outputs
+
+
+def _values_of(variables: list[tf.Variable]) -> list[tf.Tensor]:
+    return [variable.read_value() for variable in variables]
 
 
 def _put_back(variables: list[tf.Variable], values: list[tf.Tensor]) -> None:
@@ -220,4 +274,4 @@ def _refuse_building() -> None:
 
 
 def _refuse_untraced() -> None:
-    raise Refusal(f"{unsupported(_UNTRACED)} {TORN_WEIGHTS}")
+    raise WeightsLost(f"{unsupported(_UNTRACED)} {TORN_WEIGHTS}")

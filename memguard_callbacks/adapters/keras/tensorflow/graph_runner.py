@@ -12,6 +12,7 @@ from memguard_callbacks.adapters.keras.tensorflow.graph_engine import GraphEngin
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.frameworks import tensorflow_errors  # noqa: F401
+from memguard_callbacks.graph_engine.tensorflow.program import is_on_cpu
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.refusal import TORN_WEIGHTS
 from memguard_callbacks.run import Run
@@ -33,7 +34,7 @@ class GraphRunner(Runner[GraphEngine]):
 
     def ran_out(self, error: BaseException) -> str | None:
         resource = super().ran_out(error)
-        if resource and all(d.device_type == "CPU" for d in tf.config.list_logical_devices()):
+        if resource and is_on_cpu():
             return "host_memory"  # XLA calls the CPU a device.
         return resource
 

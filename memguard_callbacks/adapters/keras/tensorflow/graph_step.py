@@ -6,7 +6,7 @@ variables from outside.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
@@ -15,8 +15,9 @@ from memguard_callbacks.adapters.keras.optimizer_state import variables_of
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas, copies_of
 from memguard_callbacks.adapters.keras.tensorflow.rollback import size_of
-from memguard_callbacks.aliases import Nest
 from memguard_callbacks.events import contained
+from memguard_callbacks.graph_engine.tensorflow.program import READS, is_xla_call
+from memguard_callbacks.graph_engine.tensorflow.stages import ConcreteFunction
 from memguard_callbacks.sizes import MIB
 
 if TYPE_CHECKING:
@@ -24,9 +25,7 @@ if TYPE_CHECKING:
 
 # Copying more on every step would be a second copy of the model.
 MOST_BYTES_HELD = 4 * MIB
-READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 
-ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 TracedFunction: TypeAlias = tf.types.experimental.PolymorphicFunction
 Reader: TypeAlias = Callable[[], list[tf.Tensor]]
 """Gives the values of some variables."""
@@ -34,12 +33,16 @@ _Effects: TypeAlias = tuple[list[tf.Variable], bool, Reader | None]
 
 
 class GraphStep:
-    """Attributes:
-    compiled: Keras's `tf.function` for one step.
-    traces_spec: Whether Keras traces it for the iterator's shapes, which may be open.
-    written: Every variable that the step may change. A failure leaves some of them updated.
-    uses_xla: Whether a failure frees the buffers of `written`.
-    read_written: Gives their values, if they are few enough to hold during every step.
+    """What the guard knows of one of Keras's step functions. It outlives a run.
+
+    Attributes:
+        compiled: Keras's `tf.function` for one step.
+        traces_spec: Whether Keras traces it for the iterator's shapes, which may be open.
+        written: Every variable that the step may change. A failure leaves some of them updated.
+        uses_xla: Whether a failure frees the buffers of `written`.
+        read_written: Gives their values, if they are few enough to hold during every step.
+        needs: The bytes of its peak and of its largest tensor on the CPU, by the batch's shapes.
+        compiled_for: The graphs, or with XLA the shapes, that it has been called for.
     """
 
     def __init__(
@@ -48,24 +51,14 @@ class GraphStep:
         self.written: list[tf.Variable] = []
         self.uses_xla = False
         self.read_written: Reader | None = None
+        self.needs: dict[Hashable, tuple[float, int]] = {}
+        self.compiled_for: set[Hashable] = set()
         self.loop: TracedFunction | None = None
         """What `FusedSteps` has made of it."""
         self._model = model
         self._kind = kind
         self.compiled, self.traces_spec = compiled, traces_spec
         self._inspected: dict[tf.Graph, _Effects] = {}
-
-    def trace_for_shapes(self, argument: Nest) -> ConcreteFunction:
-        """Keras's own trace, unless that leaves open a size which this argument has."""
-        concrete = self.compiled.get_concrete_function(argument)
-        signature = concrete.function_type
-        given = signature.unpack_inputs(signature.bind(argument))
-        if all(a.shape == b.shape for a, b in zip(given, concrete.inputs, strict=False)):
-            return concrete
-        jit = bool(self._model.jit_compile) and self._kind != "predict"
-        return tf.function(self.compiled.python_function, jit_compile=jit).get_concrete_function(
-            argument
-        )
 
     def inspect(self, concrete: ConcreteFunction) -> None:
         """Set the attributes for this graph. Batches of several shapes may switch graphs often."""
@@ -81,7 +74,7 @@ class GraphStep:
         # In this order, `_reader` needs one operation for each device.
         written = sorted(writes_of(concrete), key=_device_of)
         operations = concrete.graph.get_operations()
-        uses_xla = bool(self._model.jit_compile) or any(map(_is_xla_call, operations))
+        uses_xla = bool(self._model.jit_compile) or any(map(is_xla_call, operations))
         is_small = size_of(written) <= MOST_BYTES_HELD and not (training and uses_xla)
         return written, uses_xla, _reader(written) if is_small else None
 
@@ -145,10 +138,3 @@ def _only_reads(call: tf.Operation, handle: tf.Tensor) -> bool:
     read_only = call.node_def.attr.get("_read_only_resource_inputs")
     positions = {index for index, tensor in enumerate(call.inputs) if tensor is handle}
     return read_only is not None and positions <= set(read_only.list.i)
-
-
-def _is_xla_call(operation: tf.Operation) -> bool:
-    if not operation.type.endswith("PartitionedCall"):
-        return False
-    must_compile = operation.node_def.attr.get("_XlaMustCompile")
-    return must_compile is not None and must_compile.b

@@ -9,10 +9,10 @@ import tensorflow as tf
 from memguard_callbacks.adapters.keras.split.engine import AnyPieceEngine, Mode
 from memguard_callbacks.adapters.keras.split.loss_tracer import Facts, LossTracer, patched
 from memguard_callbacks.adapters.keras.split.terms import GRADIENT_WEIGHT
-from memguard_callbacks.adapters.keras.tensorflow.graph_step import ConcreteFunction, writes_of
+from memguard_callbacks.adapters.keras.tensorflow.graph_step import writes_of
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
-from memguard_callbacks.adapters.keras.tensorflow.rollback import pin
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
+from memguard_callbacks.graph_engine.tensorflow.stages import ConcreteFunction, pin
 from memguard_callbacks.patching import Around, Function, patch
 
 _DIVISIONS = [

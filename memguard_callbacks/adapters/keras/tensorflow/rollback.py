@@ -14,9 +14,10 @@ from memguard_callbacks.adapters.keras.tensorflow.replicas import copies_of
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks.memory import device_memory
+from memguard_callbacks.graph_engine.tensorflow.stages import pin
 from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.recovery.refusal import TORN_WEIGHTS, Refusal
-from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, went_back
+from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, WeightsLost, went_back
 from memguard_callbacks.sizes import MIB
 
 if TYPE_CHECKING:
@@ -82,9 +83,9 @@ class VariableRollback:
         elif self._uses_xla:
             groups = self._equal_groups()
             assign(groups, (_lost(group[0]) for group in groups))
-            raise Refusal(STATE_LOST)
+            raise WeightsLost(STATE_LOST)
         else:
-            raise Refusal(f"{_NO_COPY} {TORN_WEIGHTS}")
+            raise WeightsLost(f"{_NO_COPY} {TORN_WEIGHTS}")
 
     def _to_copy(self) -> State:
         self._device_used = _device_used()
@@ -174,10 +175,3 @@ def _abandon_freed_buffers(variables: list[tf.Variable], device_used_before: int
         return
     for variable in variables:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pin(variable)))
-
-
-def pin(variable: tf.Variable) -> tf.Tensor:
-    """A tensor that shares the variable's buffer."""
-    # A variable that has been gathered from is otherwise copied when it is read.
-    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)

@@ -1,26 +1,24 @@
-"""Compiling and running the stages of a JAX step."""
+"""Compiles and runs the stages of a JAX step."""
 
 import functools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
-from memguard_callbacks.adapters.keras.jax import devices
-from memguard_callbacks.adapters.keras.jax.program import copied, program_of
-from memguard_callbacks.adapters.keras.jax.shardings import in_its_place, spread_like
-from memguard_callbacks.adapters.keras.jax.state import State
-from memguard_callbacks.adapters.keras.schedule.plans import Planner
-from memguard_callbacks.adapters.keras.schedule.program import Piece, Value
-from memguard_callbacks.adapters.keras.schedule.stages import Compiled, Schedule, Stage
-from memguard_callbacks.adapters.keras.schedule.traced import TracedStep
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
+from memguard_callbacks.graph_engine.jax import devices
+from memguard_callbacks.graph_engine.jax.program import copied, program_of
+from memguard_callbacks.graph_engine.jax.shardings import in_its_place, spread_like
+from memguard_callbacks.graph_engine.planner import Planner
+from memguard_callbacks.graph_engine.program import Chunk, Shape, Value
+from memguard_callbacks.graph_engine.stages import Compiled, Schedule, Stage, TracedStep
 
 
 @dataclass(frozen=True)
-class JaxPiece(Piece):
+class JaxChunk(Chunk):
     """Each replica gives it the same rows of its own share."""
 
     replicas: int
@@ -37,10 +35,18 @@ class JaxPiece(Piece):
 
 
 class TracedJaxStep(TracedStep):
-    overstated = 2.0
+    """A jitted `step(state, batch)` that returns its outputs and the new state.
 
-    def __init__(self, step: jax.stages.Wrapped, state: State, batch: Batch) -> None:
-        traced = step.trace(state, batch)  # Keras's own trace, if it has made one.
+    Args:
+        weights: The shapes of the model's weights.
+    """
+
+    compiler_bytes = 64 << 10
+
+    def __init__(
+        self, step: jax.stages.Wrapped, state: Nest, batch: Batch, weights: Sequence[Shape]
+    ) -> None:
+        traced = step.trace(state, batch)  # JAX's own trace, if it has made one.
         program = program_of(traced.jaxpr)
         self._structure = jax.tree.structure(traced.out_info)
         count = len(jax.tree.leaves(state))
@@ -60,58 +66,37 @@ class TracedJaxStep(TracedStep):
             zip(x, places[:count], strict=False) for x in (program.inputs, program.outputs[logs:])
         )
         spread_like(program, [rows, dict(new), dict(old)])
-        self._reservations: devices.Reservations | None = None
-        self._is_rehearsing = False
-        self._compiled: dict[Hashable, tuple[jax.stages.Compiled, devices.Need | None]] = {}
-        weights = [array.shape for array in state[0]]
+        self.on_cpu = jax.default_backend() == "cpu"
         self.planner = Planner(program, program.inputs[count:], weights, devices.replicas_of(batch))
 
-    def rehearse(
-        self, reservations: devices.Reservations, schedule: Schedule, state: State, batch: Batch
-    ) -> None:
-        """Compile its stages, by running it on shapes: before memory fills, and with no limit."""
-        self._reservations, self._is_rehearsing, self._compiled = reservations, True, {}
-        try:
-            schedule(list(map(_outline, jax.tree.leaves((state, batch)))))
-        finally:
-            self._is_rehearsing = False
-
-    def run(
-        self, reservations: devices.Reservations, schedule: Schedule, state: State, batch: Batch
-    ) -> tuple[Output, State]:
-        places, self._reservations = devices.places_of(state), reservations
+    def run(self, schedule: Schedule, state: Nest, batch: Batch) -> tuple[Output, Nest]:
+        places, self._reservations = devices.places_of(state), devices.Reservations(self.limit)
         outputs, state = self._structure.unflatten(schedule(jax.tree.leaves((state, batch))))
         return outputs, jax.device_put(state, places) if self._is_spread else state
 
-    def compile(self, stage: Stage) -> Compiled:
+    def compile(self, stage: Stage, arrays: list[Array]) -> tuple[Compiled, float]:
         program, replicas = stage.program, self.planner.replicas
 
         def function(start: Array, *arrays: Array) -> list[Array]:
-            outputs = program.evaluate(arrays, JaxPiece(start, stage.rows, stage.of, replicas))
+            outputs = program.evaluate(arrays, JaxChunk(start, stage.rows, stage.of, replicas))
             return list(map(in_its_place, outputs, program.outputs))
 
         jitted = jax.jit(function, donate_argnums=self._donated(stage))
-        return lambda start, arrays: self._call(jitted, (), start, *arrays)
+        lowered = jitted.lower(0, *map(_outline, arrays))
+        compiled, need = self._reservations.compile(lowered, arrays, is_stage=True)
+        layouts = compiled.input_shardings[0][1:] if self._is_spread else None
 
-    def _call(
-        self, jitted: jax.stages.Wrapped, static: tuple[int, ...], *arguments: Nest
-    ) -> list[Array]:
-        """It waits: dispatched at once, all stages would take their memory at once."""
-        reservations = self._reservations
-        assert reservations
-        leaves, structure = jax.tree.flatten(arguments)
-        key = jitted, static, structure, tuple(map(_layout, leaves))
-        if key not in self._compiled:
-            lowered = jitted.lower(*static, *jax.tree.map(_outline, arguments))
-            self._compiled[key] = reservations.compile(lowered, arguments, is_stage=True)
-        compiled, need = self._compiled[key]
-        if self._is_rehearsing:
-            return list(map(_outline, compiled.out_info))
-        reservations.check(need)
-        return reservations.once_freed(compiled, *arguments)
+        def run(start: int, arrays: list[Array]) -> list[Array]:
+            if not self.on_cpu:
+                self._reservations.check(need)
+            # A chunk of another size may have left them divided otherwise.
+            arrays = list(map(_placed, arrays, layouts)) if layouts else arrays
+            return self._reservations.once_freed(compiled, start, *arrays)
+
+        return run, need.size * len(need.devices) if need else 0
 
     def _donated(self, stage: Stage) -> list[int]:
-        """The old state gives its buffers to the new, in the stage that updates it."""
+        """List the arguments whose buffers the new state may take, in the stage that updates it."""
         if not stage.is_last:
             return []
         wanted = Counter((value.shape, value.kind.dtype) for value in stage.program.outputs)
@@ -127,16 +112,14 @@ class TracedJaxStep(TracedStep):
         return donated
 
     def add(self, totals: list[Array] | None, parts: list[Array], is_last: bool) -> list[Array]:
-        return self._call(_added, (is_last,), totals, parts)
+        return self._reservations.once_freed(_added, is_last, totals, parts)
 
     def join(self, parts: list[Array], axis: int) -> Array:
-        return self._call(_joined, (axis, self.planner.replicas), parts)[0]
+        return self._reservations.once_freed(_joined, axis, self.planner.replicas, parts)[0]
 
 
-def _layout(array: Array) -> Hashable:
-    """What a program is compiled for."""
-    kind = jax.typeof(array)
-    return kind.shape, kind.dtype, devices.place_of(array)
+def _placed(array: Array, place: jax.sharding.Sharding | None) -> Array:
+    return array if place is None else jax.device_put(array, place)
 
 
 def _outline(array: Array) -> jax.ShapeDtypeStruct:

@@ -1,144 +1,156 @@
-"""Following the batch's rows through a program.
+"""Propagates the batch's axis through a program, and builds common batching rules.
 
-Each link is right for its operation on its own, whichever axis it is given. So a wrong guess about
+Each rule is right for its operation on its own, whichever axis it is given. So a wrong guess about
 where the rows are can only cost memory.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from memguard_callbacks.adapters.keras.schedule.program import (
+from memguard_callbacks.aliases import Array
+from memguard_callbacks.graph_engine.program import (
     SUMMED,
     Axis,
-    Link,
+    BatchingRule,
+    Chunk,
     Node,
     Operation,
-    Piece,
     Program,
     Shape,
     Value,
 )
-from memguard_callbacks.aliases import Array
 
 
 @dataclass
-class Rows:
+class BatchAxes:
     """The axis on which values have their rows, and how nodes can run on some of them."""
 
     count: int
     axes: dict[Value, int]
-    links: dict[Node, Link] = field(default_factory=dict)
+    rules: dict[Node, BatchingRule] = field(default_factory=dict)
 
-    def follow(self, nodes: list[Node], carried: Sequence[tuple[Value, Value]] = ()) -> "Rows":
-        """Backwards too, since a gradient may start as a constant that is spread over the rows."""
+    def propagate(
+        self, nodes: list[Node], carried: Sequence[tuple[Value, Value]] = ()
+    ) -> "BatchAxes":
+        """Find the axes and rules that follow from those known, forwards and backwards.
+
+        Args:
+            carried: Pairs of values that must have the same axis, as in the turns of a loop.
+        """
         tried: set[tuple[Node, int]] = set()
         known = -1
-        while self.count > 1 and known < (known := len(self.axes) + len(self.links)):
+        while self.count > 1 and known < (known := len(self.axes) + len(self.rules)):
             for node in (*nodes, *reversed(nodes)):
-                if node.operation.is_pure and node not in self.links:
-                    self._link(node, tried)
+                if node.operation.is_pure and node not in self.rules:
+                    self._find_rule(node, tried)
             for pair in carried:
                 for value, other in (pair, pair[::-1]):
                     if value in self.axes:
                         self.axes.setdefault(other, self.axes[value])
         return self
 
-    def _link(self, node: Node, tried: set[tuple[Node, int]]) -> None:
+    def _find_rule(self, node: Node, tried: set[tuple[Node, int]]) -> None:
         for port, value in enumerate(value for value in node.ports if value.kind is not None):
             if value not in self.axes or (node, port) in tried:
                 continue
             tried.add((node, port))
-            if link := node.operation.link(port, self.axes[value], self.count):
-                link = replace(
-                    link,
-                    inputs=_padded(link.inputs, len(node.inputs)),
-                    outputs=_padded(link.outputs, len(node.outputs)),
+            if rule := node.operation.batching_rule(port, self.axes[value], self.count):
+                rule = replace(
+                    rule,
+                    inputs=_padded(rule.inputs, len(node.inputs)),
+                    outputs=_padded(rule.outputs, len(node.outputs)),
                 )
-                pairs = zip(node.ports, link.ports, strict=True)
+                pairs = zip(node.ports, rule.ports, strict=True)
                 cut = [(v, axis) for v, axis in pairs if axis is not None and axis != SUMMED]
                 if all(self._divides(*pair) for pair in cut):
-                    self.links[node] = link
+                    self.rules[node] = rule
                     for linked, axis in cut:
                         self.axes.setdefault(linked, axis)
                     return
 
     def _divides(self, value: Value, axis: int) -> bool:
         if value.shape is None:
-            return not value.can_join  # It is made from pieces, and used in them.
+            return not value.can_join  # It is made from chunks, and used in them.
         return value.shape[axis] > 0 and value.shape[axis] % self.count == 0
 
 
-def body_for_piece(
+def body_for_chunk(
     body: Program, seed: Value, axis: int, rows: int, carried: Sequence[tuple[Value, Value]]
 ) -> Program | None:
-    """A repeated program, such as an RNN's cell, for a piece; None if it mixes the rows.
+    """Rewrite a repeated program, such as an RNN's cell, for a chunk. None if it mixes the rows.
 
     Args:
+        seed, axis, rows: A value of `body`, where it has its rows, and how many.
         carried: The first outputs, each after the input that it becomes in the next turn. One may
             gather a sum over the rows, as a weight's gradient does.
     """
-    found = Rows(rows, {seed: axis}).follow(body.nodes, carried)
+    found = BatchAxes(rows, {seed: axis}).propagate(body.nodes, carried)
     from_sums: set[Value] = set()
     for node in body.nodes:
-        if link := found.links.get(node):
+        if rule := found.rules.get(node):
             from_sums.update(
-                v for v, at in zip(node.outputs, link.outputs, strict=True) if at == SUMMED
+                v for v, at in zip(node.outputs, rule.outputs, strict=True) if at == SUMMED
             )
         elif not from_sums.isdisjoint(node.inputs):
             from_sums.update(value for value in node.outputs if value.kind is not None)
     axes: dict[Value, Axis] = {**found.axes, **{a: SUMMED for a, b in carried if b in from_sums}}
     own = {value: replace(value, axis=axes.get(value)) for value in body.inputs}
-    piece = Program(list(own.values()))
+    chunk = Program(list(own.values()))
     for node in body.nodes:
-        inputs, link = [own.get(v, v) for v in node.inputs], found.links.get(node)
-        if (outputs := _outputs_in_piece(node, inputs, link)) is None:
+        inputs, rule = [own.get(v, v) for v in node.inputs], found.rules.get(node)
+        if (outputs := _outputs_in_chunk(node, inputs, rule)) is None:
             return None
         own.update((v, replace(v, axis=at)) for v, at in zip(node.outputs, outputs, strict=True))
-        piece.nodes.append(Node(node.operation, inputs, [own[v] for v in node.outputs], link))
-    piece.outputs = [own.get(value, value) for value in body.outputs]
+        chunk.nodes.append(Node(node.operation, inputs, [own[v] for v in node.outputs], rule))
+    chunk.outputs = [own.get(value, value) for value in body.outputs]
     for at, (before, after) in enumerate(carried):
-        axis_before, made = own[before].axis, piece.outputs[at]
+        axis_before, made = own[before].axis, chunk.outputs[at]
         if made.axis != axis_before:
             if made.axis is not None or axis_before == SUMMED or not after.can_join:
                 return None
             # A state that is reset to a constant.
-            piece.outputs[at] = taken = replace(made, axis=axis_before, constant=None)
-            piece.nodes.append(Node(_Same(), [made], [taken], Link((axis_before,), (axis_before,))))
-    return piece
+            chunk.outputs[at] = taken = replace(made, axis=axis_before, constant=None)
+            chunk.nodes.append(
+                Node(_Same(), [made], [taken], BatchingRule((axis_before,), (axis_before,)))
+            )
+    return chunk
 
 
 class _Same(Operation):
-    def apply(self, inputs: list[Array], link: Link | None, piece: Piece | None) -> list[Array]:
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
         return inputs
 
 
-def _outputs_in_piece(node: Node, inputs: list[Value], link: Link | None) -> Sequence[Axis] | None:
-    if link:
-        pairs = zip(inputs, link.inputs, strict=True)
+def _outputs_in_chunk(
+    node: Node, inputs: list[Value], rule: BatchingRule | None
+) -> Sequence[Axis] | None:
+    if rule:
+        pairs = zip(inputs, rule.inputs, strict=True)
         fits = all(v.axis == axis or (v.axis is None and v.can_join) for v, axis in pairs)
-        return link.outputs if fits else None
+        return rule.outputs if fits else None
     partial = {at: value.axis for at, value in enumerate(inputs) if value.axis is not None}
     if partial and partial != dict.fromkeys(node.operation.linear_in, SUMMED):
         return None
     return [SUMMED if partial and value.kind is not None else None for value in node.outputs]
 
 
-# Links that both frameworks' operations have. A `Rule` lists all of an operation's.
-
-Rule = Iterable[tuple[Sequence[Axis], Sequence[Axis]]]
+AxisChoices = Iterable[tuple[Sequence[Axis], Sequence[Axis]]]
+"""All the ways to cut an operation: for each, the axes of its first inputs and first outputs."""
 
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-def pick(rule: Rule, inputs: int, outputs: int, port: int, axis: int) -> Link | None:
-    """Inputs and outputs that a rule leaves out are the same for every piece."""
-    for given, made in rule:
-        link = Link(_padded(given, inputs), _padded(made, outputs))
-        if link.ports[port] == axis:
-            return link
+def pick(
+    choices: AxisChoices, inputs: int, outputs: int, port: int, axis: int
+) -> BatchingRule | None:
+    """Return the rule that cuts this port on this axis. Ports that it leaves out stay whole."""
+    for given, made in choices:
+        rule = BatchingRule(_padded(given, inputs), _padded(made, outputs))
+        if rule.ports[port] == axis:
+            return rule
     return None
 
 
@@ -146,8 +158,8 @@ def _padded(axes: Sequence[Axis], length: int) -> tuple[Axis, ...]:
     return (*axes, *[None] * (length - len(axes)))
 
 
-def elementwise(inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Rule:
-    """With NumPy's broadcasting."""
+def elementwise(inputs: Sequence[Shape], outputs: Sequence[Shape]) -> AxisChoices:
+    """Cut any axis, with NumPy's broadcasting."""
     result = outputs[0]
     for axis, size in enumerate(result):
         own = [axis - len(result) + len(shape) for shape in inputs]
@@ -155,13 +167,13 @@ def elementwise(inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Rule:
         yield [a if a >= 0 and s[a] == size else None for a, s in pairs], [axis] * len(outputs)
 
 
-def along_others(inputs: int, outputs: int, rank: int, touched: Iterable[int]) -> Rule:
-    """For an operation that works along some axes, and moves none."""
+def along_others(inputs: int, outputs: int, rank: int, touched: Iterable[int]) -> AxisChoices:
+    """Cut any axis but those along which the operation works."""
     for axis in sorted(set(range(rank)) - {at % rank for at in touched}):
         yield [axis] * inputs, [axis] * outputs
 
 
-def reduction(rank: int, axes: Iterable[int], adds: bool, keeps_axes: bool = False) -> Rule:
+def reduction(rank: int, axes: Iterable[int], adds: bool, keeps_axes: bool = False) -> AxisChoices:
     gone = {axis % rank for axis in axes}
     for axis in range(rank):
         if axis not in gone:
@@ -170,14 +182,14 @@ def reduction(rank: int, axes: Iterable[int], adds: bool, keeps_axes: bool = Fal
             yield [axis], [SUMMED]
 
 
-def stacking(count: int, rank: int, new_axis: int) -> Rule:
-    """Of `count` arrays with this rank."""
+def stacking(count: int, rank: int, new_axis: int) -> AxisChoices:
+    """Cut `count` arrays of this rank, and their stack, on any axis but the new one."""
     for axis in range(rank):
         yield [axis] * count, [axis + (axis >= new_axis % (rank + 1))]
 
 
-def reshaping(before: Shape, after: Shape) -> Rule:
-    """Two axes are cut alike if as many elements lead up to each."""
+def reshaping(before: Shape, after: Shape) -> AxisChoices:
+    """Cut two axes alike if as many elements lead up to each."""
     starts = {math.prod(after[:axis]): axis for axis, size in enumerate(after) if size > 1}
     for axis, size in enumerate(before):
         if size > 1 and (leading := math.prod(before[:axis])) in starts:
@@ -186,8 +198,8 @@ def reshaping(before: Shape, after: Shape) -> Rule:
 
 def product(
     shapes: Sequence[Shape], inputs: Sequence[Sequence[object]], output: Sequence[object]
-) -> Rule:
-    """A sum of products with its axes named, as for `einsum`."""
+) -> AxisChoices:
+    """Cut any axis of a sum of products whose axes are named, as for `einsum`."""
     for name in dict.fromkeys(name for labels in inputs for name in labels):
         sizes = [
             dict(zip(labels, shape, strict=True))
@@ -200,5 +212,5 @@ def product(
             yield axes, [output.index(name) if name in output else SUMMED]
 
 
-def reversed_rule(rule: Rule) -> Iterator[tuple[Sequence[Axis], Sequence[Axis]]]:
-    return ((made, given) for given, made in rule)
+def inverse(choices: AxisChoices) -> AxisChoices:
+    return ((made, given) for given, made in choices)

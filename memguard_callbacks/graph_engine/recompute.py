@@ -1,4 +1,4 @@
-"""Dropping the values that a program holds across its peak, and computing them again after it.
+"""Drops the values that a program holds across its peak, and computes them again after it.
 
 What leads up to the peak is cut into blocks. Only what passes from one block to another is kept,
 and a block runs again when its other values are first needed. That is gradient checkpointing,
@@ -8,15 +8,19 @@ found without knowing which operations are the backward pass.
 import itertools
 from dataclasses import replace
 
-from memguard_callbacks.adapters.keras.schedule.loops import Loop
-from memguard_callbacks.adapters.keras.schedule.program import Node, Program, Value, size_in_piece
+from memguard_callbacks.graph_engine.loops import Loop
+from memguard_callbacks.graph_engine.program import Node, Program, Value, size_in_chunk
 
 _BLOCK_COUNTS = (2, 3, 4, 6, 9, 14, 24, 48)
 _LEAST_GAIN = 0.97
 
 
 def recomputing(program: Program, share: float, budget: float) -> Program:
-    """Goes on, peak after peak, until it needs no more than `budget` or stops gaining."""
+    """Rewrite a program, peak after peak, until it needs at most `budget` bytes or stops gaining.
+
+    Args:
+        share: Of the rows, in a chunk.
+    """
     while (peak := program.peak(share)) > budget:
         lower = _Peak(program, share).lowered()
         # Another peak may be as high, as in a step with two passes.
@@ -43,27 +47,28 @@ class _Peak:
     def _may_drop(self, value: Value) -> bool:
         if value not in self._made or value.is_light or value in self._results:
             return False
-        return self._before[self._made[value]].operation.is_pure
+        operation = self._before[self._made[value]].operation
+        return operation.is_pure and not operation.spoils_inputs
 
     def lowered(self) -> Program:
         held, passing = [0.0] * (self._at + 1), [0.0] * (self._at + 2)
         for value in self._held:
-            held[self._made[value] + 1] += size_in_piece(value, self._share)
+            held[self._made[value] + 1] += size_in_chunk(value, self._share)
         for value, used in self._last_use.items():
             if value in self._made and not value.is_light:
-                passing[self._made[value] + 1] += size_in_piece(value, self._share)
-                passing[used + 1] -= size_in_piece(value, self._share)
+                passing[self._made[value] + 1] += size_in_chunk(value, self._share)
+                passing[used + 1] -= size_in_chunk(value, self._share)
         held, passing = list(itertools.accumulate(held)), list(itertools.accumulate(passing))
         cuts = dict.fromkeys(_cuts(held, passing, count) for count in _BLOCK_COUNTS)
         return min([self._program, *map(self._rewritten, cuts)], key=self._badness)
 
     def _badness(self, program: Program) -> float:
-        """Like the peak, but lowering one of two equal peaks counts too."""
+        """Score a program by its peak, so that lowering one of two equal peaks counts too."""
         memory = program.memory(self._share)
         return max(memory) + sum(memory) / len(memory)
 
     def _rewritten(self, cuts: tuple[int, ...]) -> Program:
-        """The last block is not dropped, as it would be needed again at once."""
+        """Recompute each block up to the last cut. What follows it is needed again at once."""
         blocks = list(map(range, (0, *cuts), cuts))
         block_of = {at: block for block in blocks for at in block}
 
@@ -96,20 +101,20 @@ class _Peak:
 
 
 def _taking(node: Node, again: dict[Value, Value], before: list[Node], is_first: bool) -> Node:
-    """The node, with the recomputed values as its inputs."""
+    """Copy the node, with the recomputed values as its inputs."""
     follows_loop = bool(before) and isinstance(before[-1].operation, Loop)
     inputs = [again.get(value, value) for value in node.inputs]
     return Node(
         node.operation,
         inputs,
         node.outputs,
-        node.link,
+        node.rule,
         node.starts_stage or is_first or follows_loop,
     )
 
 
 def _cuts(held: list[float], passing: list[float], count: int) -> tuple[int, ...]:
-    """Blocks that hold about as much each, and end where the least passes on to the next."""
+    """Cut into blocks that hold about as much each, and end where the least passes on."""
     step, best = held[-1] / count, dict[int, tuple[float, float, int]]()
     for at in range(1, len(held)) if step else ():
         if 0 < (nearest := round(held[at] / step)) < count:

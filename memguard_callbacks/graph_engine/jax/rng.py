@@ -1,4 +1,4 @@
-"""A piece's share of the random bits that the whole step would have drawn.
+"""A chunk's share of the random bits that the whole step would have drawn.
 
 JAX's default generator hashes each element's position with the key, so any part can be made alone.
 """
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.random import threefry2x32_p
 
-from memguard_callbacks.adapters.keras.schedule.program import Shape
 from memguard_callbacks.aliases import Array
+from memguard_callbacks.graph_engine.program import Shape
 
 
 def can_be_drawn_in_parts(equation: core.JaxprEqn) -> bool:
@@ -24,7 +24,7 @@ def can_be_drawn_in_parts(equation: core.JaxprEqn) -> bool:
 
 
 def part_of_draw(key: Array, shape: Shape, axis: int, rows: Array) -> Array:
-    """Of the bits for `shape`, those with these indices on `axis`."""
+    """Draw, of the bits for `shape`, only those with these indices on `axis`."""
     indices = [rows if at == axis else jnp.arange(size) for at, size in enumerate(shape)]
     grids = jnp.meshgrid(*(x.astype("uint32") for x in indices), indexing="ij", sparse=True)
     position = sum(grid * jnp.uint32(math.prod(shape[at + 1 :])) for at, grid in enumerate(grids))
@@ -34,7 +34,7 @@ def part_of_draw(key: Array, shape: Shape, axis: int, rows: Array) -> Array:
 
 @functools.cache
 def _gives_the_same_bits(generator: object, is_partitionable: bool) -> bool:
-    """Another generator, or another release of this one, may not."""
+    """Check the layout of the bits, which another generator or release may change."""
 
     def compare() -> Array:
         key = jax.random.key(7, impl="threefry2x32")

@@ -1,27 +1,31 @@
-"""How JAX's primitives run on a piece. One that is not listed gets all the rows."""
+"""How JAX's primitives run on a chunk. One that is not listed gets all the rows."""
 
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from memguard_callbacks.adapters.keras.schedule import rows
-from memguard_callbacks.adapters.keras.schedule.program import SUMMED, Shape
-from memguard_callbacks.adapters.keras.schedule.rows import Rule
+import jax.numpy as jnp
+from jax.extend import core
+
+from memguard_callbacks.graph_engine import batching
+from memguard_callbacks.graph_engine.batching import AxisChoices
+from memguard_callbacks.graph_engine.program import SUMMED, Fusion, Shape
 
 Parameters: TypeAlias = Mapping[str, Any]
 
-_ELEMENTWISE = rows.names(
+_ELEMENTWISE = batching.names(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp
     exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p
     logistic lt max min mul name ne neg nextafter not one_minus_square or polygamma pow real
     reduce_precision rem round rsqrt select_n sharding_constraint shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan
     tanh xor"""
 )
-_REDUCTIONS = rows.names(
+_REDUCTIONS = batching.names(
     """argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"""
 )
+_COSTLY = batching.names("div erf erfc exp log log1p logistic pow tanh")
 _WINDOWS = ("reduce_window_", "select_and_scatter_add", "select_and_gather_add")
 # The parameter that lists the axes along which a primitive works.
 _ALONG = {
@@ -31,66 +35,68 @@ _ALONG = {
     "top_k": "axis",
 }
 SHAPE_PARAMETERS = {
-    **dict.fromkeys(("broadcast_in_dim", "iota", "random_bits"), "shape"),
+    "broadcast_in_dim": "shape",
     "dynamic_slice": "slice_sizes",
     "reshape": "new_sizes",
 }
-"""Those that repeat the output's shape."""
-LINEAR_IN = {
-    **dict.fromkeys(("add", "add_any"), (0, 1)),
-    **dict.fromkeys(
-        (
-            "broadcast_in_dim",
-            "convert_element_type",
-            "neg",
-            "reduce_sum",
-            "reshape",
-            "squeeze",
-            "transpose",
-        ),
-        (0,),
-    ),
-}
+"""For each primitive that is told its output's shape, which parameter that is."""
+_LINEAR = batching.names("broadcast_in_dim neg reduce_sum reshape squeeze transpose")
 
 
-def rule(name: str, given: Parameters, inputs: list[Shape], outputs: list[Shape]) -> Rule:
+def linear_in(equation: core.JaxprEqn) -> Sequence[int]:
+    name = equation.primitive.name
+    if name in ("add", "add_any", "concatenate", "stack"):
+        return range(len(equation.invars))
+    if name == "convert_element_type":
+        return [0] if jnp.issubdtype(equation.params["new_dtype"], jnp.floating) else []
+    if name == "pad":
+        return [0] if getattr(equation.invars[1], "val", None) == 0 else []
+    return [0] if name in _LINEAR else []
+
+
+def fusion(name: str) -> Fusion:
+    if name in ("reshape", "squeeze"):
+        return Fusion.VIEW
+    if name in _ELEMENTWISE or name == "broadcast_in_dim":
+        return Fusion.COSTLY if name in _COSTLY else Fusion.CHEAP
+    return Fusion.REDUCTION if name in _REDUCTIONS else Fusion.NONE
+
+
+def axes_of(name: str, given: Parameters, inputs: list[Shape], outputs: list[Shape]) -> AxisChoices:
+    """List the ways to cut a primitive with these parameters and shapes."""
     rank = len(outputs[0])
     if name in _ELEMENTWISE or (name == "bitcast_convert_type" and inputs == outputs):
-        return rows.elementwise(inputs, outputs)
+        return batching.elementwise(inputs, outputs)
     if name in _REDUCTIONS:
-        return rows.reduction(len(inputs[0]), given["axes"], adds=name == "reduce_sum")
+        return batching.reduction(len(inputs[0]), given["axes"], adds=name == "reduce_sum")
     if name in _ALONG:
         axes = given.get(_ALONG[name], -1)
         touched = list(axes) if isinstance(axes, tuple) else [axes]
-        return rows.along_others(len(inputs), len(outputs), rank, touched)
+        return batching.along_others(len(inputs), len(outputs), rank, touched)
     if name.startswith(_WINDOWS):
         keys = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
         touched = [a for key in keys for a, size in enumerate(given.get(key, ())) if size != 1]
         touched += [axis for axis, padding in enumerate(given["padding"]) if any(padding)]
-        return rows.along_others(len(inputs), 1, rank, touched)
+        return batching.along_others(len(inputs), 1, rank, touched)
     if name == "squeeze" or (name == "reshape" and given["dimensions"] is None):
-        return rows.reshaping(inputs[0], outputs[0])
+        return batching.reshaping(inputs[0], outputs[0])
     if name in ("slice", "dynamic_slice", "tile"):
-        return rows.along_others(1, 1, rank, _differing(inputs[0], outputs[0]))
+        return batching.along_others(1, 1, rank, _differing(inputs[0], outputs[0]))
     if name == "dynamic_update_slice":
-        return rows.along_others(2, 1, rank, _differing(*inputs[:2]))
+        return batching.along_others(2, 1, rank, _differing(*inputs[:2]))
     if name == "pad":
-        return rows.along_others(
+        return batching.along_others(
             1, 1, rank, (a for a, x in enumerate(given["padding_config"]) if any(x))
         )
     if name == "transpose":
         return [([source], [axis]) for axis, source in enumerate(given["permutation"])]
     if name == "stack":
-        return rows.stacking(len(inputs), rank - 1, given["axis"])
+        return batching.stacking(len(inputs), rank - 1, given["axis"])
     if name == "unstack":
-        return rows.reversed_rule(rows.stacking(len(outputs), rank, given["axis"]))
+        return batching.inverse(batching.stacking(len(outputs), rank, given["axis"]))
     if name == "broadcast_in_dim":
         sources = {a: i for i, a in enumerate(given["broadcast_dimensions"]) if inputs[0][i] > 1}
         return [([sources.get(axis)], [axis]) for axis in range(rank)]
-    if name == "iota":
-        return rows.along_others(0, 1, rank, [given["dimension"]])
-    if name == "random_bits" and inputs == [()]:
-        return rows.along_others(0, 1, rank, ())
     if name == "dot_general":
         return _dot(given["dimension_numbers"], inputs)
     if name == "conv_general_dilated":
@@ -106,18 +112,20 @@ def _differing(first: Shape, second: Shape) -> list[int]:
     return [axis for axis, size in enumerate(first) if size != second[axis]]
 
 
-def _dot(numbers: tuple[tuple[Shape, Shape], tuple[Shape, Shape]], inputs: list[Shape]) -> Rule:
+def _dot(
+    numbers: tuple[tuple[Shape, Shape], tuple[Shape, Shape]], inputs: list[Shape]
+) -> AxisChoices:
     contracted, batch = numbers
     left = list(string.ascii_lowercase[: len(inputs[0])])
     right = list(string.ascii_uppercase[: len(inputs[1])])
     for on_left, on_right in (*zip(*contracted, strict=True), *zip(*batch, strict=True)):
         right[on_right] = left[on_left]
     free = [name for name in (*left, *right) if (name in left) != (name in right)]
-    return rows.product(inputs, [left, right], [*(left[axis] for axis in batch[0]), *free])
+    return batching.product(inputs, [left, right], [*(left[axis] for axis in batch[0]), *free])
 
 
-def _convolution(given: Parameters) -> Rule:
-    """In a kernel's gradient, the rows stand where the features usually do."""
+def _convolution(given: Parameters) -> AxisChoices:
+    """Cut the images, or the features: in a kernel's gradient, the rows stand in their place."""
     images, kernel, result = given["dimension_numbers"]
     if given["batch_group_count"] == 1:
         yield [images[0]], [result[0]]
@@ -125,7 +133,7 @@ def _convolution(given: Parameters) -> Rule:
         yield [images[1], kernel[1]], [SUMMED]
 
 
-def _gather(given: Parameters, inputs: list[Shape], rank: int) -> Rule:
+def _gather(given: Parameters, inputs: list[Shape], rank: int) -> AxisChoices:
     numbers, (table, indices) = given["dimension_numbers"], inputs
     batched = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
@@ -143,7 +151,7 @@ def _gather(given: Parameters, inputs: list[Shape], rank: int) -> Rule:
             yield [on_table], [axis]
 
 
-def _scatter(numbers: Any, inputs: list[Shape], adds: bool) -> Rule:
+def _scatter(numbers: Any, inputs: list[Shape], adds: bool) -> AxisChoices:
     table, indices, updates = inputs
     batched = dict(
         zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)

@@ -1,6 +1,6 @@
-"""Running a program's large operations on a few rows at a time.
+"""Runs a program's large operations on a few rows at a time.
 
-A loop takes each piece through as many operations as it can. Where one needs all the rows, as
+A loop takes each chunk through as many operations as it can. Where one needs all the rows, as
 BatchNorm or a loss over the batch does, the loop ends and its results are joined or added up. A
 later loop computes again the large values that it needs, so that they never exist whole.
 """
@@ -9,31 +9,31 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from memguard_callbacks.adapters.keras.schedule.program import (
+from memguard_callbacks.aliases import Array
+from memguard_callbacks.graph_engine.program import (
     SUMMED,
     Axis,
-    Link,
+    BatchingRule,
+    Chunk,
     Node,
     Operation,
-    Piece,
     Program,
     Value,
     needed_by,
     work_of,
 )
-from memguard_callbacks.aliases import Array
 
 
 class Loop(Operation):
-    """A stage of its own. Its body takes whole values, and gives a piece of each output."""
+    """A stage of its own. Its body takes whole values, and gives a chunk of each output."""
 
     def __init__(self, body: Program) -> None:
         self.body = body
         self._work = body.work()
         self._peaks: dict[float, float] = {}
 
-    def apply(self, inputs: list[Array], link: Link | None, piece: Piece | None) -> list[Array]:
-        raise TypeError("A loop is run from Python, one piece after another.")
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
+        raise TypeError("A loop is run from Python, one chunk after another.")
 
     def scratch(self, share: float) -> float:
         if share not in self._peaks:
@@ -45,18 +45,24 @@ class Loop(Operation):
         return self._work
 
 
-def largest_cut(node: Node, link: Link) -> float:
-    """The bytes of the largest thing that running it in pieces shrinks."""
-    pairs = zip(node.ports, link.ports, strict=True)
+def largest_cut(node: Node, rule: BatchingRule) -> float:
+    """Return the bytes of the largest thing that running the node in chunks shrinks."""
+    pairs = zip(node.ports, rule.ports, strict=True)
     sizes = (value.size for value, axis in pairs if axis not in (None, SUMMED))
     return max(node.operation.scratch(1.0), *sizes)
 
 
 def with_loops(
-    program: Program, links: dict[Node, Link], larger_than: float, most_work: float
+    program: Program, rules: dict[Node, BatchingRule], larger_than: float, most_work: float
 ) -> Program | None:
-    """None if it would take more than `most_work`."""
-    return _Looping(program, links, larger_than).build(most_work)
+    """Rewrite a program so that its large operations run in loops over chunks.
+
+    Args:
+        rules: The batching rule of each node that has one.
+        larger_than: Only nodes with a value of this many bytes go in loops.
+        most_work: Return None if the result would take more.
+    """
+    return _Looping(program, rules, larger_than).build(most_work)
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,9 @@ class _Source:
 
 
 class _Looping:
-    def __init__(self, program: Program, links: dict[Node, Link], larger_than: float) -> None:
+    def __init__(
+        self, program: Program, rules: dict[Node, BatchingRule], larger_than: float
+    ) -> None:
         self._program = program
         self._sources = {
             value: _Source(node, position, index)
@@ -75,11 +83,11 @@ class _Looping:
             for index, value in enumerate(node.outputs)
         }
         self._looped = {
-            node: links[node]
+            node: rules[node]
             for node in program.nodes
-            if node in links
+            if node in rules
             and (
-                largest_cut(node, links[node]) >= larger_than
+                largest_cut(node, rules[node]) >= larger_than
                 or not all(value.can_join for value in node.ports)
             )
         }
@@ -88,30 +96,27 @@ class _Looping:
                 del self._looped[node]
 
     def _made_as(self, value: Value) -> tuple[bool, Axis]:
-        """Whether a loop makes it, and what a piece has of it there."""
+        """Tell whether a loop makes the value, and what a chunk has of it there."""
         source = self._sources.get(value)
         if source is None or source.node not in self._looped:
             return False, None
         return True, self._looped[source.node].outputs[source.index]
 
     def _uses(self, node: Node) -> Iterator[tuple[Value, bool]]:
-        """Each input, and whether it passes to the node within a piece."""
-        link = self._looped.get(node)
+        """Yield each input, and whether it passes to the node within a chunk."""
+        rule = self._looped.get(node)
         for at, value in enumerate(node.inputs):
+            takes_chunks = rule is not None and rule.inputs[at] != SUMMED
             yield (
                 value,
-                bool(
-                    link
-                    and link.inputs[at] != SUMMED
-                    and self._made_as(value) == (True, link.inputs[at])
-                ),
+                bool(rule and takes_chunks and self._made_as(value) == (True, rule.inputs[at])),
             )
 
     def _stranded(self) -> Iterator[Node]:
-        """Those that would have to cut or join a value that can't be."""
+        """Yield the nodes that would have to cut or join a value that can't be."""
         for node in self._program.nodes:
-            for at, (value, in_piece) in enumerate(self._uses(node)):
-                if not value.can_join and not in_piece:
+            for at, (value, in_chunk) in enumerate(self._uses(node)):
+                if not value.can_join and not in_chunk:
                     if self._made_as(value)[1] is not None:
                         yield self._sources[value].node
                     if node in self._looped and self._looped[node].inputs[at] is not None:
@@ -121,15 +126,15 @@ class _Looping:
                 yield self._sources[value].node
 
     def build(self, most_work: float) -> Program | None:
-        """Each round runs its whole nodes, and then one loop."""
+        """Order the nodes in rounds, each of which runs its whole nodes and then one loop."""
         rounds: dict[Node, int] = {}
         whole: dict[int, list[Node]] = defaultdict(list)
         wanted = dict.fromkeys(v for v in self._program.outputs if self._made_as(v)[0])
         for node in self._program.nodes:
             rounds[node] = 0
-            for value, in_piece in self._uses(node):
+            for value, in_chunk in self._uses(node):
                 if source := self._sources.get(value):
-                    if ends_loop := source.node in self._looped and not in_piece:
+                    if ends_loop := source.node in self._looped and not in_chunk:
                         wanted[value] = None
                     rounds[node] = max(rounds[node], rounds[source.node] + ends_loop)
             if node not in self._looped:
@@ -159,19 +164,19 @@ class _Looping:
             if source.position not in members:
                 members[source.position] = source.node
                 todo += (
-                    v for v, in_piece in self._uses(source.node) if in_piece and v not in joined
+                    v for v, in_chunk in self._uses(source.node) if in_chunk and v not in joined
                 )
         own: dict[Value, Value] = {}
         body = []
         for _, node in sorted(members.items()):
-            link = self._looped[node]
-            inputs = [own.get(v, v) if in_piece else v for v, in_piece in self._uses(node)]
+            rule = self._looped[node]
+            inputs = [own.get(v, v) if in_chunk else v for v, in_chunk in self._uses(node)]
             own.update(
-                (v, replace(v, axis=a)) for v, a in zip(node.outputs, link.outputs, strict=True)
+                (v, replace(v, axis=a)) for v, a in zip(node.outputs, rule.outputs, strict=True)
             )
             body.append(
                 Node(
-                    node.operation, inputs, [own[v] for v in node.outputs], link, node.starts_stage
+                    node.operation, inputs, [own[v] for v in node.outputs], rule, node.starts_stage
                 )
             )
         inputs = needed_by(body)

@@ -1,4 +1,4 @@
-"""Over which devices the values that pass between a step's stages are divided.
+"""Finds over which devices the values that pass between a step's stages are divided.
 
 In a whole step the compiler infers that from both ends. A stage has only its own inputs, so a
 dropout mask or a sharded weight's gradient would be made whole on every device.
@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from memguard_callbacks.adapters.keras.schedule.program import Program, Value
-from memguard_callbacks.adapters.keras.schedule.rows import Rows
 from memguard_callbacks.aliases import Array
+from memguard_callbacks.graph_engine.batching import BatchAxes
+from memguard_callbacks.graph_engine.program import Program, Value
 
 Places = Mapping[Value, jax.sharding.Sharding | None]
 
@@ -26,12 +26,12 @@ def spread_like(program: Program, ends: Sequence[Places]) -> None:
         return
     names: dict[Value, dict[int, str]] = defaultdict(dict)
     for name, count in mesh.shape.items():
-        found = Rows(count, {})
+        found = BatchAxes(count, {})
         for end in known if count > 1 else ():
             for value, place in end.items():
                 if name in place.spec:
                     found.axes.setdefault(value, tuple(place.spec).index(name))
-            found.follow(program.nodes)
+            found.propagate(program.nodes)
         for value, axis in found.axes.items():
             names[value].setdefault(axis, name)
     for value, by_axis in names.items():
@@ -48,7 +48,7 @@ def spread_like(program: Program, ends: Sequence[Places]) -> None:
 
 
 def in_its_place(array: Array, value: Value) -> Array:
-    """A piece of it need not divide as the whole does."""
+    """Constrain an array to the value's sharding, unless it is a chunk that doesn't divide so."""
     if (place := value.place) is None:
         return array
     counts = (place.mesh.shape[name] if isinstance(name, str) else 1 for name in place.spec)

@@ -1,16 +1,14 @@
-"""The remedy that runs a step's own operations in another order."""
+"""The remedy that runs a traced step's own operations in another order."""
 
 import math
 from collections.abc import Hashable
 
 from memguard_callbacks.adapters.keras.engine import Engine, KerasStep
-from memguard_callbacks.adapters.keras.schedule.plans import Plan
-from memguard_callbacks.adapters.keras.schedule.stages import Schedule
-from memguard_callbacks.adapters.keras.schedule.traced import TracedStep
-from memguard_callbacks.adapters.keras.stock import is_stock
 from memguard_callbacks.aliases import Output
 from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.frameworks.memory import device_memory
+from memguard_callbacks.graph_engine.planner import Plan, Recipe
+from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
 from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector
 from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal
@@ -20,9 +18,14 @@ from memguard_callbacks.sizes import format_size
 
 # Beside the need of what failed last: what to aim for, and what is still worth a try.
 _AIM, _WORTH_TRYING = 0.6, 0.9
-_MOST_SHAPES_KEPT = 16
-# From then on, the last resort is quicker for such a step, and checks that it is exact.
-_MOST_SHAPES_IN_ONE_PASS = 8
+_SHARE_OF_ROOM = 0.8
+_NEAR_MISS_AIM = 0.8
+"""For a plan that has failed by a known amount."""
+# No new plan is begun once those that failed have compiled the step's operations this many times.
+_MOST_COMPILATIONS, _LEAST_NODES = 1.5, 1000
+_MOST_NODES_KEPT = 100_000
+"""Over all shapes of batch. Each takes some tens of KiB."""
+_OWN_RNG = " Its stateful random operations draw other numbers than they would have."
 
 
 class Reschedule(Remedy[KerasStep]):
@@ -33,45 +36,53 @@ class Reschedule(Remedy[KerasStep]):
         self._attempts = shortage.attempts
         self._run = shortage.attempts.run
         self._fitted = self._estimate = math.inf
+        self._recipe: Recipe | None = None
         self._known_error: BaseException | None = None
-        self._most_parts = self._shapes_in_one_pass = 0
+        self._most_parts = 0
 
     def run(self, step: KerasStep, load: int) -> Output:
         traced = self._traced(step)
+        traced.limit, traced.compiled_nodes = self._attempts.limit, 0
         failed = traced.planner.whole_peak
         if self.shortage.error is not self._known_error:
             self._note_failure(failed, self.shortage.excess)
         while True:
-            if traced.schedule is None:
-                traced.schedule = self._smaller_than(failed, traced, step.engine)
-                traced.has_passed = False
-            schedule = traced.schedule
-            try:
-                output, error = self._attempts.attempt(
-                    step.engine.run_scheduled, traced, schedule, step.batch
-                )
-            except Exception as fault:
-                if traced.has_passed or isinstance(fault, Refusal):
-                    raise
-                step.undo()  # If the error is the step's own, the next remedy raises it.
-                raise _obstacle("its operations can't be run apart", fault) from None
+            schedule = traced.schedule or self._smaller_than(failed, traced, step.engine)
+            plan, traced.schedule = schedule.plan, None
+            output, error = self._attempt(step, traced, schedule)
             if error is None:
-                if not traced.has_passed and self._is_split_step(step, schedule.plan):
-                    self._shapes_in_one_pass += 1
-                traced.has_passed, self._fitted = True, schedule.plan.peak
+                traced.schedule, self._recipe = schedule, plan.recipe
+                # A short batch says little of what a long one may take.
+                self._fitted = (
+                    plan.peak if self._fitted == math.inf else max(self._fitted, plan.peak)
+                )
                 with contained("reporting a remedy"):
-                    self._announce(step, traced, schedule.plan)
+                    self._announce(traced, plan)
                 return output
-            failed, traced.schedule, self._fitted = schedule.plan.peak, None, math.inf
+            failed, self._fitted, self._recipe = plan.peak, math.inf, None
             del schedule
             excess = Excess(self._attempts, error)
             collector.make_next_full()
             self.shortage.error = error
             self._attempts.undo(error, step.undo)
-            self._note_failure(failed, excess.factor)
+            self._note_failure(failed, getattr(error, "excess", excess.factor))
+
+    def _attempt(
+        self, step: KerasStep, traced: TracedStep, schedule: Schedule
+    ) -> tuple[Output, Exception | None]:
+        try:
+            return self._attempts.attempt(step.engine.run_scheduled, traced, schedule, step.batch)
+        except Obstacle as obstacle:
+            step.undo()
+            raise _advised(str(obstacle), step.engine) from None
+        except Exception as fault:
+            if schedule.runs or isinstance(fault, Refusal):
+                raise
+            step.undo()  # If the error is the step's own, the next remedy raises it.
+            raise _obstacle("its operations can't be run apart", fault) from None
 
     def _note_failure(self, peak: float, excess: float) -> None:
-        """The allocator's figures say what the planner's are worth, for any shape of batch."""
+        """Learn from the allocator's figures what the planner's are worth, for any batch."""
         self._known_error = self.shortage.error
         self._estimate = peak / excess / sizing.MARGIN if excess > 1 else math.inf
 
@@ -80,73 +91,66 @@ class Reschedule(Remedy[KerasStep]):
         kept: dict[Hashable, TracedStep] = vars(step.function).setdefault("_memguard_traced", {})
         key = step.engine.shapes(step.batch)
         if (traced := kept.pop(key, None)) is None:
-            has_many = self._shapes_in_one_pass >= _MOST_SHAPES_IN_ONE_PASS
-            if has_many and step.engine.traces_any_shape:
-                raise Obstacle("each new shape of batch would have to be traced.")
             try:
-                traced = step.engine.traced(step.function, step.batch)
+                with self._attempts.limit.lifted():
+                    traced = step.engine.traced(step.function, step.batch)
             except Refusal:
                 raise
             except Exception as fault:
                 raise _obstacle("the step's operations can't be listed", fault) from None
-        if len(kept) == _MOST_SHAPES_KEPT:
-            del kept[next(iter(kept))]
+            while len(kept) > 2 and len(kept) * traced.planner.nodes > _MOST_NODES_KEPT:
+                del kept[next(iter(kept))]
         kept[key] = traced
         return traced
 
     def _smaller_than(self, failed: float, traced: TracedStep, engine: Engine) -> Schedule:
-        planner = traced.planner
-        room = traced.overstated * max(self._room(), engine.room_before)
-        guide = 1.1 * self._fitted  # Another shape's plan.
-        budget = min(_AIM * failed, room, self._estimate, guide)
-        try:
-            plan = planner.plan(budget, self._run.settings.min_batch_size)
+        planner, room = traced.planner, max(self._room(), engine.room_before)
+        is_near_miss = failed < planner.whole_peak and self._estimate < math.inf
+        aim = (_NEAR_MISS_AIM if is_near_miss else _AIM) * failed
+        usable = _SHARE_OF_ROOM * traced.room_beside_compiler(room)
+        budget = min(aim, usable, self._estimate, 1.1 * self._fitted)
+        if traced.compiled_nodes <= _MOST_COMPILATIONS * max(planner.nodes, _LEAST_NODES):
+            try:
+                with traced.limit.lifted():
+                    plan = planner.plan(budget, self._run.settings.min_batch_size, self._recipe)
+            except Exception as fault:
+                raise _obstacle("its operations can't be run apart", fault) from None
             if plan.peak < _WORTH_TRYING * failed:
-                return Schedule(planner, plan, traced)
-        except Exception as fault:
-            raise _obstacle("its operations can't be run apart", fault) from None
+                if SURELY_NEEDED * plan.peak <= room:
+                    return Schedule(traced, plan)
+                failed = plan.peak
         reason = "no other order of the step's operations needs less memory."
         if failed < planner.whole_peak:
-            reason = (
-                f"it doesn't fit even with its tensors down to about {format_size(int(failed))}."
-            )
-        advice = "" if engine.can_split else SMALLER_BATCH  # Or the last resort gives it.
-        raise Obstacle(f"{reason} {advice}".rstrip())
-
-    def _is_split_step(self, step: KerasStep, plan: Plan) -> bool:
-        """Whether running Keras's own step on each piece would be the same."""
-        is_allowed = self._run.settings.split_step != "never"
-        return plan.is_one_pass and is_allowed and is_stock(step.engine.model, step.engine.kind)
+            size = format_size(int(failed))
+            reason = f"it doesn't fit even with its tensors down to about {size}."
+        raise _advised(reason, engine)
 
     def _room(self) -> float:
         with contained("reading the devices' room"):
             if devices := device_memory(self._run.backend):
                 return sum((device.limit or math.inf) - device.used for device in devices)
-        return self._attempts.limit.headroom()
+        return self._attempts.limit.room()
 
-    def _announce(self, step: KerasStep, traced: TracedStep, plan: Plan) -> None:
+    def _announce(self, traced: TracedStep, plan: Plan) -> None:
         run, phase, resource = self._run, self.shortage.phase, self.shortage.resource
         planner = traced.planner
         rows = planner.rows * traced.shards
         size = "one row" if rows == 1 else f"{rows} rows"
         lack = f"a {phase} step of {size} ran out of {resource.replace('_', ' ')}"
-        draws = " Dropout and other random draws may differ from the whole batch's." * plan.redraws
+        draws = _OWN_RNG * planner.has_rng_state
         if plan.parts > self._most_parts and plan.parts > 1:
             replicas = planner.replicas * traced.shards
             piece_rows = sizing.largest_piece(rows // replicas, plan.parts) * replicas
             pieces = f"{plan.parts} pieces of {piece_rows}"
             pieces += f" over {replicas} replicas" if replicas > 1 else ""
-            if is_step := self._is_split_step(step, plan):
-                how = f"in {pieces}, with one {'update' if phase == 'training' else 'result'}."
-            else:
-                how = (
-                    f"with its network run in {pieces}. The rest of the step sees the whole batch."
-                )
+            if axis := plan.recipe.axis:
+                pieces, piece_rows = f"{plan.parts} pieces along axis {axis}", rows
             run.log.record(
                 "split",
-                f"{lack}; it fits {how}{draws}",
+                f"{lack}; it fits with its network run in {pieces}. "
+                f"The rest of the step sees the whole batch.{draws}",
                 quiet=self._most_parts > 0,
-                scope="step" if is_step else "network",
+                scope="network",
                 phase=phase,
                 resource=resource,
                 rows=rows,
@@ -157,6 +161,11 @@ class Reschedule(Remedy[KerasStep]):
         if plan.recomputes:
             message = f"{lack}; it fits with activations recomputed in backward.{draws}"
             run.record_once(phase, "recompute", message, phase=phase, resource=resource)
+
+
+def _advised(reason: str, engine: Engine) -> Obstacle:
+    """Add the advice, unless the next remedy will give it."""
+    return Obstacle(reason if engine.can_split else f"{reason} {SMALLER_BATCH}")
 
 
 def _obstacle(what: str, fault: Exception) -> Obstacle:

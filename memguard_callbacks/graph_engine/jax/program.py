@@ -1,4 +1,4 @@
-"""A jaxpr as a `Program`."""
+"""Reads a jaxpr into a `Program`."""
 
 import functools
 import math
@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from memguard_callbacks.adapters.keras.jax import draws, links
-from memguard_callbacks.adapters.keras.schedule import rows
-from memguard_callbacks.adapters.keras.schedule.program import (
+from memguard_callbacks.aliases import Array
+from memguard_callbacks.graph_engine import batching
+from memguard_callbacks.graph_engine.jax import batching_rules, rng
+from memguard_callbacks.graph_engine.program import (
     SUMMED,
     Axis,
-    Link,
+    BatchingRule,
+    Chunk,
     Node,
     Operation,
-    Piece,
     Program,
     Value,
+    patch_bytes,
 )
-from memguard_callbacks.aliases import Array
 
 AbstractValue: TypeAlias = Any
 Jaxpr: TypeAlias = Any
@@ -46,7 +47,7 @@ def program_of(jaxpr: Jaxpr) -> Program:
 
 
 def copied(program: Program, value: Value) -> Value:
-    """The same value in a buffer of its own."""
+    """Add a copy of the value, in a buffer of its own, and return that."""
     copy = _value(value.kind)
     program.nodes.append(Node(_Copy(), [value], [copy]))
     return copy
@@ -110,7 +111,7 @@ class _Reader:
 
 def _operation(equation: core.JaxprEqn) -> Operation:
     name = equation.primitive.name
-    if name == "random_bits" and draws.can_be_drawn_in_parts(equation):
+    if name == "random_bits" and rng.can_be_drawn_in_parts(equation):
         return _SameDraw(equation)
     return (_Scan if name == "scan" else _Primitive)(equation)
 
@@ -119,12 +120,12 @@ class _Constant(Operation):
     def __init__(self, array: Array) -> None:
         self._array = array
 
-    def apply(self, inputs: list[Array], link: Link | None, piece: Piece | None) -> list[Array]:
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
         return [self._array]
 
 
 class _Copy(Operation):
-    def apply(self, inputs: list[Array], link: Link | None, piece: Piece | None) -> list[Array]:
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
         return [jnp.array(inputs[0], copy=True)]
 
 
@@ -133,42 +134,35 @@ class _Primitive(Operation):
         self._equation = equation
         self._name = name = equation.primitive.name
         self.is_pure = not equation.effects
-        self.draws = name == "random_bits"
-        self.linear_in = links.LINEAR_IN.get(name, ())
-        if name in ("concatenate", "stack"):
-            self.linear_in = tuple(range(len(equation.invars)))
-        if name == "convert_element_type" and not jnp.issubdtype(
-            equation.params["new_dtype"], jnp.floating
-        ):
-            self.linear_in = ()
-        if name == "pad" and getattr(equation.invars[1], "val", None) == 0:
-            self.linear_in = (0,)
+        self.linear_in = batching_rules.linear_in(equation)
+        self.fusion = batching_rules.fusion(name)
+        if (groups := equation.params.get("batch_group_count", 1)) > 1 and _is_cpu():
+            # For a depthwise kernel's gradient, XLA makes the dense kernel's, and a copy.
+            self.workspace = 2 * groups * _value(equation.outvars[0].aval).size
 
-    def apply(self, inputs: list[Array], link: Link | None, piece: Piece | None) -> list[Array]:
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
         equation = self._equation
         inputs, given = inputs[: len(equation.invars)], dict(equation.params)
-        if link and piece:
-            shape = piece.shape(equation.outvars[0].aval.shape, link.outputs[0])
-            if self._name in links.SHAPE_PARAMETERS:
-                given[links.SHAPE_PARAMETERS[self._name]] = shape
+        if rule:
+            shape = chunk.shape(equation.outvars[0].aval.shape, rule.outputs[0])
+            if self._name in batching_rules.SHAPE_PARAMETERS:
+                given[batching_rules.SHAPE_PARAMETERS[self._name]] = shape
             if self._name == "slice":
-                given["limit_indices"] = piece.shape(given["limit_indices"], link.inputs[0])
-            if self._name == "gather" and link.inputs[1] is None:
-                given["slice_sizes"] = piece.shape(given["slice_sizes"], link.inputs[0])
-            if self.draws:
-                inputs = [jax.random.fold_in(inputs[0], piece.start)]
+                given["limit_indices"] = chunk.shape(given["limit_indices"], rule.inputs[0])
+            if self._name == "gather" and rule.inputs[1] is None:
+                given["slice_sizes"] = chunk.shape(given["slice_sizes"], rule.inputs[0])
         with equation.ctx.manager:
             outputs = equation.primitive.bind(*inputs, **given)
         outputs = list(outputs) if equation.primitive.multiple_results else [outputs]
         return outputs + [None] * (not self.is_pure)
 
-    def link(self, port: int, axis: int, count: int) -> Link | None:
+    def batching_rule(self, port: int, axis: int, count: int) -> BatchingRule | None:
         inputs, outputs = (
             [tuple(getattr(v.aval, "shape", ())) for v in own]
             for own in (self._equation.invars, self._equation.outvars)
         )
-        rule = links.rule(self._name, self._equation.params, inputs, outputs)
-        return rows.pick(rule, len(inputs), len(outputs), port, axis)
+        choices = batching_rules.axes_of(self._name, self._equation.params, inputs, outputs)
+        return batching.pick(choices, len(inputs), len(outputs), port, axis)
 
     def scratch(self, share: float) -> float:
         return self._scratch
@@ -176,6 +170,8 @@ class _Primitive(Operation):
     @functools.cached_property
     def _scratch(self) -> float:
         given = self._equation.params
+        if self._name == "conv_general_dilated":
+            return _convolution_scratch(self._equation)
         bodies = [
             *given.get("branches", ()),
             *(given[key] for key in ("body_jaxpr", "jaxpr") if key in given),
@@ -183,20 +179,34 @@ class _Primitive(Operation):
         return max((program_of(body).peak() for body in bodies), default=0)
 
 
+def _is_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _convolution_scratch(equation: core.JaxprEqn) -> int:
+    """Estimate the copies that a convolution makes. The CPU's kernels make far more."""
+    images, kernel, result = (_value(v.aval) for v in (*equation.invars, *equation.outvars))
+    given, copy = equation.params, max(images.size, kernel.size)
+    if not _is_cpu():
+        return copy
+    window = [(kernel.shape or ())[axis] for axis in given["dimension_numbers"][1][2:]]
+    patches = patch_bytes(result.size, window, given["lhs_dilation"])
+    return max(2 * copy, patches)
+
+
 class _SameDraw(_Primitive):
-    """Its pieces are parts of the whole's draw, so to the planner it is like any other."""
+    """Random bits, of which each chunk makes its own part."""
 
-    def __init__(self, equation: core.JaxprEqn) -> None:
-        super().__init__(equation)
-        self.draws = False
+    def batching_rule(self, port: int, axis: int, count: int) -> BatchingRule | None:
+        return BatchingRule((None,), (axis,)) if port else None
 
-    def apply(self, inputs: list[Array], link: Link | None, piece: Piece | None) -> list[Array]:
-        if link is None or piece is None or (axis := link.outputs[0]) is None:
-            return super().apply(inputs, None, None)
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
+        if rule is None or (axis := rule.outputs[0]) is None:
+            return super().apply(inputs, None, chunk)
         shape = self._equation.params["shape"]
         rows = jnp.arange(shape[axis], dtype="uint32")
-        rows = piece.take(rows, _value(jax.typeof(rows)), 0)
-        return [draws.part_of_draw(inputs[0], shape, axis, rows)]
+        rows = chunk.take(rows, _value(jax.typeof(rows)), 0)
+        return [rng.part_of_draw(inputs[0], shape, axis, rows)]
 
 
 class _Scan(_Primitive):
@@ -206,7 +216,7 @@ class _Scan(_Primitive):
     def _body(self) -> Program:
         return program_of(self._equation.params["jaxpr"])
 
-    def link(self, port: int, axis: int, count: int) -> Link | None:
+    def batching_rule(self, port: int, axis: int, count: int) -> BatchingRule | None:
         given, body = self._equation.params, self._body
         constants, carried = given["num_consts"], given["num_carry"]
         is_stacked = [at >= constants + carried for at in range(len(body.inputs))]
@@ -216,23 +226,23 @@ class _Scan(_Primitive):
         pairs = list(zip(body.inputs[constants : constants + carried], body.outputs, strict=False))
         seed = [*body.inputs, *body.outputs][port]
         if (
-            piece := rows.body_for_piece(body, seed, axis - is_stacked[port], count, pairs)
+            chunk := batching.body_for_chunk(body, seed, axis - is_stacked[port], count, pairs)
         ) is None:
             return None
-        axes = tuple(map(_stacked, (v.axis for v in piece.inputs + piece.outputs), is_stacked))
+        axes = tuple(map(_stacked, (v.axis for v in chunk.inputs + chunk.outputs), is_stacked))
         inputs = len(body.inputs)
-        return Link(axes[:inputs], axes[inputs:], piece) if axes[port] == axis else None
+        return BatchingRule(axes[:inputs], axes[inputs:], chunk) if axes[port] == axis else None
 
-    def apply(self, inputs: list[Array], link: Link | None, piece: Piece | None) -> list[Array]:
-        if link is None or (body := link.body) is None:
-            return super().apply(inputs, None, None)
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
+        if rule is None or (body := rule.body) is None:
+            return super().apply(inputs, None, chunk)
         given = self._equation.params
         constants, carried = given["num_consts"], given["num_carry"]
 
         def turn(
             carry: Sequence[Array], stacked: Sequence[Array]
         ) -> tuple[list[Array], list[Array]]:
-            outputs = body.evaluate([*inputs[:constants], *carry, *stacked], piece)
+            outputs = body.evaluate([*inputs[:constants], *carry, *stacked], chunk)
             return outputs[:carried], outputs[carried:]
 
         first, stacked = inputs[constants : constants + carried], inputs[constants + carried :]

@@ -1,17 +1,19 @@
-"""How TensorFlow's operations run on a piece. One that is not listed gets all the rows."""
+"""How TensorFlow's operations run on a chunk. One that is not listed gets all the rows."""
 
+import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.schedule import rows
-from memguard_callbacks.adapters.keras.schedule.program import SUMMED, Axis, Shape
-from memguard_callbacks.adapters.keras.schedule.rows import Rule
+from memguard_callbacks.graph_engine import batching
+from memguard_callbacks.graph_engine.batching import AxisChoices
+from memguard_callbacks.graph_engine.program import SUMMED, Axis, Fusion, Shape
+from memguard_callbacks.graph_engine.tensorflow.inference import Facts
+from memguard_callbacks.graph_engine.tensorflow.rng import COUNTED_DRAWS
 
-_ELEMENTWISE = rows.names(
+_ELEMENTWISE = batching.names(
     """Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr BitwiseXor
-    Cast Ceil CheckNumerics ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan
+    Cast Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma Div DivNoNan
     Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual
     Identity Imag IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Lgamma Log Log1p
     LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow
@@ -20,8 +22,12 @@ _ELEMENTWISE = rows.names(
     Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy
     Xlog1py Xlogy ZerosLike"""
 )
-_REDUCTIONS = rows.names("""All Any ArgMax ArgMin Max Mean Min Prod Sum""")
-_DRAWS = ("StatelessRandomUniform", "StatelessRandomNormal", "StatelessTruncatedNormal")
+_REDUCTIONS = batching.names("""All Any ArgMax ArgMin Max Mean Min Prod Sum""")
+_COSTLY = batching.names("Div DivNoNan Erf Erfc Exp Log Log1p Pow RealDiv Sigmoid Softplus Tanh")
+_LAYOUTS = batching.names("BiasAdd BroadcastTo Fill Select Tile")
+_CUDNN = ("CudnnRNNV3", "CudnnRNNBackpropV3")
+CUDNN_RESERVE = 6
+"""What cuDNN's RNN keeps for backward, its gates and cells, as a multiple of its output."""
 RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
 
 # Those whose batch is on axis 0. For each input and output: "r" has rows, "+" sums over them.
@@ -42,12 +48,11 @@ _BATCH_FIRST = {
 }
 SHAPE_INPUTS = {
     **{name: 0 for name, pattern in _BATCH_FIRST.items() if pattern.startswith("-")},
-    **{f"{name}{version}": 0 for name in _DRAWS for version in ("", "V2")},
     **dict.fromkeys(("Fill", "StridedSliceGrad"), 0),
     "BroadcastTo": 1,
     "Slice": 2,
 }
-"""Those that repeat the output's shape."""
+"""For each operation that is told its output's shape, which input that is."""
 ELEMENT_SHAPE_INPUTS = {
     **dict.fromkeys(("EmptyTensorList", "TensorListReserve"), 0),
     **dict.fromkeys(("TensorListFromTensor", "TensorListPopBack", "TensorListStack"), 1),
@@ -69,8 +74,17 @@ _LISTS = {
 _MOST_AXES = 6
 
 
-def draws(op: tf.Operation) -> bool:
-    return op.type.startswith(_DRAWS) and op.type in SHAPE_INPUTS
+def is_pure(op: tf.Operation) -> bool:
+    """Tell whether it may run again. cuDNN's RNN has no state but that of its own dropout."""
+    return not op.op_def.is_stateful or (op.type in _CUDNN and not op.get_attr("dropout"))
+
+
+def fusion(name: str) -> Fusion:
+    if name in RESHAPES:
+        return Fusion.VIEW
+    if name in _ELEMENTWISE or name in _LAYOUTS:
+        return Fusion.COSTLY if name in _COSTLY else Fusion.CHEAP
+    return Fusion.REDUCTION if name in _REDUCTIONS or name == "BiasAddGrad" else Fusion.NONE
 
 
 def linear_in(op: tf.Operation) -> Sequence[int]:
@@ -83,66 +97,69 @@ def linear_in(op: tf.Operation) -> Sequence[int]:
     return {"ConcatV2": range(len(op.inputs) - 1), "StridedSliceGrad": [4]}.get(op.type, ())
 
 
-def rule(op: tf.Operation, known: Callable[[tf.Tensor], np.ndarray | None]) -> Rule:
-    """`known` gives a tensor's value, if it is a constant."""
+def axes_of(op: tf.Operation, given: Sequence[Facts], made: Sequence[Shape | None]) -> AxisChoices:
+    """List the ways to cut an operation.
+
+    Args:
+        given: What is known of its inputs.
+        made: The shapes of its outputs.
+    """
     name = op.type
     if name in _LISTS:
         return _patterned(_LISTS[name], [{"l": at + 1, "e": at} for at in range(_MOST_AXES)])
     if name in ("AddN", "Identity", "ZerosLike") and op.outputs[0].dtype == tf.variant:
-        return rows.along_others(len(op.inputs), 1, _MOST_AXES, [0])
+        return batching.along_others(len(op.inputs), 1, _MOST_AXES, [0])
     if name.startswith("FusedBatchNorm") and not op.get_attr("is_training"):
         return _patterned("rr:r++" if "Grad" in name else "r:r", [{"r": 0, "+": SUMMED}])
-    tensors = [*op.inputs, *op.outputs]
-    if not op.outputs or not all(
-        t.shape.is_fully_defined() or known(t) is not None for t in tensors
-    ):
+    if name in _CUDNN:
+        return _recurrence(op)
+    inputs = [facts.shape for facts in given if facts.shape is not None]
+    if not made or None in made or len(inputs) < len(given):
         return ()
-    inputs = [
-        tuple(t.shape) if t.shape.is_fully_defined() else np.asarray(known(t)).shape
-        for t in op.inputs
-    ]
-    output = tuple(op.outputs[0].shape)
+    output = made[0] or ()
 
     def ints(index: int) -> list[int]:
-        if (value := known(op.inputs[index])) is None:
+        if (numbers := given[index].numbers) is None:
             raise LookupError(index)
-        return np.ravel(value).tolist()
+        return list(map(int, numbers))
 
     try:
-        return list(_rule(op, inputs, output, ints))
+        return list(_axes_of(op, inputs, output, ints))
     except LookupError:  # An axis is known only when the step runs.
         return ()
 
 
-def _rule(
+def _axes_of(
     op: tf.Operation, inputs: list[Shape], output: Shape, ints: Callable[[int], list[int]]
-) -> Rule:
+) -> AxisChoices:
     name, rank = op.type, len(output)
     if name in _ELEMENTWISE or (name == "Select" and inputs[0] in ((), output)):
-        return rows.elementwise(inputs, [output])
+        return batching.elementwise(inputs, [output])
     if name in _BATCH_FIRST:
         return _patterned(_BATCH_FIRST[name], [{"r": 0, "+": SUMMED}])
     if name in _REDUCTIONS:
         adds = name == "Sum" or (name == "Mean" and op.outputs[0].dtype.is_floating)
-        return rows.reduction(len(inputs[0]), ints(1), adds, keeps_axes=rank == len(inputs[0]))
+        return batching.reduction(len(inputs[0]), ints(1), adds, keeps_axes=rank == len(inputs[0]))
     if name in RESHAPES:
-        return rows.reshaping(inputs[0], output)
+        return batching.reshaping(inputs[0], output)
     if name in ("BiasAdd", "BiasAddGrad"):
         features = -1 if op.get_attr("data_format") == b"NHWC" else 1
-        others = rows.along_others(1, 1, len(inputs[0]), [features])
+        others = batching.along_others(1, 1, len(inputs[0]), [features])
         return others if name == "BiasAdd" else [(given, [SUMMED]) for given, _ in others]
     if name in ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"):
         return _matrix_product(op, inputs, rank)
     if name == "Einsum":
         given, made = op.get_attr("equation").decode().split("->")
         names = map(_axis_names, given.split(","), inputs)
-        return rows.product(inputs, list(names), _axis_names(made, output))
+        return batching.product(inputs, list(names), _axis_names(made, output))
     if name in ("Softmax", "LogSoftmax", "TopKV2", "RFFT", "IRFFT"):
-        return rows.along_others(1, len(op.outputs), rank, [-1])
+        return batching.along_others(1, len(op.outputs), rank, [-1])
     if name in ("Cumsum", "Cumprod", "ReverseV2"):
-        return rows.along_others(1, 1, rank, ints(1))
+        return batching.along_others(1, 1, rank, ints(1))
     if name in ("Pad", "PadV2", "MirrorPad", "MirrorPadGrad", "Slice"):
-        return rows.along_others(1, 1, rank, (a for a in range(rank) if inputs[0][a] != output[a]))
+        return batching.along_others(
+            1, 1, rank, (a for a in range(rank) if inputs[0][a] != output[a])
+        )
     if name == "Tile":
         return [
             ([None if inputs[0][a] == 1 else a], [a])
@@ -150,26 +167,32 @@ def _rule(
             if inputs[0][a] in (1, output[a])
         ]
     if name == "BroadcastTo":
-        return rows.elementwise(inputs[:1], [output])
-    if name == "Fill" or draws(op):
-        return rows.along_others(0, 1, rank, ())
+        return batching.elementwise(inputs[:1], [output])
+    if name == "Fill":
+        return batching.along_others(0, 1, rank, ())
+    if name in COUNTED_DRAWS:  # Only then are a chunk's numbers consecutive.
+        return [([], [axis]) for axis in range(rank) if math.prod(output[:axis]) == 1]
+    if name == "ReverseSequence":
+        return [([op.get_attr("batch_dim"), 0], [op.get_attr("batch_dim")])]
+    if name == "ImageProjectiveTransformV3":
+        return [([0, None if inputs[1][0] == 1 else 0], [0])]
     if name == "Transpose":
         return [([source % rank], [axis]) for axis, source in enumerate(ints(1))]
     if name == "ConcatV2":
-        return rows.along_others(len(inputs) - 1, 1, rank, ints(-1))
+        return batching.along_others(len(inputs) - 1, 1, rank, ints(-1))
     if name == "Split":
         return [
             ([None, *given], made)
-            for given, made in rows.along_others(1, len(op.outputs), rank, ints(0))
+            for given, made in batching.along_others(1, len(op.outputs), rank, ints(0))
         ]
     if name == "SplitV":
-        return rows.along_others(1, len(op.outputs), rank, ints(2))
+        return batching.along_others(1, len(op.outputs), rank, ints(2))
     if name == "Pack":
-        return rows.stacking(len(inputs), rank - 1, op.get_attr("axis"))
+        return batching.stacking(len(inputs), rank - 1, op.get_attr("axis"))
     if name == "Unpack":
-        return rows.reversed_rule(rows.stacking(len(op.outputs), rank, op.get_attr("axis")))
+        return batching.inverse(batching.stacking(len(op.outputs), rank, op.get_attr("axis")))
     if name == "OneHot":
-        return rows.stacking(1, rank - 1, op.get_attr("axis"))
+        return batching.stacking(1, rank - 1, op.get_attr("axis"))
     if name == "StridedSlice":
         return [([a], [b]) for a, b in _untouched(op, inputs[0], output, ints(3))]
     if name == "StridedSliceGrad":
@@ -183,22 +206,31 @@ def _rule(
     return ()
 
 
-def _patterned(pattern: str, meanings: list[dict[str, int]]) -> Rule:
+def _patterned(pattern: str, meanings: list[dict[str, int]]) -> AxisChoices:
     given, made = pattern.split(":")
     return [(list(map(own.get, given)), list(map(own.get, made))) for own in meanings]
 
 
-def _matrix_product(op: tf.Operation, inputs: list[Shape], rank: int) -> Rule:
+def _recurrence(op: tf.Operation) -> AxisChoices:
+    """Cut cuDNN's RNN. A GRU has no cell state, and the reserve spaces pass on within a chunk."""
+    rows = int(op.get_attr("time_major"))
+    meaning = {"r": rows, "n": 0, "+": SUMMED} | (
+        {"c": rows} if op.get_attr("rnn_mode") == b"lstm" else {}
+    )
+    return _patterned("rrc-n:rrcnn" if op.type == _CUDNN[0] else "rrc-nrrcrrcnn:rrc+", [meaning])
+
+
+def _matrix_product(op: tf.Operation, inputs: list[Shape], rank: int) -> AxisChoices:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     names = [
         _axis_names("..." + (own[::-1] if op.get_attr(flag) else own), shape)
         for own, flag, shape in zip(("ij", "jk"), flags, inputs, strict=True)
     ]
-    return rows.product(inputs, names, _axis_names("...ik", (1,) * rank))
+    return batching.product(inputs, names, _axis_names("...ik", (1,) * rank))
 
 
 def _axis_names(letters: str, shape: Shape) -> list[object]:
-    """The axes of an ellipsis are numbered from its end, as they broadcast."""
+    """Name each axis. Those of an ellipsis are numbered from its end, as they broadcast."""
     before, _, after = letters.partition("...")
     return [*before, *range(len(before) + len(after) - len(shape), 0), *after]
 
@@ -206,7 +238,7 @@ def _axis_names(letters: str, shape: Shape) -> list[object]:
 def _untouched(
     op: tf.Operation, whole: Shape, part: Shape, strides: list[int]
 ) -> list[tuple[int, int]]:
-    """The axes that a strided slice takes as they are, before it and after it."""
+    """Pair the axes that a strided slice takes as they are, before it and after it."""
 
     def has(mask: str, entry: int) -> bool:
         return bool(op.get_attr(f"{mask}_mask") >> entry & 1)
@@ -229,7 +261,7 @@ def _untouched(
     return found + list(zip(range(before, len(whole)), range(after, len(part)), strict=True))
 
 
-def _gather(inputs: list[Shape], along: int, batched: int) -> Rule:
+def _gather(inputs: list[Shape], along: int, batched: int) -> AxisChoices:
     table, indices = map(len, inputs[:2])
     along, batched = along % table, batched + indices if batched < 0 else batched
     for axis in range(table):

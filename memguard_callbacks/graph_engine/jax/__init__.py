@@ -1,0 +1,1 @@
+"""Jaxprs as programs: reading them, their batching rules, and compiling stages."""

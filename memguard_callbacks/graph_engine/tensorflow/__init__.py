@@ -1,0 +1,1 @@
+"""TensorFlow graphs as programs: reading them, their batching rules, and compiling stages."""
