@@ -149,6 +149,10 @@ class MemGuard(DualCallback):
         if loaded("transformers.trainer"):  # `add_callback` calls no hook.
             with contained("joining transformers"):
                 _join_transformers()
+        if loaded("keras") and loaded("tensorflow"):
+            from memguard_callbacks.adapters.keras.other_calls import join_keras
+
+            join_keras()
 
     @property
     def events(self) -> list[Event]:

@@ -33,6 +33,7 @@ _LARGE_WORKSPACE = 32 * MIB
 _FEW_ROWS, _MOST_PARTS_OF_A_ROW = 8, 64
 # At about the same work, loops go first.
 _RECOMPUTING_COSTS = 1.15
+_MARGIN = 1.15
 
 
 class Recipe(NamedTuple):
@@ -116,10 +117,10 @@ class Planner:
             least_rows: No chunk may have fewer.
             like: What has served another shape of batch. If it fits, nothing else is tried.
         """
-        plan = self._best(budget, least_rows, like)
+        plan = self.plan_on_axis(budget, least_rows, like)
         is_finest = plan.parts == self.rows or self.rows < _FEW_ROWS
         if ((plan.peak > budget and is_finest) or self.rows == 1) and self._within_rows:
-            plans = plan, self._within_rows._best(budget, least_rows, like)
+            plans = plan, self._within_rows.plan_on_axis(budget, least_rows, like)
             return min(plans, key=lambda plan: (max(plan.peak, budget), plan.cost))
         return plan
 
@@ -131,7 +132,8 @@ class Planner:
             return None
         return Planner(self._program, self._batch, self._weights, axis=max(axes)[1])
 
-    def _best(self, budget: float, least_rows: int, like: Recipe | None) -> Plan:
+    def plan_on_axis(self, budget: float, least_rows: int, like: Recipe | None) -> Plan:
+        """Do what `plan` does, with loops over this planner's own axis only."""
         if self._axis:
             least_rows = sizing.largest_piece(self.rows, _MOST_PARTS_OF_A_ROW)
         least_each = sizing.largest_piece(least_rows, self.replicas)
@@ -150,8 +152,9 @@ class Planner:
             plans += filter(None, [self.follow(recipe, parts, budget)])
             if recipe.may_recompute and plans[-1].recomputes and plans[-1].peak <= budget:
                 break
-        if fitting := [plan for plan in plans if plan.peak <= budget]:
-            return min(fitting, key=lambda plan: plan.cost)
+        # The budget has a margin. A plan that uses it is worth the risk if it is far quicker.
+        if fitting := [plan for plan in plans if plan.peak <= _MARGIN * budget]:
+            return min(fitting, key=lambda plan: plan.cost * (2 if plan.peak > budget else 1))
         least = min(plan.peak for plan in plans)
         return min((p for p in plans if p.peak <= 1.1 * least), key=lambda plan: plan.cost)
 
@@ -233,7 +236,7 @@ def _loops_in(program: Program) -> list[Loop]:
 def _like_weights(
     program: Program, rows: BatchAxes, weights: Sequence[Sequence[int]]
 ) -> dict[Value, bool]:
-    """Tell, for each value that it makes, whether that seems to be a weight's gradient or update."""
+    """Tell, for each value that it makes, whether it seems to be a weight's gradient or update."""
 
     def sizes(shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(sorted(size for size in shape if size > 1))

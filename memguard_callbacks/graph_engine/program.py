@@ -232,7 +232,7 @@ class Program:
                 fusion, result = node.operation.fusion, node.outputs[0] if node.outputs else None
                 used_until = last.get(result, at) if result else at
                 is_stored = result in stored or used_until > stage[-1]
-                if fusion and _takes_no_memory(fusion, is_stored, result in shared):
+                if fusion and _takes_no_memory(node, is_stored, result in shared):
                     end = used_until  # Its inputs are needed for as long.
                 else:
                     for value in node.outputs:
@@ -265,10 +265,14 @@ class Program:
         return map(range, starts, [*starts[1:], len(self.nodes)])
 
 
-def _takes_no_memory(fusion: Fusion, is_stored: bool, has_several_uses: bool) -> bool:
-    if fusion is Fusion.VIEW:
+def _takes_no_memory(node: Node, is_stored: bool, has_several_uses: bool) -> bool:
+    fusion = node.operation.fusion
+    if fusion is Fusion.VIEW or is_stored or fusion < Fusion.COSTLY:
+        return fusion is Fusion.VIEW
+    if not has_several_uses:
         return True
-    return not is_stored and fusion >= (Fusion.CHEAP if has_several_uses else Fusion.COSTLY)
+    # Repeating it must not read much more than its result, as a residual sum's would.
+    return fusion is Fusion.CHEAP and sum(v.size for v in node.inputs) < 2 * node.outputs[0].size
 
 
 def size_in_chunk(value: Value, share: float) -> float:

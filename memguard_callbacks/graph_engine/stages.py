@@ -162,7 +162,7 @@ class Schedule:
             nonlocal ready
             compiled, need = ready = ready or self._compiled_if_it_fits(stage, arrays)
             if self._traced.limit.is_set and self.runs and self._traced.limit.headroom() < need:
-                trim_heap()  # Arrays that were put in the compiler's holes stay resident when freed.
+                trim_heap()  # Arrays in the compiler's holes stay resident when freed.
             return compiled(start, arrays)
 
         return run

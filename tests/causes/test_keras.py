@@ -133,8 +133,9 @@ def test_a_callbacks_own_predict_is_named(stack, library):
     assert "a smaller batch_size" in words
     survives(job(lambda model, guard: model.predict(rows, 4, 0)))
     assert "guard.protect(model)" in words
-    if library == "keras":  # In tf-keras, nothing can shrink ballast.
-        survives(job(lambda model, guard: guard.protect(model).predict(rows, 32, 0)))
+    if library == "keras":  # Only splitting the step shrinks ballast, and tf-keras can't.
+        protected = job(lambda model, guard: guard.protect(model).predict(rows, 32, 0))
+        survives(protected, MemGuard(split_step="last"))
     if stack != "jax":  # Its ballast costs nothing outside a compiled step.
         words = dies(job(lambda model, guard: model(rows)), "model_call")
         assert "`Score.on_epoch_end` runs the model itself" in words
@@ -304,4 +305,4 @@ def test_one_long_row_is_not_taken_for_growth(stack):
         limit.on_batch_end = lambda batch, logs: batch == 4 and squeeze(600)
         model.fit(rows, verbose=0, shuffle=False, callbacks=[guard, limit])
 
-    assert "5 earlier steps fitted, but in this one" in dies(job)
+    assert "5 earlier steps fitted, but in this one" in dies(job, split_step="last")

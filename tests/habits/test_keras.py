@@ -6,10 +6,16 @@ import io
 
 import pytest
 
+from tests.keras.limits import real_limit
 from tests.keras.test_logging import HOST_USED, board_tags
 from tests.support.children import KERAS_STACKS, on_stacks
-from tests.support.limits import limited
 from tests.support.outcomes import assert_same, kinds, largest_difference, new_guard
+
+
+def wide_job(**options):
+    from tests.support.keras_jobs import Wide, job, mlp
+
+    return job(lambda: mlp(costly=Wide), **options)
 
 
 def rows_of(path):
@@ -24,12 +30,13 @@ def assert_same_columns(expected, found):
             assert row[key] == value or float(row[key]) == pytest.approx(float(value), abs=1e-5)
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack):
     import keras
     from keras import callbacks
 
-    from tests.support.keras_jobs import job, table
+    from tests.support.keras_jobs import table
 
     def train(name, *guard):
         # No epoch improves by this much, so the rate falls and the run stops early.
@@ -41,7 +48,7 @@ def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack):
         ]
         fit = {"epochs": 9, "verbose": 1, "validation_data": table(32)}
         with contextlib.redirect_stdout(io.StringIO()) as bar:
-            outcome = job(fit=fit)([*usual, *guard])
+            outcome = wide_job(fit=fit)([*usual, *guard])
         assert "2/2" in bar.getvalue()
         assert "memguard" not in bar.getvalue().lower()
         tags = [tag for tag in board_tags(name) if "memguard" not in tag]
@@ -51,7 +58,7 @@ def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack):
     expected, expected_rows, expected_tags = train("plain")
     assert expected.logs["learning_rate"] == pytest.approx([0.1, 0.1, 0.05, 0.025])
     assert ("batch_loss" in expected_tags) == (stack == "tensorflow")
-    for name, limit in (("whole", contextlib.nullcontext()), ("split", limited(stack))):
+    for name, limit in (("whole", contextlib.nullcontext()), ("split", real_limit(stack))):
         with limit:
             found, rows, tags = train(name, guard := new_guard())
         assert set(kinds(guard)) == ({"split"} if name == "split" else set())
@@ -86,11 +93,11 @@ def test_a_csv_file_stays_aligned_when_only_one_half_of_a_run_is_guarded(stack, 
 def test_a_run_resumes_the_same_with_the_guard_on_either_side(stack):
     import keras
 
-    from tests.support.keras_jobs import job, table
+    from tests.support.keras_jobs import table
 
     def first_half(name, callbacks):
         backup = keras.callbacks.BackupAndRestore(name, delete_checkpoint=False)
-        job(fit={"epochs": 1})(
+        wide_job(fit={"epochs": 1})(
             [*callbacks, keras.callbacks.ModelCheckpoint(f"{name}.keras"), backup]
         )
 
@@ -98,13 +105,13 @@ def test_a_run_resumes_the_same_with_the_guard_on_either_side(stack):
         model = keras.saving.load_model(f"{name}.keras")
         options = {"epochs": 2, "initial_epoch": 1, "shuffle": False, "verbose": 0}
         model.fit(*table(), callbacks=callbacks, **options)
-        restored = job()([*callbacks, keras.callbacks.BackupAndRestore(name)])
+        restored = wide_job()([*callbacks, keras.callbacks.BackupAndRestore(name)])
         assert len(restored.logs["loss"]) == 1
         return model.get_weights(), restored.weights
 
-    expected, before, after = job()([]).weights, new_guard(), new_guard()
+    expected, before, after = wide_job()([]).weights, new_guard(), new_guard()
     first_half("plain", [])
-    with limited(stack):
+    with real_limit(stack):
         first_half("guarded", [before])
         resumed = second_halves("plain", [after])
     for weights in (*resumed, *second_halves("guarded", [])):

@@ -126,7 +126,8 @@ def watch_stages():
     stages, call = set(), Reservations.once_freed
 
     def watched(reservations, compiled, *arguments):
-        stages.add(compiled)
+        if isinstance(compiled, jax.stages.Compiled):
+            stages.add(compiled)
         return call(reservations, compiled, *arguments)
 
     Reservations.once_freed = watched

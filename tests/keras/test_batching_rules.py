@@ -11,8 +11,10 @@ from memguard_callbacks.graph_engine.program import SUMMED, Program
 from tests.keras import operations
 from tests.support.children import on_stacks
 
-# The reader drops the first. Lists, cuDNN and shardings have tests of their own.
-NOT_ALONE = re.compile("Identity$|.*TensorList|Cudnn|sharding_constraint")
+# Lists, cuDNN, variables and shardings are checked within whole steps. The rest are no operations.
+NOT_ALONE = re.compile(
+    "Identity$|.*TensorList|Cudnn|ResourceGather|For$|FusedBatchNorm$|sharding_constraint"
+)
 
 
 def rules_of(node):

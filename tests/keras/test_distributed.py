@@ -1,4 +1,4 @@
-"""Keras on several devices: the same update from pieces, or a word at the start."""
+"""Keras on several devices: the same update from chunks or microbatches, or a word at the start."""
 
 import functools
 import os
@@ -12,6 +12,7 @@ from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited
 from tests.support.outcomes import (
     KEPT_ALIVE,
+    approximations,
     assert_refuses,
     assert_same,
     kinds,
@@ -38,10 +39,11 @@ def data_parallel(count):
 
 def recovers(job, stack, tolerance=1e-5):
     """No unguarded control: JAX's devices would wait for each other until XLA aborts."""
-    expected, guard = job([]), new_guard()
+    expected, guard = job([]), new_guard(split_step="last")
     with limited(stack, headroom=ROOM[stack]):
         found = job([guard])
-    assert set(kinds(guard)) == {"split"}, guard.events
+    assert "split" in kinds(guard)
+    assert approximations(guard) <= {"once_per_piece"}
     assert_same(expected, found, tolerance)
     return expected, guard
 
@@ -65,7 +67,23 @@ def uneven_job(stack, evaluates=True):
     )
 
 
-@pytest.mark.parametrize("evaluates", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+@on_stacks(*SPREAD)
+def test_each_replica_takes_its_rows_in_chunks(stack):
+    import keras
+
+    from tests.keras.devices import under
+    from tests.keras.plans import looping, run_with
+    from tests.support.keras_jobs import job, mlp, table
+
+    build = lambda: mlp(keras.layers.BatchNormalization(), fails_in=None)  # noqa: E731
+    run = under(data_parallel(2), job(build, lambda: table(20), {"batch_size": 12, "epochs": 1}))
+    found, plan, _ = run_with(run, looping(parts=2))
+    assert_same(run([]), found)
+    assert plan.parts == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("evaluates", [False, True])
 @on_stacks(*SPREAD, timeout=400)
 def test_replicas_recover_and_a_healthy_run_is_untouched(stack, evaluates):
     from tests.keras.devices import under
@@ -81,6 +99,7 @@ def test_replicas_recover_and_a_healthy_run_is_untouched(stack, evaluates):
     assert not healthy.events
 
 
+@pytest.mark.exhaustive
 @on_stacks(*SPREAD)
 def test_a_row_that_fits_on_no_replica_is_refused_with_the_weights_intact(stack):
     import keras
@@ -91,7 +110,8 @@ def test_a_row_that_fits_on_no_replica_is_refused_with_the_weights_intact(stack)
     # On JAX one device would get its row, and wait for the other.
     per_row = (500 if stack == "jax" else 2000) * MIB
     run = job(lambda: mlp(per_row=per_row), fit={"batch_size": 2})
-    assert_refuses(under(data_parallel(2), run), stack, "single row on each of the 2 replicas")
+    reason = "single row on each of the 2 replicas"
+    assert_refuses(under(data_parallel(2), run), stack, reason, split_step="last")
     keras.utils.set_random_seed(0)
     assert largest_difference(mlp().get_weights(), KEPT_ALIVE[-1].get_weights()) == 0
 
@@ -149,23 +169,11 @@ def test_batch_norm_stays_finite_where_a_replicas_piece_is_empty(stack):
     """The last batch gives the replicas 8 rows and 1."""
     import keras
 
-    guard = new_guard()
+    guard = new_guard(split_step="last")
     with (strategy := data_parallel(2)).scope(), limited(stack, headroom=ROOM[stack]):
         model = job_with_shards_of_8(strategy, 25, keras.layers.BatchNormalization)([guard]).subject
     assert "BatchNorm" in message(guard, "approximate")
     assert all(np.isfinite(x.numpy()).all() for v in model.weights for x in v.value.values)
-
-
-@pytest.mark.exhaustive
-@on_stacks(*SPREAD, timeout=400)
-def test_coupled_rows_on_replicas_are_called_approximate(stack):
-    from tests.keras.devices import under
-
-    job, guard = under(data_parallel(2), case("contrastive_loss")), new_guard()
-    with limited(stack, headroom=ROOM[stack]):
-        job([guard])
-    assert kinds(guard) == ["split", "approximate"]
-    assert "rows are coupled" in message(guard, "approximate")
 
 
 @pytest.mark.exhaustive

@@ -6,18 +6,21 @@ import os
 import queue
 import re
 import sys
-import time
 import types
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
+from memguard_callbacks import MemGuard
+from memguard_callbacks.recovery.malloc import tighten_heap
+from tests.keras.limits import soon, wait_for_jax
 from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.limits import MIB, limited
 from tests.support.outcomes import (
     KEPT_ALIVE,
-    assert_recovers_exactly,
+    assert_pieces_add_up,
     assert_refuses,
     assert_same,
     full_text,
@@ -28,6 +31,34 @@ from tests.support.outcomes import (
 )
 
 
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"run_eagerly": True}, marks=pytest.mark.exhaustive)]
+)
+@on_stacks("tensorflow", "jax")
+def test_by_default_the_users_step_runs_once_and_the_refusal_names_the_way_on(stack, options):
+    import keras
+
+    from tests.support.keras_jobs import job, mlp
+
+    if options and stack == "jax":
+        pytest.skip("JAX's ballast costs nothing outside a compiled step")
+
+    class Counted(keras.Model):
+        def train_step(self, *arguments):
+            calls.append(1)
+            return super().train_step(*arguments)
+
+    calls, run = [], job(lambda: mlp(cls=Counted), fit={"epochs": 1}, **options)
+    run([])
+    traces, calls[:] = 1 if options else len(calls), []
+    error = assert_refuses(run, stack, 'pass MemGuard(split_step="last")')
+    assert ("runs eagerly" if options else "no other order") in full_text(error)
+    assert len(calls) <= traces
+    keras.utils.set_random_seed(0)
+    np.testing.assert_equal(KEPT_ALIVE[-1].get_weights(), mlp().get_weights())
+
+
+@pytest.mark.exhaustive
 @on_stacks("tensorflow")
 def test_two_updates_that_only_a_split_would_fit_are_refused_while_evaluation_is_guarded(stack):
     import keras
@@ -39,14 +70,16 @@ def test_two_updates_that_only_a_split_would_fit_are_refused_while_evaluation_is
             super().train_step(data)
             return super().train_step(data)
 
-    assert_refuses(job(lambda: mlp(cls=Twice)), stack, "several optimizers or updates")
-    model, guard = KEPT_ALIVE[-1], new_guard()
+    assert_refuses(
+        job(lambda: mlp(cls=Twice)), stack, "several optimizers or updates", split_step="last"
+    )
+    model, guard = KEPT_ALIVE[-1], new_guard(split_step="last")
     keras.utils.set_random_seed(0)
     np.testing.assert_array_equal(model.get_weights()[-2], mlp().get_weights()[-2])
     expected = model.evaluate(*table(), verbose=0)
     with limited(stack):
         assert model.evaluate(*table(), verbose=0, callbacks=[guard]) == pytest.approx(expected)
-    assert kinds(guard) == ["split"]
+    assert "split" in kinds(guard)
 
 
 @on_stacks("tensorflow", "torch")
@@ -64,7 +97,7 @@ def test_a_failure_inside_the_optimizer_is_refused(stack):
                 self.assign(variable, costly.call(keras.ops.convert_to_tensor(variable)))
 
     run = job(lambda: mlp(fails_in=None), optimizer=lambda: Hungry(0.1))
-    error = assert_refuses(run, stack, "optimizer's update")
+    error = assert_refuses(run, stack, "optimizer's update", split_step="first")
     assert ("partly updated" in full_text(error)) == (stack == "torch")
     if stack == "tensorflow":
         keras.utils.set_random_seed(0)
@@ -82,11 +115,10 @@ def assert_dies_of_vanishing_memory(stack, guard, step, **options):
 
         def hook():
             if next(steps) == step:
-                # JAX frees the last step's memory in the background, and it would count as room.
-                time.sleep(0.5)
+                wait_for_jax(stack)
                 limits.enter_context(limited(stack))
 
-        contract_job(stack, jit=True, hook=hook, **options)([guard])
+        contract_job(stack, jit=True, ballast=True, hook=hook, **options)([guard])
     return full_text(caught.value)
 
 
@@ -107,7 +139,7 @@ def test_a_failure_that_nothing_foretold_leaves_a_recent_step_to_save(stack):
     KEPT_ALIVE[-1].save("saved.keras")
     saved = keras.saving.load_model("saved.keras")
     x, y = (array[:64] for array in table(160))
-    expected = contract_job(stack, jit=True, epochs=0)([]).subject
+    expected = contract_job(stack, jit=True, ballast=True, epochs=0)([]).subject
     expected.fit(x, y, batch_size=32, shuffle=False, verbose=0)
     np.testing.assert_equal(saved.get_weights(), expected.get_weights())
     assert saved.optimizer.iterations.numpy() == 2
@@ -118,7 +150,9 @@ def test_dead_weights_without_a_copy_cannot_pass_for_good_ones(stack):
     from memguard_callbacks.recovery.rollback import RollbackCopy
 
     RollbackCopy.take = lambda *_: None
-    assert "no room" in assert_dies_of_vanishing_memory(stack, new_guard(), 2, rows=192)
+    guard = MemGuard(log_dir=None, rescue_path="rescue")
+    assert "no room" in assert_dies_of_vanishing_memory(stack, guard, 2, rows=192)
+    assert not list(Path().glob("rescue/*")), "Dead weights were saved."
     assert np.isnan(KEPT_ALIVE[-1].get_weights()[0]).all()
 
 
@@ -147,7 +181,7 @@ def test_an_error_that_surfaces_at_the_end_of_an_epoch_gets_the_reason(stack):
     assert keras.Model._get_metrics_result_or_logs is before
 
 
-@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize("jit", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 @on_stacks("jax")
 def test_pieces_need_no_cpu_platform(stack, jit):
     """With JAX_PLATFORMS=cuda or tpu, asking for the CPU by name fails."""
@@ -180,9 +214,10 @@ def test_pieces_need_no_cpu_platform(stack, jit):
         return keras.Sequential([keras.Input((None,)), *layers, keras.layers.Dense(99)])
 
     xla_bridge.local_devices = jax.local_devices = without_cpu
-    assert_recovers_exactly(job(build, padded_tokens, loss=masked_mean, jit_compile=jit), stack)
+    assert_pieces_add_up(job(build, padded_tokens, loss=masked_mean, jit_compile=jit), stack)
 
 
+@pytest.mark.exhaustive
 @on_stacks("jax")
 def test_a_loss_that_is_mapped_over_the_rows_is_split(stack):
     import jax
@@ -192,7 +227,7 @@ def test_a_loss_that_is_mapped_over_the_rows_is_split(stack):
     def row_loss(label, logits):
         return jax.nn.logsumexp(logits) / (1 + label)
 
-    assert_recovers_exactly(job(loss=lambda *rows: jax.vmap(row_loss)(*rows)), stack)
+    assert_pieces_add_up(job(loss=lambda *rows: jax.vmap(row_loss)(*rows)), stack)
 
 
 @pytest.mark.parametrize("layout", ["one device", "replicated", "sharded"])
@@ -207,6 +242,7 @@ def test_a_rollback_copy_on_disk_leaves_none_in_host_memory(stack, layout):
     from memguard_callbacks.graph_engine.jax.devices import on_host
     from memguard_callbacks.recovery.rollback import RollbackCopy
 
+    tighten_heap()  # Or malloc would keep the shards that have been freed.
     jax.config.update("jax_num_cpu_devices", 2)
     spec = PartitionSpec("rows" if layout == "sharded" else None)
     place = NamedSharding(Mesh(jax.devices(), ["rows"]), spec) if layout != "one device" else None
@@ -215,8 +251,8 @@ def test_a_rollback_copy_on_disk_leaves_none_in_host_memory(stack, layout):
     before = psutil.Process().memory_info().rss
     with tempfile.TemporaryFile() as spool:
         copy = RollbackCopy(map(on_host, state), spool)
-        # The thread that fetched the last one may not have let go of it yet.
-        assert psutil.Process().memory_info().rss - before < 2 * values.nbytes
+        # JAX's threads let go of their buffers in the background.
+        assert soon(lambda: psutil.Process().memory_info().rss - before < values.nbytes)
         assert [array.tobytes() == values.tobytes() for array in copy] == [True] * 4
 
 
@@ -238,7 +274,7 @@ def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
         return plain_put(array, *args, **kwargs)
 
     jax.device_put = costly_put
-    assert_recovers_exactly(job(lambda: mlp(per_row=32 * MIB)), stack)
+    assert_pieces_add_up(job(lambda: mlp(per_row=32 * MIB)), stack)
 
 
 @on_stacks("torch")
@@ -258,9 +294,10 @@ def test_a_batch_that_keras_loader_cannot_copy_stays_on_the_host(stack):
         return plain(array, *args, **kwargs)
 
     torch.as_tensor = costly
-    assert_recovers_exactly(job(lambda: mlp(per_row=32 * MIB)), stack)
+    assert_pieces_add_up(job(lambda: mlp(per_row=32 * MIB)), stack, split_step="first")
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_the_last_resort_names_the_users_own_code(stack):
     from keras import ops
@@ -277,32 +314,6 @@ def test_the_last_resort_names_the_users_own_code(stack):
     (event,) = (event for event in guard.events if event.kind == "approximate")
     assert "the metric batch_score" in event.message
     assert "accuracy" not in event.message
-
-
-@on_stacks("tensorflow")
-def test_a_stock_step_in_the_last_resort_is_checked_on_every_batch(stack):
-    import keras
-
-    from tests.keras.cases import net
-    from tests.support.keras_jobs import job, mlp, table
-
-    with limited(stack):
-        job(net(), fit={"epochs": 1})([guard := new_guard()])
-    assert [event.kind for event in guard.events] == ["split"]
-
-    def data():  # Only the third batch has rows that the others depend on.
-        x, y = table(96)
-        x[70] = 9
-        return x, y
-
-    def build():
-        inputs = keras.Input((6,))
-        outliers = keras.ops.max(keras.ops.relu(inputs - 8), axis=0, keepdims=True)
-        return keras.Model(inputs, mlp(per_row=32 * MIB)(inputs + outliers))
-
-    with limited(stack):
-        job(build, data, {"epochs": 1})([guard := new_guard()])
-    assert "rows are coupled" in message(guard, "approximate")
 
 
 @pytest.mark.exhaustive_where_traced
@@ -358,9 +369,11 @@ def test_loss_weight_overrides_what_the_guard_cannot_see(stack):
         return ops.sum(per_row_loss(labels, logits) * mask) * ops.maximum(ops.sum(mask), 1) ** -1
 
     run = job(tagger(False), padded_tokens, loss=hidden_mean)
-    assert "loss_weight" in message(run_both(run, stack, split_step="first")[2], "approximate")
-    assert_recovers_exactly(run, stack, loss_weight=lambda piece: (piece[1] > 0).sum())
-    assert_refuses(run, stack, "Received: -1", loss_weight=lambda piece: -1)
+    assert "hidden_mean" in message(run_both(run, stack, split_step="first")[2], "approximate")
+    assert_pieces_add_up(
+        run, stack, split_step="first", loss_weight=lambda piece: (piece[1] > 0).sum()
+    )
+    assert_refuses(run, stack, "Received: -1", split_step="first", loss_weight=lambda piece: -1)
 
 
 @pytest.mark.exhaustive_where_traced

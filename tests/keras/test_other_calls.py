@@ -1,5 +1,6 @@
 """`evaluate` and `predict` are guarded where people don't pass callbacks."""
 
+import copy
 import gc
 import pickle
 import weakref
@@ -7,9 +8,10 @@ import weakref
 import numpy as np
 import pytest
 
+from tests.keras.limits import real_limit
 from tests.support.children import KERAS_STACKS, on_stacks
-from tests.support.limits import MIB, host_headroom, limited
-from tests.support.outcomes import new_guard
+from tests.support.limits import MIB, host_headroom
+from tests.support.outcomes import largest_difference, new_guard
 
 
 def phases(guard):
@@ -19,10 +21,10 @@ def phases(guard):
 def compiled(**options):
     import keras
 
-    from tests.support.keras_jobs import crossentropy, mlp
+    from tests.support.keras_jobs import Wide, crossentropy, mlp
 
     keras.utils.set_random_seed(0)
-    model = mlp(per_row=32 * MIB, **options)
+    model = mlp(costly=Wide, **options)
     model.compile("sgd", crossentropy())
     return model
 
@@ -46,7 +48,7 @@ def test_a_fit_covers_the_calls_that_its_callbacks_make(stack):
         x, y, epochs=2, shuffle=False, verbose=0, callbacks=[Scores()]
     )
     model = compiled(fails_in="evaluation")
-    with limited(stack):
+    with real_limit(stack):
         model.fit(x, y, epochs=2, shuffle=False, verbose=0, callbacks=[Scores(), guard])
     np.testing.assert_allclose(seen[2:], seen[:2], atol=1e-5)
     assert phases(guard) == {"validation", "prediction"}
@@ -79,7 +81,7 @@ def test_protect_guards_every_later_call(stack):
         return model.evaluate(*table(32), verbose=0), model.predict(table(32)[0], 32, 0)
 
     expected, guard = use(compiled()), new_guard()
-    with limited(stack):
+    with real_limit(stack):
         found = use(guard.protect(compiled()))
     for wanted, value in zip(expected, found, strict=True):
         np.testing.assert_allclose(value, wanted, atol=1e-5)
@@ -107,6 +109,7 @@ def test_protect_says_what_it_takes():
         new_guard().protect("model")
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_predictions_that_fit_only_once_are_returned(stack):
     import keras
@@ -129,3 +132,27 @@ def test_predictions_that_fit_only_once_are_returned(stack):
     np.testing.assert_array_equal(found["wide"][:, ::4096, 0], np.tile(x, 16))
     np.testing.assert_array_equal(found["own"], 2 * x)
     assert "offload" in [event.kind for event in guard.events]
+
+
+@on_stacks("tensorflow", "jax")
+def test_a_model_can_be_saved_and_copied_around_any_step(stack):
+    import keras
+
+    from tests.keras.plans import looping, run_with
+    from tests.support.keras_jobs import job, mlp
+    from tests.support.outcomes import assert_same
+
+    class Copying(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            self.model.save("model.keras")
+            twins = keras.saving.load_model("model.keras"), copy.deepcopy(self.model)
+            seen.extend(pickle.loads(pickle.dumps(twin)).get_weights() for twin in twins)
+
+    def run(callbacks):
+        return job(lambda: mlp(fails_in=None), fit={"epochs": 1})([*callbacks, Copying()])
+
+    seen = []
+    assert_same(run([]), run_with(run, looping())[0])
+    assert len(seen) == 8
+    for wanted, found in zip(seen[:4], seen[4:], strict=True):
+        assert largest_difference(wanted, found) < 1e-6

@@ -40,11 +40,12 @@ def _check_tensorflow(model):
         _fetches_inside_graph,
     )
     from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
-        _is_xla_call,
         _joint_read,
         writes_of,
     )
     from memguard_callbacks.adapters.keras.tensorflow.replicas import _keras_reduction
+    from memguard_callbacks.graph_engine.tensorflow.program import is_xla_call
+    from memguard_callbacks.graph_engine.tensorflow.stages import _cancelled_calls_do_nothing
 
     assert list(inspect.signature(_keras_reduction()).parameters)[1:] == ["strategy", "reduction"]
     error = tf.errors.ResourceExhaustedError(None, None, "first")
@@ -54,7 +55,8 @@ def _check_tensorflow(model):
     nested = tf.function(lambda: written.assign(read), jit_compile=True)
     concrete = tf.function(lambda: nested()).get_concrete_function()
     assert [variable.ref() for variable in writes_of(concrete)] == [written.ref()]
-    assert any(map(_is_xla_call, concrete.graph.get_operations()))
+    assert any(map(is_xla_call, concrete.graph.get_operations()))
+    assert _cancelled_calls_do_nothing()
     held = _joint_read([written, tf.Variable([2, 3])])()
     written.assign_add(5.0)
     assert [value.numpy().tolist() for value in held] == [1, [2, 3]]
@@ -78,7 +80,7 @@ def _check_jax(model):
 
     import jax
 
-    from memguard_callbacks.graph_engine.jax.devices import compiled_cells
+    from memguard_callbacks.adapters.keras.jax.engine import compiled_cells
     from memguard_callbacks.adapters.keras.jax.piece import _NESTED_TRACES
 
     model.make_predict_function()

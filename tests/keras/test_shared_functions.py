@@ -1,7 +1,7 @@
 """The guard leaves alone the functions of a backend that the whole process shares."""
 
 from tests.support.children import on_stacks
-from tests.support.outcomes import assert_recovers_exactly, message, new_guard, run_both
+from tests.support.outcomes import assert_pieces_add_up, message, new_guard, run_both
 
 
 @on_stacks("jax")
@@ -40,7 +40,7 @@ def test_a_masked_mean_is_followed_without_patching_torch(stack):
         total, count = (losses * mask).sum(), mask.sum()
         return total / count + torch.div(total, count) + losses[mask].mean()
 
-    assert_recovers_exactly(job(tagger(False), padded_tokens, loss=loss), stack)
+    assert_pieces_add_up(job(tagger(False), padded_tokens, loss=loss), stack, split_step="first")
     assert seen == {own}
 
 
@@ -61,11 +61,11 @@ def test_a_mean_under_a_checkpoint_is_recomputed_as_it_was_computed(stack):
         def call(self, x):
             return checkpoint(lambda x: x * self.scale.value.mean(), x, use_reentrant=False)
 
-    assert_recovers_exactly(job(lambda: mlp(Scaled())), stack)
+    assert_pieces_add_up(job(lambda: mlp(Scaled())), stack, split_step="first")
 
 
 @on_stacks("torch")
-def test_a_permutation_of_the_rows_that_the_trial_misses_is_told(stack):
+def test_a_permutation_of_the_rows_is_told(stack):
     import keras
     import torch
 
@@ -74,5 +74,7 @@ def test_a_permutation_of_the_rows_that_the_trial_misses_is_told(stack):
     def mix(x):
         return x + x[torch.randperm(len(x))] if len(x) > 4 else x
 
-    _, _, guard = run_both(job(lambda: mlp(keras.layers.Lambda(mix, (8,)))), stack)
+    _, _, guard = run_both(
+        job(lambda: mlp(keras.layers.Lambda(mix, (8,)))), stack, split_step="first"
+    )
     assert "shuffles its rows" in message(guard, "approximate")

@@ -40,6 +40,7 @@ def assigned_in(kind):
 
 def tensorflows_objects():
     import tensorflow as tf
+    from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
     from tensorflow.python.distribute import parameter_server_strategy_v2 as servers
     from tensorflow.python.eager import context
 
@@ -58,6 +59,7 @@ def tensorflows_objects():
         "fed": trainer.TFEpochIterator(strategy, shuffled),
         "shuffled": shuffled,
         "distributed": strategy.experimental_distribute_dataset(shuffled),
+        "array_adapter": ArrayDataAdapter(tf.ones(2)),
         "call_attributes": SimpleNamespace(**call.node_def.attr),
         "colocated_attributes": SimpleNamespace(
             **colocated.as_graph_def(add_shapes=True).node[1].attr

@@ -7,6 +7,7 @@ so nothing is set on the model, and it may override those methods as it likes.
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import weakref
 from contextlib import ExitStack
@@ -17,7 +18,7 @@ from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Logs
 from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.events import contained
-from memguard_callbacks.frameworks.keras import library_of, loaded_libraries
+from memguard_callbacks.frameworks.keras import library_of, loaded_keras, loaded_libraries
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import Run
 
@@ -31,6 +32,14 @@ _lasting_patches = ExitStack()
 _patched_lists: set[type] = set()
 
 
+def join_keras() -> None:
+    """Patch what Keras 3 does before it calls any callback."""
+    with contained("joining Keras"):
+        if (library := loaded_keras()) and library.backend.backend() == "tensorflow":
+            # By name, as it imports this module.
+            importlib.import_module(f"{__package__}.tensorflow.large_arrays").install()
+
+
 def protect(model: object, guard: DualCallback) -> None:
     if not isinstance(model, tuple(library.Model for library in loaded_libraries())):
         raise TypeError(
@@ -41,6 +50,11 @@ def protect(model: object, guard: DualCallback) -> None:
         _lasting_patches.enter_context(patch(kind, "set_model", _add_guard))
         _patched_lists.add(kind)
     _guards[model] = guard
+    join_keras()
+
+
+def is_protected(model: keras.Model) -> bool:
+    return model in _guards
 
 
 def _add_guard(
@@ -58,7 +72,7 @@ def _is_guarded(callbacks: keras.callbacks.CallbackList) -> bool:
 
 
 def cover_within(run: Run, model: keras.Model, runner: StandIns) -> None:
-    """The calls that a fit's callbacks make become steps of its run, and share what it learns."""
+    """Make the calls of a fit's callbacks steps of its run, which share what it learns."""
 
     def cover(
         set_model: Function, callbacks: keras.callbacks.CallbackList, other: keras.Model

@@ -60,6 +60,10 @@ PRIVATE_NAMES = NameTable(
             "tensorflow.python.eager.context": "context",
             "tensorflow.python.eager.execute": "execute",
         },
+        "large arrays on tensorflow": {
+            "keras.src.trainers.data_adapters.array_data_adapter": "ArrayDataAdapter",
+            "<array_adapter>": "_inputs",
+        },
         "naming the user's metrics": {"<wrapped_metric>": "_fn"},
         "retired models on tensorflow": {"<variable>": "_value"},
         "rescue": {

@@ -6,6 +6,7 @@ from contextlib import suppress
 import keras
 
 from memguard_callbacks.adapters.keras.step_kind import StepKind
+from memguard_callbacks.adapters.keras.tensorflow import large_arrays
 from memguard_callbacks.adapters.keras.tensorflow.arrays import without_optionals
 from memguard_callbacks.adapters.keras.tensorflow.engine import TensorFlowEngine
 from memguard_callbacks.adapters.keras.tensorflow.fused import FusedSteps
@@ -22,6 +23,10 @@ class TensorFlowRunner(GraphRunner):
 
     def new_engine(self, kind: StepKind) -> TensorFlowEngine:
         return TensorFlowEngine(self.model, kind, self.attempts, self.arrays)
+
+    def caller_of(self, kind: StepKind, function: Function) -> Function:
+        large_arrays.announce(self._run, self.model, self._phases[kind])
+        return super().caller_of(kind, function)
 
     def obstacle(self) -> str | None:
         if self._replicas.lacks_keras_reduction():

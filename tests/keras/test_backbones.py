@@ -1,0 +1,144 @@
+"""Real architectures finish under a real limit on TensorFlow and JAX, or are refused cleanly."""
+
+import glob
+import os
+from collections import Counter
+
+import psutil
+import pytest
+
+from memguard_callbacks.probes.heap import trim_heap
+from tests.support.children import on_stacks
+from tests.support.limits import MIB, limited
+from tests.support.outcomes import assert_refuses, assert_same, kinds, new_guard
+
+
+def job_of(stack, name, rows, size, jit=False):
+    from tests.keras import backbones
+
+    return backbones.job_of(name, rows, size, jit or stack == "jax")
+
+
+def under_host_limit(job, mebibytes):
+    """The room is what is left once the model has been built."""
+    guard, callbacks = None, []
+
+    def limit():
+        nonlocal guard
+        trim_heap()
+        guard = new_guard(host_limit=psutil.Process().memory_info().rss + mebibytes * MIB)
+        callbacks.append(guard)
+
+    found = job(callbacks, compiled=limit)
+    assert set(kinds(guard)) in ({"split"}, {"recompute"}, {"split", "recompute"})
+    return found
+
+
+def check(stack, name, rows, size, jit, room):
+    job = job_of(stack, name, rows, size, jit)
+    found = under_host_limit(job, room)
+    assert_same(job([]), found)
+
+
+@on_stacks("tensorflow", timeout=590)
+def test_a_small_backbone_finishes_exactly(stack):
+    check(stack, "MobileNetV3Small", 64, 96, False, 140)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("MobileNetV3Small", 64, 96, True, 140),
+        ("ResNet50", 64, 64, False, 450),
+        ("ConvNeXtTiny", 32, 64, False, 350),
+        ("unet", 64, 64, True, 230),
+        ("bilstm", 256, 200, False, 200),
+        ("transformer", 32, 400, True, 160),
+    ],
+    ids=lambda case: case[0],
+)
+@on_stacks("tensorflow", "jax", timeout=590)
+def test_other_architectures_finish_exactly(stack, case):
+    check(stack, *case)
+
+
+@pytest.mark.exhaustive
+@on_stacks("tensorflow", "jax")
+def test_one_long_row_is_cut_along_its_length(stack):
+    job, guard = job_of(stack, "one_long_row", 1, 32768), new_guard()
+    job_of(stack, "one_long_row", 1, 8)([])
+    with limited(stack, headroom=330 * MIB):
+        found = job([guard])
+    assert_same(job([]), found)
+
+
+@on_stacks("jax")
+def test_a_ulimit_that_leaves_no_room_to_compile_is_refused_and_does_not_abort(stack):
+    from memguard_callbacks.graph_engine.jax.stages import TracedJaxStep
+    from tests.support.keras_jobs import WIDE_HEADROOM, contract_job
+
+    TracedJaxStep.compiler_bytes = WIDE_HEADROOM  # As if each operation were a large model.
+    assert_refuses(contract_job(), stack, "too little to compile", headroom=WIDE_HEADROOM)
+
+
+@on_stacks("tensorflow")
+def test_xla_compiles_each_stage_once(stack):
+    os.environ["XLA_FLAGS"] += " --xla_dump_to=dump"
+
+    from tests.keras.plans import looping, run_with
+    from tests.support.keras_jobs import job, mlp
+
+    run_with(job(lambda: mlp(fails_in=None), jit_compile=True), looping(parts=4))
+    programs = glob.glob("dump/*inference_function*.before_optimizations.txt")
+    stages = Counter(path.split(".")[1].split("__XlaMustCompile")[0] for path in programs)
+    assert set(stages.values()) == {1}
+
+
+@on_stacks("jax")
+def test_a_step_that_nothing_fits_is_given_up_after_a_few_plans(stack):
+    from memguard_callbacks.adapters.keras import reschedule
+    from memguard_callbacks.adapters.keras.engine import KerasStep
+    from memguard_callbacks.graph_engine.jax.stages import TracedJaxStep
+    from tests.support.keras_jobs import contract_job
+
+    def refuse(*_):
+        raise MemoryError
+
+    def compile_all_but_the_last(traced, stage, arrays, compile_=TracedJaxStep.compile):
+        plans.extend([1] * stage.is_last)
+        return (refuse, 0) if stage.is_last else compile_(traced, stage, arrays)
+
+    plans, reschedule._LEAST_NODES = [], 0
+    KerasStep.run, TracedJaxStep.compile = refuse, compile_all_but_the_last
+    assert_refuses(contract_job(per_row=MIB), stack, "doesn't fit even with its tensors down to")
+    assert len(plans) == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+@on_stacks("tensorflow", "jax")
+def test_16_bits_in_chunks_are_no_farther_from_float32_than_the_whole_step(stack, policy):
+    import keras
+    import numpy as np
+
+    from tests.keras.plans import looping, run_with
+    from tests.support.keras_jobs import job
+    from tests.support.outcomes import largest_difference
+
+    def build():
+        dense = [keras.layers.Dense(32, "tanh") for _ in range(2)]
+        ends = keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1, dtype="float32")
+        return keras.Sequential([keras.Input((256, 4)), *dense, *ends])
+
+    x = np.random.default_rng(0).normal(1, 1, (64, 256, 4)).astype("float32")
+    run = job(build, lambda: (x, x[:, 0, :1]), loss="mse")
+    exact = run([]).weights
+    keras.config.set_dtype_policy(policy)
+    whole, in_chunks = run([]).weights, run_with(run, looping())[0].weights
+    gaps = [
+        largest_difference(*pair)
+        for pair in ((exact, whole), (exact, in_chunks), (whole, in_chunks))
+    ]
+    print(gaps)
+    assert gaps[1] <= 1.5 * gaps[0]
