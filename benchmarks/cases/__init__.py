@@ -46,6 +46,12 @@ CASES = {
         "keras_remedies:against_remat",
         KERAS_STACKS,
     ),
+    "keras-backbones": Case(
+        "Keras: real backbones in half their memory",
+        "keras_backbones:recovered_backbones",
+        ("tensorflow", "jax"),
+        needs_cpu=True,
+    ),
     "keras-largest": Case(
         "Keras: the largest exact batch", "keras_remedies:largest_batch", KERAS_STACKS
     ),

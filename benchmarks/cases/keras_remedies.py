@@ -31,7 +31,7 @@ class _Fit:
         from benchmarks.training.keras_blocks import fit
         from memguard_callbacks import MemGuard
 
-        guard = MemGuard(log_dir=None, split_step="never" if self.norm == "batch" else None)
+        guard = MemGuard(log_dir=None)
         devices.map_blocks_above()
         with memory_limit(turns.setting, self.headroom):
             fit(self, [guard] if self.way == "guard" else [], turns.end)

@@ -1,4 +1,6 @@
-"""A deep residual network in Keras, plain or with each block rematerialised by hand."""
+"""Deep residual networks in Keras, plain or with each block rematerialised by hand."""
+
+import itertools
 
 import keras
 import numpy as np
@@ -60,6 +62,49 @@ def fit(arm, callbacks, after_step):
     rows = arm.rows // parts
     model.fit(x, x[:, 0, :1], rows, shuffle=False, verbose=0, callbacks=[*callbacks, turn])
     model.get_weights()  # On JAX, `fit` may return from a step that has failed.
+
+
+def backbone(name, size, by_hand, jit):
+    """Return a compiled classifier around a model of `keras.applications`."""
+    keras.utils.set_random_seed(0)
+    shape = {"input_shape": (size, size, 3), "include_top": False, "pooling": "avg"}
+    base = getattr(keras.applications, name)(weights=None, **shape)
+    h = base.input if by_hand else base.output
+    ends = [x.output for x in base.layers if x.name.endswith(("_out", "_add", "pool1_pool"))]
+    for start, end in itertools.pairwise([base.input, *ends, base.output] if by_hand else []):
+        h = _Checkpointed(keras.Model(start, end))(h)
+    model = keras.Model(base.input, layers.Dense(5)(h))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(1e-3, 0.9), loss, jit_compile=jit)
+    model.optimizer.build(model.trainable_weights)
+    if by_hand and keras.backend.backend() == "jax":
+        _keep_checkpoints()
+    return model
+
+
+class _Checkpointed(layers.Layer):
+    """Calls a block without state, since `keras.remat` fails on BatchNormalization."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.block, self.built = block, True
+
+    def compute_output_spec(self, x, training=False):
+        return keras.KerasTensor(self.block.output.shape)
+
+    def call(self, x, training=False):
+        block = self.block
+        groups = block.trainable_variables, block.non_trainable_variables
+        trained, others = ([ops.convert_to_tensor(v) for v in group] for group in groups)
+
+        def run(x, *trained):
+            y, new = block.stateless_call(trained, others, x, training=training)
+            return y, *(ops.cast(value, "float32") for value in new)
+
+        y, *new = _rematerialised(run)(x, *trained)
+        for variable, value in zip(groups[1], new, strict=True):
+            variable.assign(ops.cast(ops.stop_gradient(value), variable.dtype))
+        return y
 
 
 def _keep_checkpoints():

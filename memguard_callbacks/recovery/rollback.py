@@ -52,39 +52,39 @@ class Risk:
         self._backend = backend
         self._limit = limit
         self._covers = covers
-        self._passed: dict[Hashable, tuple[float, int]] = {}
+        self.passed: dict[Hashable, tuple[float, int]] = {}
         self._now = (0.0, 0)
 
     def threatens(self, signature: Hashable) -> bool:
         try:
             headroom = self._limit.headroom()
-            if not self.has_devices and self._passed.get(signature) == (headroom, 0):
+            if not self.has_devices and self.passed.get(signature) == (headroom, 0):
                 return False  # Nothing has changed, as on a CPU without a limit.
             devices, used = [], 0
             if self.has_devices:
                 devices = device_memory(self._backend)
                 self.has_devices, used = bool(devices), sum(device.used for device in devices)
             self._now, covering = (headroom, used), self._covering(signature)
-            return all(self._is_tighter_than(*self._passed[key], devices) for key in covering)
+            return all(self._is_tighter_than(*self.passed[key], devices) for key in covering)
         except Exception as error:
             note_fault("judging a step's risk", error)
         return not self._covering(signature)
 
     def note_passed(self, signature: Hashable) -> None:
         """Call after a step that `threatens` flagged has finished."""
-        headroom, used = self._passed.get(signature, self._now)
+        headroom, used = self.passed.get(signature, self._now)
         if covers := self._covers:
-            self._passed = {k: v for k, v in self._passed.items() if not covers(signature, k)}
-        self._passed[signature] = min(headroom, self._now[0]), max(used, self._now[1])
+            self.passed = {k: v for k, v in self.passed.items() if not covers(signature, k)}
+        self.passed[signature] = min(headroom, self._now[0]), max(used, self._now[1])
 
     def note_failed(self, signature: Hashable) -> None:
         for key in self._covering(signature):
-            del self._passed[key]
+            del self.passed[key]
 
     def _covering(self, signature: Hashable) -> list[Hashable]:
         if covers := self._covers:
-            return [key for key in self._passed if covers(key, signature)]
-        return [signature] if signature in self._passed else []
+            return [key for key in self.passed if covers(key, signature)]
+        return [signature] if signature in self.passed else []
 
     def _is_tighter_than(self, headroom: float, used: int, devices: list[DeviceMemory]) -> bool:
         if self._now[0] < headroom - _HOST_SLACK:
@@ -123,7 +123,7 @@ class RollbackCopy:
         on_device: bool = False,
         to_stand: bool = False,
     ) -> "RollbackCopy | None":
-        """A copy of `size` bytes, or None where there is no room for one."""
+        """Copy arrays of `size` bytes, or return None where there is no room."""
         with contained("taking a rollback copy"):
             # Where the step needs the same memory, a copy could be what makes a healthy one fail.
             share = (_STANDING_SHARE if to_stand else 1 / 4) if on_device else 1 / 100
@@ -196,8 +196,16 @@ class Rollback:
         self._signature: Hashable = None
         self._renewal_due = 0.0 if steps else math.inf
 
+    def is_routine(self, signature: Hashable) -> bool:
+        """Tell, in as few calls as can be, that the next step needs no limit and no `protect`."""
+        risk, self._fresh, self._signature = self._risk, None, signature
+        if self._limit.is_set or self._limit.hard_headroom() < math.inf:
+            return False
+        is_safe = not risk.threatens(signature) if risk.has_devices else signature in risk.passed
+        return is_safe and time.monotonic() < self._renewal_due
+
     def protect(self, signature: Hashable, state: Callable[[], State | None]) -> bool:
-        """Whether the next step is at risk. If so, wait for it to finish, then `note_passed`.
+        """Copy the state if the next step is at risk, and tell so. Then wait, and `note_passed`.
 
         Args:
             state: Gives None if no copy is needed.
@@ -239,7 +247,7 @@ class Rollback:
 
 
 def went_back(kept: Kept, steps: int) -> str:
-    """The reason to give once `kept` has been put in place of a wrecked state."""
+    """Return the reason to give once `kept` has been put in place of a wrecked state."""
     since = f"after training step {kept.steps:,}" if kept.steps else "the start of this run"
     lost = steps - kept.steps
     return (
@@ -250,7 +258,7 @@ def went_back(kept: Kept, steps: int) -> str:
 
 
 def _room_on_disk(size: int) -> float:
-    """For a temporary file of this size, which must leave some to spare."""
+    """Return the room for a temporary file of this size, which must leave some to spare."""
     folder = tempfile.gettempdir()
     room = shutil.disk_usage(folder).free - min(size, GIB)
     return min(room, available() / 4) if Mounts().is_in_memory(folder) else room

@@ -31,7 +31,7 @@ EngineT = TypeVar("EngineT", bound=Engine)
 
 
 class Runner(StandIns, Generic[EngineT]):
-    """Each backend has its own."""
+    """Stands in for a model's step functions during one run. Each backend has its own."""
 
     damage = ""
     """What a failed training step that wasn't retried has done to the model."""
@@ -87,11 +87,11 @@ class Runner(StandIns, Generic[EngineT]):
         return memory_that_ran_out(error)
 
     def obstacle(self) -> str | None:
-        """What rules out retrying any step of this run, as in "can't retry a step ..."."""
+        """Name what rules out retrying any step of this run, as in "can't retry a step ..."."""
         return None
 
     def obstacle_in(self, kind: StepKind, function: Function) -> str | None:
-        """The same for one kind of step. Asked again if a callback compiles the model again."""
+        """Name what rules out retrying one kind of step. A new `compile` has it asked again."""
         if getattr(function, "__module__", "").startswith("keras."):
             return None
         return "whose function is not Keras's own (make_train_function or its kin)"
@@ -114,8 +114,13 @@ class Runner(StandIns, Generic[EngineT]):
         engine.steps_done += 1
         return output
 
+    def recover(self, kind: StepKind, function: Function, batch: Batch, error: Exception) -> Output:
+        """Run with remedies a step that the caller has tried whole."""
+        step = KerasStep(self._phases[kind], batch, self.engine(kind), function)
+        return self._recovery.recover(step, error)
+
     def steps(self, kind: StepKind, function: Function, batches: list[Batch]) -> Output:
-        """Several steps, one by one, with the result that Keras gives for them together."""
+        """Run several steps one by one, with the result that Keras gives for them together."""
         outputs = [self.step(kind, function, batch) for batch in batches]
         if kind != "predict" or len(outputs) == 1:
             return outputs[-1]

@@ -50,13 +50,13 @@ class JaxEngine(PieceEngine[State]):
         self._go_back = go_back
         self.state: State = ()
         self.reservations = devices.Reservations(attempts.limit)
-        self._rollback = rollback.Rollback("jax", attempts.limit, steps=self.step_counter())
+        self.rollback = rollback.Rollback("jax", attempts.limit, steps=self.step_counter())
         self._is_spread = False
         self._needs: dict[Hashable, devices.Need | None] = {}
         self._pieces: dict[Hashable, CompiledPiece] = {}
         self._update: Function | None = None
         self._zeros: Function | None = None
-        self._function: Function | None = None
+        self.function: Function | None = None
 
     @property
     def is_eager(self) -> bool:
@@ -72,8 +72,8 @@ class JaxEngine(PieceEngine[State]):
         return self.attempt_fused(function, [BatchList([batch]) if is_listed else batch])  # type: ignore[misc]
 
     def attempt_fused(self, function: Function, fetched: list[Batch]) -> Output:
-        if function is not self._function:  # A callback may compile the model again.
-            self._function, self._pieces, self._update, self._zeros = function, {}, None, None
+        if function is not self.function:  # A callback may compile the model again.
+            self.function, self._pieces, self._update, self._zeros = function, {}, None, None
             self._is_spread = any(map(devices.is_spread, jax.tree.leaves((self.state, fetched))))
         shapes = quick_signature(fetched)
         return self._protected(shapes, function, iter(fetched), self._step_reserving)
@@ -129,7 +129,7 @@ class JaxEngine(PieceEngine[State]):
         self, shapes: Hashable, function: Function, data: Nest, reserve: Function | None = None
     ) -> Output:
         """Run `function(state, data)`, which consumes the state; through `reserve` if need be."""
-        at_risk = self._rollback.protect(shapes, self._to_copy)
+        at_risk = self.rollback.protect(shapes, self._to_copy)
         with self._limit:
             if self._is_spread:
                 reserving = at_risk or self.reservations.host_is_limited()
@@ -146,7 +146,7 @@ class JaxEngine(PieceEngine[State]):
             if at_risk or reserving or (self._limit.is_set and self.reservations.on_cpu):
                 jax.block_until_ready((outputs, state))
         if at_risk:
-            self._rollback.note_passed()
+            self.rollback.note_passed()
         self.state = state
         return outputs
 
@@ -162,7 +162,7 @@ class JaxEngine(PieceEngine[State]):
         return rollback.State(map(devices.on_host, arrays), size, (structure, places))
 
     def undo_attempt(self) -> None:
-        fresh = self._rollback.hand_over()
+        fresh = self.rollback.hand_over()
         arrays, structure = jax.tree.flatten(self.state)
         if fresh and any(array.is_deleted() for array in arrays):
             arrays = [
@@ -182,7 +182,7 @@ class JaxEngine(PieceEngine[State]):
 
     def put_back_last_copy(self) -> str | None:
         """Give the model the last copy, if there is one, and return the reason for stopping."""
-        if (kept := self._rollback.last) is None:
+        if (kept := self.rollback.last) is None:
             return None
         structure, places = kept.layout
         self._give_model(structure.unflatten(map(jax.device_put, kept.copy, places)))

@@ -15,7 +15,12 @@ import jax
 import keras
 from keras.src.backend.jax import trainer
 
-from memguard_callbacks.adapters.keras.jax.arrays import BatchList, JaxArrays, unstacked
+from memguard_callbacks.adapters.keras.jax.arrays import (
+    BatchList,
+    JaxArrays,
+    quick_signature,
+    unstacked,
+)
 from memguard_callbacks.adapters.keras.jax.engine import JaxEngine
 from memguard_callbacks.adapters.keras.jax.state import GROUPS
 from memguard_callbacks.adapters.keras.runner import INPUT_PIPELINE, Runner
@@ -74,15 +79,24 @@ class JaxRunner(Runner[JaxEngine]):
 
     def call(self, kind: StepKind, function: Function, *args: Any) -> Output:
         state, iterator = args
-        engine = self.engine(kind)
+        engine = self._engines.get(kind) or self.engine(kind)
         engine.state = state
         try:
             self.check_finished_steps(wait=False)
             fetched = self._fetch(iterator)
-            if self.model.steps_per_execution == 1:
-                outputs = self.step(kind, function, fetched[0])
-            else:
+            if self.model.steps_per_execution > 1:
                 outputs = self._execution(kind, function, fetched)
+            elif function is engine.function and engine.rollback.is_routine(
+                quick_signature(fetched)
+            ):
+                outputs, error = self.attempts.attempt(function, state, iter(fetched))
+                if error is None:
+                    outputs, engine.state = outputs
+                else:
+                    outputs = self.recover(kind, function, fetched[0], error)
+                engine.steps_done += 1
+            else:
+                outputs = self.step(kind, function, fetched[0])
         except StopIteration:
             raise
         except BaseException:
@@ -100,8 +114,9 @@ class JaxRunner(Runner[JaxEngine]):
         return outputs, state
 
     def check_finished_steps(self, wait: bool = True) -> None:
-        """Keras swallows a late error and goes on with dead weights. A dead state gives dead
-        outputs, so looking at those of some steps is enough.
+        """Raise a late error, which Keras would swallow, and go on with dead weights.
+
+        A dead state gives dead outputs, so looking at those of some steps is enough.
         """
         array = self._latest if wait else self._unfinished
         if array is None:
@@ -139,7 +154,7 @@ class JaxRunner(Runner[JaxEngine]):
     def _after_last_step(
         self, original: Function, model: keras.Model, *args: Any, **kwargs: Any
     ) -> object:
-        """The error of an epoch's last step can surface here, before any hook runs."""
+        """Catch the error of an epoch's last step, which can surface before any hook runs."""
         try:
             return original(model, *args, **kwargs)
         except Exception as error:
@@ -151,7 +166,7 @@ class JaxRunner(Runner[JaxEngine]):
             raise
 
     def _place_or_keep(self, place: Function, batch: Batch, *args: Any, **kwargs: Any) -> Batch:
-        """A batch that doesn't fit on the device stays on the host, where it can still be cut."""
+        """Keep a batch that doesn't fit on the device on the host, where it can still be cut."""
         try:
             return place(batch, *args, **kwargs)
         except Exception as error:  # It would end Keras's generator, and the epoch with it.
@@ -173,7 +188,7 @@ class JaxRunner(Runner[JaxEngine]):
             self._is_fetching = False
 
     def _execution(self, kind: StepKind, function: Function, fetched: list[Batch]) -> Output:
-        """`steps_per_execution` steps: fused if they fit, else one by one."""
+        """Run `steps_per_execution` steps: fused if they fit, else one by one."""
         engine, sizer = self.engine(kind), self._fused[kind]
         if not (sizer.has_failures and sizer.should_avoid(load_of(fetched, self.arrays))):
             outputs, failure = self.attempts.attempt(engine.attempt_fused, function, fetched)

@@ -103,6 +103,11 @@ class GraphEngine(Engine):
         key = shapes if step.uses_xla else self._sizes or BatchSizes.of(shards)
         if is_new := shapes not in self._fitted:
             call = self._prepared(step, batch, call)
+        elif (self._on_cpu or not step.read_written) and self._rollback.is_routine(
+            key, step.written, step.uses_xla
+        ):
+            self._undo = self._rollback.undo
+            return call()
         if step.read_written and (not self._on_cpu or self._limit.headroom() < math.inf):
             outputs = self._holding(step.written, step.read_written, call)
         else:  # A call that compiles is not bound by `host_limit`, and so vouches for no other.

@@ -46,6 +46,11 @@ class VariableRollback:
         self._uses_xla = False
         self._device_used: int | None = None
 
+    def is_routine(self, shapes: Hashable, variables: list[tf.Variable], uses_xla: bool) -> bool:
+        """Tell whether a step may be called directly. `undo` then serves as after `run`."""
+        self._variables, self._uses_xla, self._device_used = variables, uses_xla, None
+        return self._rollback.is_routine(shapes)
+
     def run(
         self,
         shapes: Hashable,

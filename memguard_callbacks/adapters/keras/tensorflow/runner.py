@@ -38,7 +38,7 @@ class TensorFlowRunner(GraphRunner):
             return self._predict(function, source)
         if self.model.steps_per_execution > 1:
             return self._execution(kind, function, source)
-        return super().execute(kind, function, source)
+        return self.step(kind, function, self._next(source))
 
     def _execution(self, kind: StepKind, function: Function, source: Iterator[Batch]) -> Output:
         """`steps_per_execution` steps: fused while their batches are known to fit."""
