@@ -17,7 +17,7 @@ from memguard_callbacks.sizes import MIB
 State: TypeAlias = dict[str, Any]
 """Values by name, which can be pickled."""
 
-_DEPTH, _OBJECTS, _ITEMS, _VALUES_MEASURED = 8, 3000, 32, 1000
+_DEPTH, _OBJECTS, _ITEMS = 8, 3000, 32
 _COPIED_BYTES, _KEPT_BYTES = 4096, 32 * MIB
 _TENSORS = ("Tensor", "EagerTensor", "ArrayImpl")
 _MONTH_SECONDS = 30 * 86400
@@ -106,14 +106,15 @@ class Attributes:
     def capture(self) -> State:
         """Return copies of the attributes that have changed."""
         room = self._room() + _KEPT_BYTES
-        return {
-            key: {
-                name: frozen(value, _KEPT_BYTES if is_table(value) else _COPIED_BYTES)
-                for name, value in _plain_attributes(owner, room)
-                if (key, name) not in self._at_first or self._at_first[key, name] != digest(value)
-            }
-            for key, owner in self._owners.items()
-        }
+        state: State = {key: {} for key in self._owners}
+        for key, owner in self._owners.items():
+            for name, value in _plain_attributes(owner, room):
+                if (key, name) not in self._at_first or self._at_first[key, name] != digest(value):
+                    self._at_first.pop((key, name), None)  # It needn't be compared again.
+                    state[key][name] = frozen(
+                        value, _KEPT_BYTES if is_table(value) else _COPIED_BYTES
+                    )
+        return state
 
     def restore(self, state: State) -> None:
         for key in self._owners.keys() & state.keys():
@@ -175,7 +176,7 @@ def _plain_size(value: Any, depth: int) -> float:
         return math.inf
     if getattr(value, "default_factory", None) not in (None, list, dict, int, float):
         return math.inf  # A lambda can't be pickled.
-    sample = some_entries(value, _VALUES_MEASURED)
+    sample = some_entries(value, _ITEMS)
     return sum(_plain_size(item, depth + 1) for item in sample) * len(value) / max(len(sample), 1)
 
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from memguard_callbacks.adapters.torch_resume.modules import Backup
 
-_VALUES_READ = 1 << 20
+_VALUES_READ, _VALUES_SAMPLED = 1 << 20, 64
 _SEEDS = "keras.src.random.seed_generator"
 
 
@@ -68,12 +68,13 @@ def weights_digest(model: keras.Model) -> str:
     """Return a digest of its smaller trained weights, which are cheap to read."""
     sync(model)
     weights = sorted(model.trainable_weights, key=lambda w: (len(w.shape) < 2, math.prod(w.shape)))
-    values, budget = list[str](), _VALUES_READ
+    values, budget = list[bytes](), _VALUES_READ
     for weight in weights:
-        if math.prod(weight.shape) <= budget or not values:
-            budget -= math.prod(weight.shape)
-            values.append(digest(weight.numpy()))
-    return digest(values) if values else ""
+        if (budget := budget - math.prod(weight.shape)) < 0 and values:
+            break
+        flat = weight.numpy().reshape(-1)
+        values.append(flat[:: flat.size // _VALUES_SAMPLED | 1].tobytes())
+    return digest(b"".join(values)) if values else ""
 
 
 def sync(model: keras.Model) -> None:
