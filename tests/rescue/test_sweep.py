@@ -10,6 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -162,6 +163,8 @@ def sweep(stack, variation, seed, count):
         jobs = [[], *([at(*place)] for place in places), *itertools.islice(thrice, 3)]
     else:
         jobs = [next(thrice) if n % 2 == 0 else [at(*rng.choice(places))] for n in range(count)]
+    if count and "workers" in variation:  # Between two passes, they must be seeded anew.
+        jobs[0][0] = Interruption("sigterm", "epoch_end", 0)
     for interruptions in jobs:
         assert_ends_the_same(
             stack, variation, interruptions or [at("step", 10**6)], expected, whole
@@ -184,6 +187,8 @@ def cases():
 
 @pytest.mark.parametrize(("stack", "variation", "count"), list(cases()))
 def test_an_interrupted_job_ends_as_the_uninterrupted_one(stack, variation, count, tmp_path):
+    if (stack, variation) == ("torch", "stride") and version("keras").startswith("3.13."):
+        pytest.skip("this Keras has no steps_per_execution on torch")
     seed, more = os.environ.get("SWEEP_SEED", "0"), os.environ.get("SWEEP_JOBS")
     arguments = {"stack": stack, "variation": variation, "seed": seed}
     run_in_child(stack, sweep, {**arguments, "count": count and int(more or count)}, tmp_path, 550)

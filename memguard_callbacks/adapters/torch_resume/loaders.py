@@ -155,8 +155,8 @@ class _Followed:
         start = saved.get("start", 0) if loader.num_workers else now.done if now else 0
 
         def begin() -> Iterator[Batch]:
-            if not is_reused:
-                return self._create(original, saved, start)
+            if not is_reused:  # The workers of a new pass are seeded anew.
+                return self._create(original, saved if now else {}, start)
             if self._indices:
                 self._indices.prepare(start, saved.get("first_indices") if now else None)
             return original(loader)
