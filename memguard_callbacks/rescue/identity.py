@@ -19,6 +19,7 @@ from memguard_callbacks.frameworks import loaded
 
 SCALARS = (type(None), numbers.Number, str, bytes, os.PathLike, enum.Enum)
 _ROWS, _VALUES, _OBJECTS, _DEPTH = 32, 4096, 2000, 40
+_SORTED = 1 << 20
 _first_seen: dict[int, str] = {}
 
 
@@ -122,7 +123,7 @@ class _Sampler:
         is_short = len(value) <= _VALUES
         if isinstance(value, Mapping):
             value = list(itertools.islice(value.items(), _VALUES))
-        elif not self._is_ordered and isinstance(value[0], int):
+        elif not self._is_ordered and len(value) <= _SORTED and isinstance(value[0], int):
             value = sorted(value)  # Row numbers, which an unseeded script shuffles.
         is_whole = is_short and isinstance(value[0], SCALARS)
         for item in value[:: 1 if is_whole else _stride(len(value), _ROWS)]:
@@ -131,7 +132,12 @@ class _Sampler:
     def _table(self, table: Any, depth: int) -> Iterator[object]:
         numpy, shape = loaded("numpy"), tuple(table.shape)
         is_column = len(shape) == 1
-        if is_column and not self._is_ordered and isinstance(table, numpy.ndarray):
+        if (
+            is_column
+            and not self._is_ordered
+            and type(table) is numpy.ndarray
+            and table.size <= _SORTED
+        ):
             table = numpy.sort(table) if table.dtype.kind in "iu" else table
         rows = slice(None, None, _stride(shape[0] if shape else 1, _VALUES if is_column else _ROWS))
         if hasattr(table, "with_format"):  # Of `datasets`, without its transforms.

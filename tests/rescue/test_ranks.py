@@ -1,8 +1,10 @@
 """Lightning's ranks, and tf-keras."""
 
 import os
+import random
 import signal
 
+import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
@@ -106,3 +108,55 @@ def test_tf_keras_goes_on_from_its_step(stack):
     checkpoint = last_run()["checkpoint"]
     assert run_program(lambda: fit(sigterm_in(-1))).result == (6, 12)
     assert not os.path.exists(checkpoint)
+
+
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
+@on_stacks("lightning")
+def test_a_sharded_model_goes_on_to_the_same_shards(stack, version):
+    import pytorch_lightning as pl
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    from tests.lightning.fsdp_cases import _OnTheCpu
+    from tests.rescue.scripts import fold_rows, torch_loader
+    from tests.support.ranks import on_ranks
+
+    class Net(pl.LightningModule):
+        def __init__(self, each_step):
+            super().__init__()
+            self.each_step = each_step
+            self.net = torch.nn.Sequential(
+                torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 2)
+            )
+
+        def configure_model(self):
+            if version == 2:
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+        def training_step(self, batch):
+            self.each_step(self.global_step)
+            return (self.net(batch[0]) - batch[1]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.trainer.model.parameters(), 0.1)
+
+    def fit(late_in):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        random.seed(0)
+        guard = guard_with(clock := Clock(), time_limit="8h", resume=True)
+        net = Net(lambda step: clock.advance(9 * 3600 * (step == late_in)))
+        environment = pl.plugins.environments.LightningEnvironment()
+        strategy = pl.strategies.ModelParallelStrategy(2, 1)
+        if version == 1:  # On a CPU, torch crashes when it gathers a full state.
+            strategy = _OnTheCpu(cluster_environment=environment, state_dict_type="sharded")
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = pl.Trainer(strategy=strategy, devices=2, max_epochs=4, callbacks=[guard], **quiet)
+        trainer.fit(net, torch_loader(fold_rows(0)[0], "plain"))
+        end_script()
+        shards = [getattr(weight, "_local_tensor", weight).tolist() for weight in net.parameters()]
+        return [event.kind for event in guard.events if event.kind != "no_retry"], shards
+
+    expected = on_ranks(lambda rank: fit(None))
+    assert [kinds for kinds, _ in on_ranks(lambda rank: fit(3))] == [["rescue"]] * 2
+    assert on_ranks(lambda rank: fit(None)) == [(["resume"], shards) for _, shards in expected]

@@ -537,3 +537,113 @@ def test_a_step_that_hangs_in_native_code_can_still_be_ended(stack):
     clock = Racing()
     assert run_program(lambda: train(stack, guard_with(clock), hang)).status == -signal.SIGTERM
     assert "no save" in events_of(last_run(), "rescue")[0]["message"]
+
+
+# As people write
+
+
+@on_stacks("lightning")
+def test_the_best_checkpoint_survives_a_loggers_new_folder(stack):
+    import pytorch_lightning as pl
+
+    def fit(guard, each_step=None):
+        best = pl.callbacks.ModelCheckpoint(monitor="score", mode="max")  # The first epoch's.
+        options = {"logger": pl.loggers.CSVLogger("."), "enable_checkpointing": True}
+        train(stack, guard, each_step, more=lambda: [best], **options)
+        return os.path.relpath(best.best_model_path)
+
+    run_program(lambda: fit(RESUME, sigterm_in(8)))
+    assert fit(RESUME) == "lightning_logs/version_0/checkpoints/epoch=0-step=6.ckpt"
+    assert len(list(Path("lightning_logs").rglob("*.ckpt"))) == 1
+
+
+@on_stacks("lightning")
+def test_a_full_dev_shm_is_saved_first(stack):
+    import torch
+
+    from tests.storage.disks import MIB, fill, mount
+
+    def data(x):
+        return torch.utils.data.DataLoader(torch.from_numpy(x), 4, True, num_workers=1, timeout=20)
+
+    def fill_in_the_second_epoch():
+        shm = mount("/dev/shm", 8 * MIB)
+        train(stack, RESUME, lambda step: step == 7 and fill(shm), data=data)
+
+    run_program(fill_in_the_second_epoch)
+    assert (last_run()["error"]["resource"], checkpoints()) == ("shared_memory", ["rescue.ckpt"])
+    resumed = train(stack, RESUME, data=data)
+    assert 0 < resumed.steps <= 10
+    assert_same(resumed, train(stack, None, data=data))
+
+
+@pytest.mark.exhaustive_where_traced
+@on_stacks("torch", "tensorflow")
+def test_a_model_with_two_optimizers_of_its_own(stack):
+    import keras
+
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.one, self.other = (
+                keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]) for _ in "ab"
+            )
+            self.first, self.second = keras.optimizers.Adam(0.1), keras.optimizers.RMSprop(0.1)
+            self.built = True
+
+        def call(self, x):
+            return self.one(x)
+
+        def train_step(self, x):
+            for part, optimizer in ((self.one, self.first), (self.other, self.second)):
+                noise = keras.random.normal(())
+                optimizer.apply([w * keras.ops.mean(x) + noise for w in part.weights], part.weights)
+            return {"noise": noise}
+
+    def fit(guards, wanted=-1):
+        keras.utils.set_random_seed(0)
+        (model := Pair()).compile()
+        hook = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, logs: sigterm_in(wanted)(epoch)
+        )
+        history = model.fit(X[:24], None, 4, 3, 0, [*guards, hook]).history
+        return model.get_weights(), history["noise"]
+
+    run_program(lambda: fit([MemGuard(resume=True)], 1))
+    resumed = run_program(lambda: fit([MemGuard(resume=True)])).result
+    assert events_of(last_run(), "resume")
+    np.testing.assert_equal(resumed, run_program(lambda: fit([])).result)
+
+
+@pytest.mark.parametrize("site", ["each_step", "in_validation"])
+@pytest.mark.exhaustive_where_traced
+@on_stacks("torch", "jax", "tensorflow")
+def test_a_keras_step_that_is_refused_is_saved_first(stack, site):
+    """The last batch is a million times as long as the others."""
+    import keras
+
+    from tests.support.limits import limited
+
+    class Batches(keras.utils.PyDataset):
+        num_batches = 4
+
+        def __init__(self, is_long):
+            super().__init__()
+            self.is_long = is_long
+
+        def __getitem__(self, index):
+            length = 2_000_000 if self.is_long and index == 3 else 2 + index
+            return np.ones((1, length, 1), "float32"), np.ones((1, 1), "float32")
+
+    layers = keras.layers
+    wide = [layers.Dense(512), layers.Lambda(lambda x: keras.ops.sort(x, axis=1))]
+    model = keras.Sequential([keras.Input((None, 1)), *wide, layers.GlobalMaxPooling1D()])
+    model.compile("adam", "mse")
+    data = {"x": Batches(site == "each_step"), "validation_data": Batches(site == "in_validation")}
+    with limited(stack), pytest.raises(Exception, match="Saved a checkpoint"):
+        model.fit(**data, shuffle=False, verbose=0, callbacks=[MemGuard(resume=True)])
+    weights = model.get_weights()
+    model.set_weights([0 * weight for weight in weights])
+    model.load_weights(last_run()["checkpoint"])
+    assert int(model.optimizer.iterations) == 3 + (site == "in_validation")
+    np.testing.assert_equal(model.get_weights(), weights)

@@ -58,7 +58,7 @@ def _mount(source, path, flags, options):
 def mount(name, size, inodes=10_000):
     """Call it before the child starts a thread."""
     path = Path(name).absolute()
-    path.mkdir()
+    path.mkdir(exist_ok=True)
     _mount("tmpfs", path, 0, f"size={int(size)},nr_inodes={inodes}")
     return path
 
