@@ -28,14 +28,15 @@ def interrupts_deferred() -> Iterator[None]:
 
 
 @contextmanager
-def interrupts_kept() -> Iterator[None]:
+def interrupts_kept() -> Iterator[list[type[BaseException]]]:
     """Python drops an exception that is raised in a finalizer or a callback of the collector,
-    and freeing memory runs many. An interrupt that lands in one is raised at this block's end.
+    and freeing memory runs many. An interrupt that lands in one is raised at this block's end,
+    unless the block takes it from the list that is yielded.
     """
+    report, dropped = sys.unraisablehook, list[type[BaseException]]()
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield dropped
         return
-    report, dropped = sys.unraisablehook, []
 
     def keep(unraisable: "sys.UnraisableHookArgs") -> None:
         is_main = threading.current_thread() is threading.main_thread()
@@ -46,7 +47,7 @@ def interrupts_kept() -> Iterator[None]:
 
     try:
         with replaced(sys, "unraisablehook", keep):
-            yield
+            yield dropped
     finally:
         if dropped:
             raise dropped[0]

@@ -23,14 +23,11 @@ from tests.support.children import ROOT, stack_environment
 SOURCES = ("pyproject.toml", "setup.cfg", "README.md", "LICENSE", "memguard_callbacks")
 KERAS_JOB = """
 import keras, numpy as np
-from keras import layers, ops
-def costly(x):  # XLA reserves memory for a branch that is never taken.
-    seed = ops.sum(ops.stop_gradient(x))
-    sort = lambda: ops.sort(seed * ops.arange(len(x) * 2**22, dtype="float32"))[7]
-    return x + ops.cond(seed == 1234.5, sort, lambda: 0.0)
-model = keras.Sequential([keras.Input((1,)), layers.Lambda(costly, (1,)), layers.Dense(1)])
+from keras import layers
+wide = [layers.Dense(2**20, "tanh"), layers.Dense(2, "tanh")]
+model = keras.Sequential([keras.Input((2,)), *wide, layers.Dense(1)])
 model.compile("sgd", "mse")
-fit = lambda guard: model.fit(np.ones((64, 1)), np.ones((64, 1)), 64, callbacks=[guard])
+fit = lambda guard: model.fit(np.ones((192, 2)), np.ones((192, 1)), 192, callbacks=[guard])
 """
 LIGHTNING_JOB = """
 import pytorch_lightning as pl, torch
@@ -39,8 +36,7 @@ class Module(pl.LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
     def training_step(self, batch):
-        torch.empty(len(batch), 2**24)
-        return (self.weight * batch).mean()
+        return (self.weight * batch * torch.linspace(0, 1, 2**22)).tanh().mean()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 data = torch.utils.data.DataLoader(torch.ones(64, 1), 64)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import pytorch_lightning as pl
 import torch
 import transformers
+from memguard_callbacks.torch_engine.below.risk import Risk
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.harness import devices
 from benchmarks.harness.figures import MIB, Figure, seconds
 from benchmarks.harness.turns import ArmFailed, alternate, in_rounds
 from memguard_callbacks import MemGuard, explain
-from memguard_callbacks.torch_engine.below.risk import Risk
 from tests.support.lightning_jobs import new_trainer
 from tests.support.limits import limited
 from tests.support.outcomes import kinds

@@ -27,7 +27,7 @@ PRIVATE_NAMES = NameTable(
         "probes on jax": {"jax._src.xla_bridge": "backends_are_initialized"},
         "probes on torch": {
             "torch._dynamo": "",
-            "torch": "_C.DisableTorchFunction",
+            "torch": "_C.DisableTorchFunction _C._accelerator_isAllocatorInitialized",
             "<model>": "_parameters _buffers",
         },
         "resuming on torch": {"torch": "_foreach_copy_", "<loader>": "_iterator"},

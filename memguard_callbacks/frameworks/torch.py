@@ -1,7 +1,8 @@
-"""torch's CUDA and MPS devices, tensors and caches."""
+"""torch's devices, tensors and caches."""
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -12,20 +13,46 @@ if TYPE_CHECKING:
 
 
 def is_started() -> bool:
-    return bool(_cuda() or memory())
+    return bool(memory())
 
 
 def memory() -> list[DeviceMemory]:
-    if cuda := _cuda():
+    """Return the figures of the accelerators, once torch has begun to use one."""
+    if accelerator := _accelerator():
+        stats = {i: accelerator.memory_stats(i) for i in range(accelerator.device_count())}
         return [
-            DeviceMemory(i, f["allocated_bytes.all.current"], f["allocated_bytes.all.peak"])
-            for i in range(cuda.device_count())
-            if (f := cuda.memory_stats(i))
+            DeviceMemory(
+                index,
+                figures["allocated_bytes.all.current"],
+                figures["allocated_bytes.all.peak"],
+                # Asking for the size of a card that is not in use would start a context on it.
+                _limit(index)[0] if figures["reserved_bytes.all.peak"] else None,
+            )
+            for index, figures in stats.items()
+            if figures
         ]
     # Every recent Mac has MPS, also one that trains on its CPU.
     if (mps := _mps()) and (used := mps.current_allocated_memory()):
         return [DeviceMemory(0, used, None, mps.recommended_max_memory())]
     return []
+
+
+def free_memory(device: torch.device, at_least: float = math.inf) -> float:
+    """Return the bytes that torch can still allocate on an accelerator; infinite if unknown.
+
+    Args:
+        at_least: With more than this, a quicker answer that is too low will do.
+    """
+    if device.type == "mps":
+        return _mps().recommended_max_memory() - _mps().current_allocated_memory()
+    if not (accelerator := _accelerator()) or accelerator.current_accelerator().type != device.type:
+        return math.inf
+    limit, unreserved, size = _limit(device.index)
+    if unreserved - (size - limit) >= at_least:
+        return unreserved - (size - limit)
+    figures = accelerator.memory_stats(device.index)
+    used = figures["allocated_bytes.all.current"]
+    return min(unreserved + figures["reserved_bytes.all.current"], limit) - used
 
 
 def in_process_group() -> bool:
@@ -39,10 +66,11 @@ def is_tensor(kind: type) -> bool:
 
 
 def buffer(tensor: torch.Tensor) -> Buffer:
-    if tensor.device.type in ("cpu", "cuda"):
-        storage = tensor.untyped_storage()
-        return Buffer(storage.data_ptr(), storage.nbytes())
-    return Buffer(id(tensor), 0 if tensor.is_meta else tensor.numel() * tensor.element_size())
+    if tensor.device.type in ("meta", "xla"):
+        return Buffer(id(tensor), 0 if tensor.is_meta else tensor.numel() * tensor.element_size())
+    # Past the engine's patch, which would load an evicted tensor and keep it in memory.
+    storage = loaded("torch")._C.TensorBase.untyped_storage(tensor)
+    return Buffer(storage.data_ptr(), size) if (size := storage.nbytes()) else Buffer(0, 0)
 
 
 def graph_of(tensor: torch.Tensor) -> torch.autograd.graph.Node | None:
@@ -79,19 +107,40 @@ def clear_compiled_code() -> None:
 
 def empty_cache() -> None:
     """Hand unused blocks back to the driver. Starts no CUDA context."""
-    if torch := loaded("torch"):
-        (_mps() or torch.cuda).empty_cache()
+    if device := _accelerator() or _mps():
+        device.empty_cache()
 
 
 def empty_host_cache() -> None:
     """Hand back the pinned blocks that loaders have used. Older releases have no way to."""
-    if _cuda() and (empty := getattr(loaded("torch").accelerator, "empty_host_cache", None)):
+    if not (accelerator := _accelerator()):
+        return
+    empty = getattr(accelerator, "empty_host_cache", None)
+    # It crashes for a device that has no such cache.
+    if empty and accelerator.current_accelerator().type in ("cuda", "xpu"):
         empty()
 
 
-def _cuda() -> Any:
+def _accelerator() -> Any:
+    """Return `torch.accelerator`, if it has an allocator that is in use. MPS has its own calls."""
+    accelerator = getattr(loaded("torch"), "accelerator", None)
+    device = hasattr(accelerator, "memory_stats") and accelerator.current_accelerator()
+    is_known = device and device.type != "mps"
+    return (
+        accelerator
+        if is_known and loaded("torch")._C._accelerator_isAllocatorInitialized()
+        else None
+    )
+
+
+def _limit(index: int) -> tuple[int, int, int]:
+    """Return the bytes that this process may use of a device, those unreserved, and its size."""
     torch = loaded("torch")
-    return torch.cuda if torch and torch.cuda.is_initialized() else None
+    module = torch.get_device_module()
+    read = getattr(torch.accelerator, "get_memory_info", None) or module.mem_get_info
+    unreserved, size = read(index)
+    fraction = getattr(module, "get_per_process_memory_fraction", lambda _: 1)(index)
+    return int(size * fraction), unreserved, size
 
 
 def _mps() -> Any:

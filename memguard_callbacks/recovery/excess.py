@@ -44,4 +44,4 @@ class Excess:
             return max(self._attempts.limit.headroom() + pooled, LEAST_ROOM)
         figures = run.sampler.read(quickly=True).figures()
         rooms = (gauge.room(figures) for gauge in gauges_in(figures) if gauge.kind == "device")
-        return max((math.inf if room is None else room for room in rooms), default=math.inf)
+        return max((room for room in rooms if room is not None), default=math.inf)

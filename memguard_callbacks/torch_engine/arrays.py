@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from memguard_callbacks import nests
+from memguard_callbacks.aliases import Batch
 from memguard_callbacks.recovery.arrays import Arrays, sketch_stride
 
 _ONLY_TENSORS = {torch.Tensor}
@@ -57,6 +59,12 @@ class TorchArrays(Arrays):
 
     def copy(self, array: Any) -> Any:
         return array.clone() if torch.is_tensor(array) else array.copy()
+
+
+def rows_of(batch: Batch) -> int:
+    """Return the length of a batch's first tensor, which is usually its number of rows."""
+    tensors = (leaf for _, leaf in nests.leaves(batch) if torch.is_tensor(leaf) and leaf.dim())
+    return next((tensor.size(0) for tensor in tensors), 1)
 
 
 def _in_layout(coo: Any, layout: Any) -> Any:

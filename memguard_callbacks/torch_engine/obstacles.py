@@ -29,6 +29,11 @@ def obstacle_in(model: torch.nn.Module) -> str | None:
     classes = {name for kind in set(map(type, model.modules())) for name in lineage(kind)}
     if sharded := classes.intersection(_SHARDED):
         return f"under {min(sharded)}"
+    return None
+
+
+def ddp_obstacle_in(model: torch.nn.Module) -> str | None:
+    """Return what keeps a training step from running again under the model's DDP, if it has one."""
     ddp = ddp_in(model)
     return ddp_obstacle(ddp, training=True) if ddp else None
 

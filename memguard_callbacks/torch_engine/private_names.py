@@ -9,24 +9,31 @@ PRIVATE_NAMES = NameTable(
     {
         # Checked as a run starts.
         "retry": {
-            "<tensor>": "_version _backward_hooks _base",
+            "<tensor>": "_version _backward_hooks _use_count",
             "<storage>": "_cdata",
-            "<module>": (
-                "_buffers _parameters _modules _compiled_call_impl "
-                "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks"
+            "<module>": "_buffers _call_impl",
+            "torch._C": (
+                "DispatchKey _AutoDispatchBelowADInplaceOrView _DisableAutocast"
+                " _DisableTorchDispatch _ForceDispatchKeyGuard _InferenceMode"
+                " _RestorePythonTLSSnapshot _SetExcludeDispatchKeyGuard _current_autograd_node"
+                " _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key"
+                " _dispatch_key_for_device _dispatch_tls_local_exclude_set"
+                " _dispatch_tls_local_include_set _get_dispatch_mode _get_dispatch_stack_at"
+                " _TorchDispatchModeKey.FAKE"
+                " _len_torch_dispatch_stack _only_lift_cpu_tensors _pop_torch_dispatch_stack"
+                " _push_on_torch_dispatch_stack _set_only_lift_cpu_tensors"
+                " _set_throw_on_mutable_data_ptr _storage_Use_Count"
             ),
-            "torch": (
-                "_C._DisableTorchDispatch _C._has_storage _C._storage_Use_Count "
-                "_C._current_graph_task_id _C._dispatch_has_kernel_for_dispatch_key "
-                "_C._autograd._top_saved_tensors_default_hooks autograd._get_sequence_nr"
-            ),
-            "torch.autograd:Variable": "_execution_engine.queue_callback",
+            "torch.autograd": "_engine_run_backward function._SingleLevelFunction",
+            "torch._dynamo.eval_frame": "set_code_exec_strategy",
+            "torch._dynamo.types": "FrameAction FrameExecStrategy",
+            "torch._ops": "OpOverload",
+            "torch.library:Library": "_destroy",
+            "torch.nn.parallel._functions": "",
             "torch.utils.checkpoint": "_CheckpointFrame",
             "torch.nn.modules.batchnorm": "_BatchNorm",
-            "torch.utils._python_dispatch": (
-                "TorchDispatchMode _get_current_dispatch_mode _pop_mode_temporarily"
-            ),
-            "torch:ops.aten.rand.default": "_schema _op_dk",
+            "torch.utils._python_dispatch": "TorchDispatchMode",
+            "torch:ops.aten": "_reshape_alias rand.default._schema rand.default._op_dk",
         },
         "retry with torchmetrics": {"<metric>": "_defaults _forward_cache _to_sync"},
         "retry under DDP": {"<ddp>": "_pre_forward _post_forward _check_reducer_finalized"},
@@ -42,19 +49,21 @@ PRIVATE_NAMES = NameTable(
             "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
             "torch:ops": "_c10d_functional.all_reduce _c10d_functional_autograd.all_to_all_single",
         },
-        "a graph's nodes": {"<node>": "_raw_saved_self.register_hooks _sequence_nr"},
-        "telling compiled code": {
-            "<compiled>": "_torchdynamo_orig_callable",
-            "<disabled>": "_torchdynamo_disable",
+        "a graph's nodes": {"<node>": "_raw_saved_self.register_hooks"},
+        "restoring a storage": {"<storage>": "_swap_data_ptr_|resize_"},
+        "inductor's code": {
+            "torch._inductor.output_code": "CompiledFxGraph",
+            "torch._inductor.runtime.compile_tasks": "",
         },
-        "operators that keep rows apart": {
+        "operators by name": {
             "torch:ops.aten": (
-                "_adaptive_avg_pool2d _cudnn_rnn _fused_rms_norm _index_put_impl_ _log_softmax "
-                "_native_batch_norm_legit _prelu_kernel _reshape_alias _safe_softmax _softmax "
-                "_scaled_dot_product_flash_attention _to_copy _unsafe_view"
+                "_amp_foreach_non_finite_check_and_unscale_ _cdist_forward _euclidean_dist"
+                " _foreach_add _fused_adagrad _fused_adam _fused_sgd _trilinear _unsafe_view"
+                " _native_batch_norm_legit_functional _scaled_dot_product_cudnn_attention"
+                " _scaled_dot_product_flash_attention _weight_norm_interface"
             )
         },
-        "fixed randomness": {"torch:ops.aten": "_cudnn_init_dropout_state", "torch._dynamo": ""},
+        "fixed randomness": {"torch:ops.aten": "_cudnn_init_dropout_state"},
     }
 )
 

@@ -1,163 +1,189 @@
-"""Runs the steps of a trainer that hands over the forward and backward passes together."""
+"""The one way in for every torch trainer: its steps, backward passes and updates."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NoReturn, TypeVar
 
 import torch
 
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Output, Phase
+from memguard_callbacks.events import contained
+from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.ladder import Recovery
+from memguard_callbacks.recovery.failures import release
 from memguard_callbacks.recovery.refusal import (
-    Refusal,
+    SMALLER_BATCH,
+    TORN_WEIGHTS,
+    UPDATE_DOES_NOT_FIT,
     announce_no_retry,
+    filled_up,
     unsupported,
 )
-from memguard_callbacks.recovery.remedy import Remedy, Shortage
-from memguard_callbacks.run import Run
-from memguard_callbacks.torch_engine.arrays import TorchArrays
-from memguard_callbacks.torch_engine.below.update import Updates
-from memguard_callbacks.torch_engine.distributed.ddp import IN_COMMUNICATION
-from memguard_callbacks.torch_engine.ladder import (
-    ladder,
-    listed_shortfall,
-    protection_for,
-    shortfall,
-)
+from memguard_callbacks.recovery.split.remedy import SPLIT_STEP_WOULD_GO_ON
+from memguard_callbacks.torch_engine.distributed.fsdp import IN_FSDP, is_fsdps_own
 from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
-from memguard_callbacks.torch_engine.step import TorchStep
-from memguard_callbacks.torch_engine.trainer import TorchTrainer
+from memguard_callbacks.torch_engine.optimizers import describe_update
+from memguard_callbacks.torch_engine.protection import Protection
+from memguard_callbacks.torch_engine.split.repeats import RepeatedSteps
+from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
+from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
 
-Remedies = Callable[[Shortage], Sequence[Remedy[TorchStep]]]
+T = TypeVar("T")
+Step = Callable[[Batch], Output]
 
 
 class StepRunner:
-    """One for each run. `first` makes the trainer's own remedies, which head the ladder."""
+    """Runs the steps of one run. The user's code runs once, unless `split_step` allows more.
 
-    def __init__(self, run: Run, trainer: TorchTrainer, first: Remedies = lambda _: ()) -> None:
-        self.attempts = Attempts(run)
+    A step that runs out of memory and can't be helped raises its original error, with the reason.
+    """
+
+    def __init__(self, attempts: Attempts, trainer: TorchTrainer) -> None:
+        self.attempts = attempts
+        is_lazy = trainer.device.type == "xla"
+        self.protection = (LazyProtection if is_lazy else Protection)(trainer, attempts)
         self._trainer = trainer
-        self._splits_first = run.settings.split_step == "first"
-        self._protection = protection = protection_for(trainer, self.attempts)
-        self._updates = Updates(self.attempts)
-        self._recovery: Recovery[TorchStep] = Recovery(
-            self.attempts,
-            TorchArrays(has_row_lists=True),
-            lambda shortage: [*first(shortage), *ladder(protection, shortage)],
-        )
+        self._repeats: RepeatedSteps | None = None
+        if attempts.run.settings.split_step != "never":
+            self._repeats = RepeatedSteps(attempts, trainer, self.protection)
+        self._is_repeatable = False
+        self._obstacle: str | None = None
 
     def forget_model(self) -> None:
+        """Look at the model anew: callbacks may add layers or unfreeze them between epochs."""
         self._trainer.forget_model()
-        self._protection.forget_model()
-        self._updates.forget_model()
+        self.protection.forget_model()
 
-    def run(self, step: TorchStep, is_wary: bool = True) -> Output:
-        """The step's output. In training it is detached, and its gradients have been added."""
-        error = None
-        if self._recovery.foresees_failure(step):
-            self.attempts.refusing(IN_COMMUNICATION, self._trainer.replica.begin_forward)
-            return self._recover(step, error, has_ended_forward=False)
-        protected = self._protection.begin(
-            step.phase, step.batch, is_wary and not self._splits_first
-        )
-        try:
-            output, error = self.attempts.attempt(
-                step.run, *[protected.forward()] if protected else ()
-            )
-            has_ended_forward = error is None
-            if has_ended_forward and step.training:
-                loss, output = _loss_in(output), detached(output)
-                backward = functools.partial(self._trainer.backward, loss)
-                with protected.backward() if protected else nullcontext():
-                    error = step.attempt_backward(loss, backward)
-                del loss, backward
-            if error is None:
-                self._finish(step.phase)
-                return output
-            if protected and protected.has_tried_all:
-                step.obstacle_below = shortfall(protected)
-        finally:
-            self._protection.abandon()
-        del output, protected
-        return self._recover(step, error, has_ended_forward)
+    def move_batch(self, phase: Phase, batch: Batch, move: Step) -> Batch:
+        """Copy a batch to the device, as the first part of its step."""
+        self.protection.begin(phase, batch, is_early=True)
+        return self._guarded(nullcontext, move, batch)
 
-    def run_once(self, phase: Phase, batch: Batch, call: Callable[[], Output], why: str) -> Output:
-        """A step that calls backward itself, or whose code can't be run again, as `why` says."""
-        protected = self._protection.begin(phase, batch)
-        try:
-            with self.attempts.limit, protected.forward() if protected else nullcontext():
-                output = call()
-            self._finish(phase)
-            return output
-        except Exception as error:
-            below = listed_shortfall(protected) if protected else ""
-            self.attempts.refuse_if_ran_out(error, unsupported(why) + below)
-            raise
-        finally:
-            self._protection.abandon()
+    def fail_next_step(self, error: BaseException) -> None:
+        """Take a batch's failed copy to the device as the failure of its step, for `split_step`."""
+        assert self._repeats
+        self._repeats.early_failure = error
 
-    def run_whole(self, call: Callable[[], Output], obstacle: str | None) -> Output:
-        """A step that gets no remedy: for an `obstacle`, or because the retry is off."""
+    def forward(
+        self, phase: Phase, batch: Batch, step: Step, obstacle: str | None = None
+    ) -> Output:
+        """Run a step up to its loss. In training, call `backward` next unless it returns None.
+
+        Args:
+            obstacle: Why `split_step` can't serve it, in words that follow "can't retry a step".
+        """
+        self._obstacle, self._is_repeatable = obstacle, not obstacle
+        if self._repeats and not obstacle:
+            return self._repeats.forward(phase, batch, step)
+        self.protection.begin(phase, batch)
+        output = self._guarded(self.protection.forward, step, batch)
+        if phase != "training" or output is None:
+            self.protection.finish()
+        return output
+
+    def backward(self, loss: torch.Tensor, backward: Callable[[], object]) -> Output | None:
+        """Run the backward pass of the loss that `forward` has given, and end the step.
+
+        Returns:
+            The step's new output, if it had to be run again.
+        """
+        if self._repeats and self._is_repeatable:
+            return self._repeats.backward(loss, backward)
+        self._guarded(self.protection.backward, backward)
+        self.protection.finish()
+        return None
+
+    def train(self, batch: Batch, step: Step, obstacle: str | None = None) -> Output:
+        """Run a training step and the trainer's backward pass. Returns the output, detached."""
+        output = self.forward("training", batch, step, obstacle)
+        loss, output = loss_in(output), detached(output)
+        again = self.backward(loss, lambda: self._trainer.backward(loss))
+        return output if again is None else detached(again)
+
+    def run(
+        self, phase: Phase, batch: Batch, step: Callable[[], T], obstacle: str | None = None
+    ) -> T:
+        """Run once a step that calls backward itself, if it trains."""
+        self._obstacle, self._is_repeatable = obstacle, False
+        self.protection.begin(phase, batch)
+        output = self._guarded(self.protection.forward, step)
+        self.protection.finish()
+        return output
+
+    def run_unguarded(self, step: Callable[[], T], obstacle: str | None) -> T:
+        """Run a step that gets no remedy: for an `obstacle`, or because the retry is off."""
         attempts = self.attempts
         with attempts.limit:
             if obstacle is None or not attempts.run.settings.retry_oom:
-                return call()
+                return step()
             announce_no_retry(attempts.run, obstacle)
-            return attempts.refusing(unsupported(obstacle), call)
-
-    def await_last_steps(self) -> None:
-        """On a lazy device they may have failed unheard."""
-        if isinstance(self._protection, LazyProtection):
-            self._protection.syncs.check()
+            return attempts.refusing(unsupported(obstacle), step)
 
     @contextmanager
     def updating(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Around the optimizer's step."""
-        attempts, is_at_risk = self.attempts, self._updates.is_at_risk(optimizer)
+        """Guard an optimizer's update. Within a step, it is a part of that step."""
         try:
-            with self._updates.protecting(optimizer) if is_at_risk else nullcontext():  # noqa: SIM117
-                with attempts.limit:
-                    yield
+            with self.attempts.limit, self.protection.updating(optimizer):
+                yield
         except Exception as error:
-            self._updates.refuse_if_ran_out(optimizer, error)
+            if self.attempts.ran_out(error) and not has_reason(error):
+                if self.attempts.run.causes.is_outside_step(error):  # In a hook, say.
+                    raise
+                self._refuse_update(optimizer, error)
             raise
 
-    def _finish(self, phase: Phase) -> None:
-        if self._protection.step and self._protection.finish():
-            self.attempts.run.count_recovered(phase)
+    def loading_state(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
+        """Give the context for loading an optimizer's state, which may not fit on the device."""
+        return self.protection.updating(optimizer, is_loading=True)
 
-    def _recover(self, step: TorchStep, error: Exception | None, has_ended_forward: bool) -> Output:
-        trainer = self._trainer
-        step.call = functools.partial(_with_fresh_casts, step.call)
-        output = self._recovery.recover(step, error)
-        if not has_ended_forward:
-            trainer.replica.end_forward(trainer.gradients.parameters if step.training else [])
-        if not step.training:
-            return output
+    def _refuse_update(self, optimizer: object, error: BaseException) -> NoReturn:
+        self.attempts.run.has_torn_weights = True
+        words = [UPDATE_DOES_NOT_FIT, TORN_WEIGHTS]
+        with contained("sizing an update"):
+            words.insert(1, describe_update(self._trainer, optimizer))
+        self.attempts.refuse(error, " ".join(words))
+
+    def _guarded(
+        self,
+        protected: Callable[[], AbstractContextManager[object]],
+        call: Callable[..., T],
+        *args: Batch,
+    ) -> T:
         try:
-            self.attempts.refusing(IN_COMMUNICATION, self._deliver)
-            return detached(output)
-        except Refusal as refusal:
-            reason = str(refusal)
-        self.attempts.refuse(error or RuntimeError("A recovered step could not end."), reason)
+            with self.attempts.limit:
+                if not self.protection.is_active:
+                    return call(*args)
+                with protected():
+                    return call(*args)
+        except BaseException as error:
+            refused = self.protection.refusal_behind(error)
+            if refused is None or has_reason(refused):
+                self.protection.abandon()
+                raise
+        self._refuse(refused)
 
-    def _deliver(self) -> None:
-        self._trainer.replica.end_backward(finished=self._trainer.gradients.deliver())
+    def _refuse(self, error: BaseException) -> NoReturn:
+        """End the step under way, which has run out of memory, and raise its error."""
+        reason, run = self.protection.shortfall(), self.attempts.run
+        optimizer = self._trainer.update_that_raised(error)
+        if is_fsdps_own(error):
+            reason = IN_FSDP
+        with contained("freeing a failed step's graph"):
+            free_graphs_in(error)
+        release(error)
+        self.protection.abandon()
+        if optimizer:
+            self._refuse_update(optimizer, error)
+        if growth := run.causes.note_release(error):
+            self.attempts.refuse(error, filled_up(run.all_steps - 1, growth))
+        advice = SMALLER_BATCH if self._obstacle else SPLIT_STEP_WOULD_GO_ON
+        if self._obstacle and self._repeats:
+            advice = f"split_step doesn't serve a step {self._obstacle}. {advice}"
+        self.attempts.refuse(error, f"{reason} {advice}")
 
 
 def detached(output: Output) -> Output:
     if torch.is_tensor(output):
         return output.detach()
     return nests.mapped(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, output)
-
-
-def _loss_in(output: Output) -> torch.Tensor:
-    return output["loss"] if isinstance(output, Mapping) else output
-
-
-def _with_fresh_casts(call: Callable[[Batch], Output], batch: Batch) -> Output:
-    """An autocast around the whole step keeps its casts of the weights, with or without a graph."""
-    torch.clear_autocast_cache()
-    return call(batch)

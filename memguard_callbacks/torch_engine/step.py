@@ -26,12 +26,10 @@ _UNPROTECTED = nullcontext()
 class TorchStep:
     """Attributes:
     call: Runs the user's step on `batch`, or on a piece of it.
-    obstacle_below: Why the remedies below the step can't help it, where that is known.
-    runs_users_code: Otherwise it is a library's own, which undoing takes back in full.
+    shortfall: Why it has failed in spite of the exact remedies, if it had them.
     """
 
-    obstacle_below: str | None = None
-    runs_users_code = True
+    shortfall: str | None = None
     _random: TorchRandomState | None = None
     _backup: BatchBackup | None = None
     _state: StepState | None = None
@@ -56,7 +54,7 @@ class TorchStep:
     def training(self) -> bool:
         return self.phase == "training"
 
-    def run(self, protection: AbstractContextManager[None] = _UNPROTECTED) -> Output:
+    def run(self, protection: AbstractContextManager[object] = _UNPROTECTED) -> Output:
         """The forward pass."""
         batch = self.batch
         if self.trainer.has_peers or self.trainer.replica.is_wrapped:
@@ -71,7 +69,7 @@ class TorchStep:
         return _UNPROTECTED
 
     def attempt_backward(
-        self, loss: torch.Tensor, backward: Callable[[], None]
+        self, loss: torch.Tensor, backward: Callable[[], object]
     ) -> Exception | None:
         """For the loss that `run` gave. Returns the error if memory ran out."""
         gradients, attempts = self.trainer.gradients, self.attempts

@@ -2,10 +2,13 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from memguard_callbacks import nests
+from memguard_callbacks.aliases import Output, Phase
 from memguard_callbacks.torch_engine.distributed.ddp import Replica
 from memguard_callbacks.torch_engine.undo.attributes import MODULE_INTERNALS
 from memguard_callbacks.torch_engine.undo.gradients import Gradients
@@ -18,12 +21,10 @@ class TorchTrainer(abc.ABC):
     Attributes:
         module: It holds the user's state.
         internals: The attributes of `module` that its frameworks own, and no step changes.
-        keeps_state_in_parameters: Those that need no gradient may be buffers in all but name.
         log_method: The method of `module` through which a step logs, if there is one.
     """
 
     internals = MODULE_INTERNALS
-    keeps_state_in_parameters = False
     log_method: str | None = None
 
     def __init__(self, module: torch.nn.Module, has_peers: bool = False) -> None:
@@ -53,13 +54,33 @@ class TorchTrainer(abc.ABC):
         """Those of the loader's full and last batches, if known. They only settle doubts."""
         return ()
 
-    def steps_until_routine(self) -> int:
-        """So many training steps are at risk, whatever their size.
+    def updates_after(self, steps: int) -> int | None:
+        """Return how many updates so many steps make, or None if torch's optimizers tell."""
+        return None
 
-        An accelerator's free memory is too slow to read for each step, so there they include
-        those that first meet the optimizer's state and earlier gradients.
-        """
-        return 1 if self.device.type == "cpu" else 3
+    def optimizer_state(self) -> Iterator[torch.Tensor]:
+        """Yield the tensors that the optimizers keep between steps."""
+        for optimizer in self.optimizers:
+            yield from (
+                x for _, x in nests.leaves(list(optimizer.state.values())) if torch.is_tensor(x)
+            )
+
+    def name_of(self, module: torch.nn.Module, path: str) -> str:
+        """Return the user's name for one of the model's modules, given its attribute path."""
+        return path
+
+    def update_that_raised(self, error: BaseException) -> object | None:
+        """Return the optimizer, if a step that makes its own update may have failed within it."""
+        return None
+
+    # For steps that run again
+
+    def repeating(self, phase: Phase) -> AbstractContextManager[None]:
+        """Give the context in which a step's code runs again, perhaps from within backward."""
+        return nullcontext()
+
+    def drop_stale_gradients(self) -> None:  # noqa: B027
+        """Free the last update's gradients, if the trainer does so only after the forward pass."""
 
     def note_logs(self) -> LoggedValues:
         return NO_LOGS
@@ -86,3 +107,7 @@ class TorchTrainer(abc.ABC):
         """Callbacks may add layers, metrics or parameters between epochs."""
         for name in ("inventory", "gradients", "replica"):
             vars(self).pop(name, None)
+
+
+def loss_in(output: Output) -> torch.Tensor:
+    return output["loss"] if isinstance(output, Mapping) else output

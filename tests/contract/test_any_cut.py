@@ -5,7 +5,7 @@ import random
 
 from tests.support.children import on_stacks
 from tests.support.limits import limited
-from tests.support.outcomes import assert_same, kinds, new_guard
+from tests.support.outcomes import approximations, assert_same, new_guard
 
 
 def cut_at_random(seed, most_rows=8):
@@ -40,4 +40,4 @@ def test_any_cut_gives_the_whole_gradient(stack):
             guard = new_guard(split_step="first")
             with limited(stack):
                 assert_same(expected, job([guard]))
-            assert set(kinds(guard)) == {"split"}
+            assert approximations(guard) == {"once_per_piece"}

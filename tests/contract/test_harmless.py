@@ -10,8 +10,9 @@ import pytest
 
 from memguard_callbacks import MemGuard
 from memguard_callbacks.probes.host import HostProbe
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import CONTRACT_STACKS, KERAS_STACKS, on_stacks
-from tests.support.jobs import contract_job
+from tests.support.jobs import contract_job, headroom_for
 from tests.support.limits import limited, prepare_device
 from tests.support.outcomes import KEPT_ALIVE, kinds, new_guard
 
@@ -103,31 +104,33 @@ def test_other_exceptions_pass_untouched_and_leave_no_trace(stack, kind):
     assert_identical(job([]), job([guard]))
 
 
+def recovered_by(stack, *guards):
+    tighten_heap()
+    with limited(stack, headroom=headroom_for(stack)):
+        contract_job(stack)(list(guards))
+    return kinds(guards[0])
+
+
 @on_stacks("torch", "lightning", "transformers", "loop")
-def test_a_guard_that_has_split_copies_and_starts_whole_again(stack):
+def test_a_guard_that_has_recovered_copies_and_starts_whole_again(stack):
     guard, job = new_guard(), contract_job(stack)
-    with limited(stack):
-        job([guard])
+    assert "split" in (remedies := recovered_by(stack, guard))
     expected = job([])
     for twin in (guard, copy.deepcopy(guard), pickle.loads(pickle.dumps(guard))):
         assert isinstance(twin, MemGuard)
         assert_identical(expected, job([twin]))
-        assert kinds(twin) == ["split"]
+        assert kinds(twin) == remedies
 
 
 @on_stacks("torch", "lightning")
 def test_a_deep_copy_reports_to_its_original(stack):
     guard = new_guard()
     twin = copy.deepcopy(copy.deepcopy(guard))
-    with limited(stack):
-        contract_job(stack)([twin])
-    assert kinds(guard) == kinds(twin) == ["split"]
+    assert recovered_by(stack, twin) == kinds(guard) != []
     assert guard.report().to_dict()["runs"] == twin.report().to_dict()["runs"] != []
 
 
 @on_stacks("torch", "lightning", "transformers")
 def test_a_second_guard_in_the_list_does_nothing(stack):
-    first, second = new_guard(), new_guard()
-    with limited(stack):
-        contract_job(stack)([first, second])
-    assert (kinds(first), kinds(second)) == (["split"], [])
+    assert "split" in recovered_by(stack, new_guard(), second := new_guard())
+    assert kinds(second) == []

@@ -8,9 +8,10 @@ import traceback
 import pytest
 
 from memguard_callbacks.interrupts import interrupts_kept
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import CONTRACT_STACKS, on_stacks
-from tests.support.jobs import contract_job
-from tests.support.limits import limited
+from tests.support.jobs import contract_job, headroom_for
+from tests.support.limits import HEADROOM, limited
 from tests.support.outcomes import new_guard
 
 
@@ -30,11 +31,12 @@ def interrupt_in_a_collection_under(function):
     gc.callbacks.append(press)
 
 
-def assert_is_interrupted(stack, guard):
-    hook = sys.unraisablehook
+def assert_is_interrupted(stack, guard, ballast=False):
+    hook, headroom = sys.unraisablehook, HEADROOM if ballast else headroom_for(stack)
+    tighten_heap()
     # Lightning turns an interrupt into an exit.
-    with limited(stack), pytest.raises((KeyboardInterrupt, SystemExit)):
-        contract_job(stack)([guard])
+    with limited(stack, headroom=headroom), pytest.raises((KeyboardInterrupt, SystemExit)):
+        contract_job(stack, ballast=ballast)([guard])
     assert sys.unraisablehook is hook
 
 
@@ -50,13 +52,19 @@ def test_an_interrupt_while_a_failed_step_is_freed_ends_the_run(stack):
 def test_an_interrupt_in_a_finalizer_among_the_pieces_ends_the_run(stack, function):
     interrupt_in_a_collection_under(function)
     gc.set_threshold(50)
-    assert_is_interrupted(stack, new_guard(split_step="first"))
+    assert_is_interrupted(stack, new_guard(split_step="first"), ballast=True)
 
 
+@pytest.mark.parametrize("function", ["_forget", "make_room", "_run_in_parts"])
 @on_stacks("lightning")
-def test_an_interrupt_in_a_finalizer_within_a_split_call_ends_the_run(stack):
-    interrupt_in_a_collection_under("_run_along")
-    gc.set_threshold(50)
+def test_an_interrupt_within_the_torch_engine_ends_the_run(stack, function):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def press(frame, event, _):
+        if event == "call" and frame.f_code.co_name == function:
+            raise KeyboardInterrupt  # That also ends the tracing.
+
+    sys.settrace(press)
     assert_is_interrupted(stack, new_guard())
 
 

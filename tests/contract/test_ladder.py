@@ -13,11 +13,11 @@ from tests.support.outcomes import assert_same, full_text, new_guard
 def use_ladder(stack, *first):
     """Put these remedies before those of the stack's own ladder."""
     if stack == "lightning":
-        from memguard_callbacks.adapters.lightning import runner as owner
+        from memguard_callbacks.torch_engine.split.repeats import RepeatedSteps as owner
     else:
-        from memguard_callbacks.adapters.keras import runner as owner
-    own = owner.ladder
-    owner.ladder = lambda *args: [*(kind(args[-1]) for kind in first), *own(*args)]
+        from memguard_callbacks.adapters.keras.runner import Runner as owner
+    own = owner._ladder
+    owner._ladder = lambda *args: [*(kind(args[-1]) for kind in first), *own(*args)]
 
 
 class Useless(Remedy):
@@ -32,7 +32,7 @@ class Useless(Remedy):
 @on_stacks("torch", "lightning")
 def test_an_obstacle_leads_to_the_next_remedy_which_is_remembered(stack):
     use_ladder(stack, Useless)
-    job = contract_job(stack, epochs=1)
+    job = contract_job(stack, ballast=True, epochs=1)
     expected = job([])
     with limited(stack):
         assert_same(expected, job([new_guard(split_step="first")]))
@@ -43,7 +43,7 @@ def test_an_obstacle_leads_to_the_next_remedy_which_is_remembered(stack):
 def test_a_refusal_lists_each_obstacle(stack):
     use_ladder(stack, Useless)
     with limited(stack), pytest.raises(RuntimeError, match="allocate") as caught:
-        contract_job(stack)([new_guard(min_batch_size=32, split_step="first")])
+        contract_job(stack, ballast=True)([new_guard(min_batch_size=32, split_step="first")])
     assert "MemGuard: 32 rows do not fit" in full_text(caught.value)
     assert "\n- Hoping: hope frees nothing." in full_text(caught.value)
 
@@ -56,7 +56,7 @@ def test_nothing_is_tried_after_a_remedy_has_done_damage(stack):
 
     use_ladder(stack, Clumsy, Useless)
     with limited(stack), pytest.raises(RuntimeError, match="MemGuard: the weights are torn"):
-        contract_job(stack)([new_guard(split_step="first")])
+        contract_job(stack, ballast=True)([new_guard(split_step="first")])
     assert Useless.calls == 0
 
 

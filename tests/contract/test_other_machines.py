@@ -4,6 +4,7 @@ import resource
 
 import pytest
 
+from memguard_callbacks.frameworks import torch as torch_devices
 from tests.support.children import on_stacks
 from tests.support.jobs import contract_job
 from tests.support.limits import BALLAST_PER_ROW
@@ -25,9 +26,12 @@ def test_torchs_cache_is_emptied_for_a_library_that_allocates_outside_it(stack):
             raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`")
         return None
 
-    expected, guard = contract_job(stack, fails_in=None)([]), new_guard()
-    torch.empty, torch.cuda.empty_cache = like_cublas, cache.clear
-    assert_same(expected, contract_job(stack)([guard]))
+    expected, guard = (
+        contract_job(stack, ballast=True, fails_in=None)([]),
+        new_guard(split_step="first"),
+    )
+    torch.empty, torch_devices.empty_cache = like_cublas, cache.clear
+    assert_same(expected, contract_job(stack, ballast=True)([guard]))
     assert "pieces of 8" in message(guard, "split")
 
 
@@ -37,7 +41,7 @@ def test_a_cudnn_rnn_may_set_up_its_dropout_in_a_trial(stack):
     import torch
 
     from tests.support.lightning_jobs import Classifier, job
-    from tests.support.outcomes import assert_recovers_exactly
+    from tests.support.outcomes import assert_pieces_add_up
 
     def set_up(rate, train, seed, **options):
         assert rate > 0
@@ -50,7 +54,7 @@ def test_a_cudnn_rnn_may_set_up_its_dropout_in_a_trial(stack):
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("_cudnn_init_dropout_state", set_up, "CPU")
-    assert_recovers_exactly(job(Recurrent), stack)
+    assert_pieces_add_up(job(Recurrent), stack)
 
 
 @pytest.mark.parametrize("is_enforced", [True, False])

@@ -9,11 +9,14 @@ import numpy as np
 import psutil
 import pytest
 
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import CONTRACT_STACKS, KERAS_STACKS, on_stacks
-from tests.support.jobs import contract_job
-from tests.support.limits import HEADROOM, MIB, limited, prepare_device
+from tests.support.jobs import contract_job, headroom_for
+from tests.support.limits import MIB, WIDE_HEADROOM, WIDE_PER_ROW, limited, prepare_device
 from tests.support.outcomes import (
+    approximations,
     assert_dies_unguarded,
+    assert_pieces_add_up,
     assert_recovers_exactly,
     assert_refuses,
     assert_same,
@@ -26,9 +29,13 @@ from tests.support.outcomes import (
 )
 
 
+def recovered(job, stack, device):
+    return assert_recovers_exactly(job, stack, device, headroom=headroom_for(stack))
+
+
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
 def test_training_validation_test_and_prediction_recover_from_the_first_step(stack, device):
-    guard = assert_recovers_exactly(contract_job(stack, evaluates=True), stack, device)
+    guard = recovered(contract_job(stack, evaluates=True, epochs=1), stack, device)
     splits = [event for event in guard.events if event.kind == "split"]
     phases = [event.details["phase"] for event in splits]
     others = ["prediction"] if stack == "loop" else ["validation", "test", "prediction"]
@@ -45,16 +52,16 @@ def test_a_failure_in_backward_with_odd_batches_is_told_once(stack, device):
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("memguard_callbacks").addHandler(handler)
     job = contract_job(stack, fails_in="backward", rows=61, batch_size=37)
-    assert_recovers_exactly(job, stack, device)
-    assert len(lines) == 1
-    assert "\n" not in lines[0]
+    guard = recovered(job, stack, device)
+    assert len(lines) == len(set(kinds(guard)))
+    assert "\n" not in "".join(lines)
 
 
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
 def test_evaluation_splits_while_training_stays_whole(stack, device):
     job = contract_job(stack, fails_in="evaluation", evaluates=True)
-    expected, found, guard = run_both(job, stack, device)
+    expected, found, guard = run_both(job, stack, device, headroom_for(stack))
     assert "training" not in message(guard, "split")
     assert_same(expected, found)
     for wanted, weight in zip(expected.weights, found.weights, strict=True):
@@ -65,9 +72,7 @@ def test_evaluation_splits_while_training_stays_whole(stack, device):
 def test_compiled_steps_recover(stack, device):
     if stack == "torch":
         _compile_without_a_cpp_compiler()
-    assert_recovers_exactly(
-        contract_job(stack, jit=True, evaluates=stack != "torch"), stack, device
-    )
+    recovered(contract_job(stack, jit=True, evaluates=stack != "torch", epochs=1), stack, device)
 
 
 def _compile_without_a_cpp_compiler():
@@ -90,69 +95,98 @@ def test_memory_that_shrinks_in_mid_run_is_survived(stack, device):
 
 
 def _check_memory_shrinking_in_mid_run(stack, device, jit):
+    options = {"fails_in": "backward", "rows": 160, "jit": jit, "epochs": 1}
+
     def shrinking_job(callbacks):
         steps = iter(range(1000))
         with contextlib.ExitStack() as limits:
 
             def hook():
                 if next(steps) == 3:
-                    limits.enter_context(limited(stack, device))
+                    limits.enter_context(limited(stack, device, headroom_for(stack)))
 
-            return contract_job(stack, fails_in="backward", rows=96, jit=jit, hook=hook)(callbacks)
+            return contract_job(stack, hook=hook, **options)(callbacks)
 
     prepare_device(stack, device)
-    expected, guard = contract_job(stack, fails_in="backward", rows=96, jit=jit)([]), new_guard()
+    tighten_heap()
+    expected, guard = contract_job(stack, **options)([]), new_guard()
     assert_same(expected, shrinking_job([guard]))
-    assert kinds(guard) == ["split"]
+    assert "split" in kinds(guard)
+    assert not approximations(guard)
     assert_dies_unguarded(shrinking_job, stack, device, headroom=5000 * MIB)
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
-def test_batch_norm_is_named_and_never_gets_one_row(stack, device):
-    job = contract_job(stack, noisy=True, fails_in="backward", rows=21, batch_size=21, epochs=1)
+def test_batch_norm_and_dropout_are_exact(stack, device):
+    job = contract_job(stack, noisy=True, epochs=1)
+    recovered(job, stack, device)
+
+
+@on_stacks(*CONTRACT_STACKS)
+def test_a_step_that_only_pieces_would_help_is_refused_with_the_argument_that_allows_them(stack):
+    job = contract_job(stack, ballast=True, epochs=1)
+    assert_refuses(job, stack, 'MemGuard(split_step="last")')
+    assert_pieces_add_up(job, stack)
+
+
+@on_stacks(*CONTRACT_STACKS, gpu_too=True)
+def test_in_a_split_step_batch_norm_is_named_and_never_gets_one_row(stack, device):
+    job = contract_job(
+        stack, noisy=True, fails_in="backward", rows=21, batch_size=21, epochs=1, ballast=True
+    )
     _, found, guard = run_both(job, stack, device, split_step="first")
     assert kinds(guard) == ["split", "approximate"]
     assert "BatchNorm" in message(guard, "approximate")
     assert "norm)" in message(guard, "approximate")
-    assert "coupled" not in message(guard, "approximate")
     assert "Dropout" in message(guard, "split")
     assert all(np.isfinite(weight).all() for weight in found.weights)
-    one_row_fits = contract_job(stack, noisy=True, per_row=500 * MIB, rows=8, batch_size=8)
-    if stack != "torch":  # There, the ballast's own layer is split.
-        assert_refuses(one_row_fits, stack, "BatchNorm needs two", device)
+    one_row_fits = contract_job(
+        stack, noisy=True, per_row=500 * MIB, rows=8, batch_size=8, ballast=True
+    )
+    assert_refuses(one_row_fits, stack, "BatchNorm needs two", device, split_step="last")
 
 
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS)
 def test_halving_goes_down_to_one_row(stack):
-    job = contract_job(stack, fails_in="backward", per_row=450 * MIB, rows=6, batch_size=6)
-    guard = assert_recovers_exactly(job, stack)
+    job = contract_job(
+        stack, fails_in="backward", per_row=450 * MIB, rows=6, batch_size=6, ballast=True
+    )
+    guard = assert_pieces_add_up(job, stack)
     assert piece_rows(guard) == 1
 
 
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
 def test_the_original_error_is_raised_when_the_smallest_piece_fails(stack, device):
-    assert_refuses(contract_job(stack), stack, "min_batch_size=16", device, min_batch_size=16)
-    hopeless = contract_job(stack, per_row=1000 * MIB, rows=4, batch_size=4)
-    assert_refuses(hopeless, stack, "even a single row does not fit", device)
+    settings = {"min_batch_size": 16, "split_step": "last"}
+    assert_refuses(
+        contract_job(stack, ballast=True), stack, "min_batch_size=16", device, **settings
+    )
+    hopeless = contract_job(stack, per_row=1000 * MIB, rows=4, batch_size=4, ballast=True)
+    assert_refuses(hopeless, stack, "even a single row does not fit", device, split_step="last")
 
 
 @on_stacks(*CONTRACT_STACKS)
 def test_retry_can_be_turned_off(stack):
     guard = new_guard(retry_oom=False)
-    assert_dies_unguarded(lambda _: contract_job(stack)([guard]), stack)
+    assert_dies_unguarded(lambda _: contract_job(stack, ballast=True)([guard]), stack)
     assert kinds(guard) == []
 
 
 @on_stacks(*CONTRACT_STACKS)
 def test_host_limit_gives_the_retry_and_does_not_outlive_the_run(stack):
-    job, before = contract_job(stack), resource.getrlimit(resource.RLIMIT_DATA)
+    job, before = (
+        contract_job(stack, per_row=WIDE_PER_ROW, rows=32),
+        resource.getrlimit(resource.RLIMIT_DATA),
+    )
+    tighten_heap()
     expected = job([])
-    limit = psutil.Process().memory_info().rss + HEADROOM
+    limit = psutil.Process().memory_info().rss + WIDE_HEADROOM
     guard = new_guard(host_limit=limit)
     assert_same(expected, job([guard]))
-    assert kinds(guard) == ["split"]
+    assert "split" in kinds(guard)
     assert resource.getrlimit(resource.RLIMIT_DATA) == before
     with pytest.raises(Exception) as caught:  # noqa: PT011
         job([new_guard(host_limit=limit, min_batch_size=32)])
@@ -168,7 +202,7 @@ def test_what_is_mapped_between_steps_and_never_written_does_not_count_against_h
         shards.pop().close() if shards else shards.append(mmap.mmap(-1, 4 << 30, mmap.MAP_PRIVATE))
 
     guard = new_guard(host_limit=psutil.Process().memory_info().rss + (3 << 30))
-    contract_job(stack, hook=open_or_close_a_shard, per_row=4 * MIB)([guard])
+    contract_job(stack, hook=open_or_close_a_shard, per_row=4 * MIB, ballast=True)([guard])
     assert guard.events == []
 
 
@@ -179,8 +213,8 @@ def test_a_refused_fit_leaves_a_model_that_saves_and_trains(stack):
     from tests.support.keras_jobs import table
     from tests.support.outcomes import KEPT_ALIVE
 
-    job = contract_job(stack, jit=stack != "torch")
-    assert_refuses(job, stack, "min_batch_size", min_batch_size=16)
+    job = contract_job(stack, jit=stack != "torch", ballast=True)
+    assert_refuses(job, stack, "split_step")
     model = KEPT_ALIVE[-1]
     model.save("model.keras")
     assert keras.models.load_model("model.keras").count_params() == model.count_params()

@@ -76,7 +76,8 @@ def test_one_long_row_is_cut_along_its_length(stack):
 @on_stacks("jax")
 def test_a_ulimit_that_leaves_no_room_to_compile_is_refused_and_does_not_abort(stack):
     from memguard_callbacks.graph_engine.jax.stages import TracedJaxStep
-    from tests.support.keras_jobs import WIDE_HEADROOM, contract_job
+    from tests.support.keras_jobs import contract_job
+    from tests.support.limits import WIDE_HEADROOM
 
     TracedJaxStep.compiler_bytes = WIDE_HEADROOM  # As if each operation were a large model.
     assert_refuses(contract_job(), stack, "too little to compile", headroom=WIDE_HEADROOM)

@@ -49,7 +49,7 @@ def test_pieces_that_are_undone_leave_the_global_generators_alone(stack):
         job(lambda: mlp(keras.layers.Lambda(draw, (8,))), lambda: table(32))(callbacks)
         return np.random.random()
 
-    expected, guard = next_draw([]), new_guard()
+    expected, guard = next_draw([]), new_guard(split_step="first")
     with limited(stack):
         assert next_draw([guard]) == expected
-    assert kinds(guard) == ["split"]
+    assert "split" in kinds(guard)

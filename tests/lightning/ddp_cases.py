@@ -188,6 +188,12 @@ def checkpoints_in_backward(rank):
     return ddp_job(lambda: modern(fails_in="backward", per_row=only_on(rank)))
 
 
+def static_graph(rank):
+    return ddp_job(
+        lambda: Late(fails_in="backward", per_row=only_on(rank)), ddp={"static_graph": True}
+    )
+
+
 EXACT = [
     forward,
     first_backward_on_rank_zero,
@@ -204,4 +210,13 @@ EXACT = [
     copy_to_the_device,
     reentrant_checkpoints_in_forward,
     checkpoints_in_backward,
+]
+WITH_ACTIVATIONS = [
+    later_backward_with_synced_logs,
+    accumulation_failing_at_the_update,
+    static_graph,
+    forward_between_synced_logs,
+    unused_parameters_while_accumulating,
+    hooks_clipping_and_ignored_targets,
+    reentrant_checkpoints_in_forward,
 ]

@@ -15,12 +15,12 @@ from torch.distributed.fsdp import (
 from torch.utils.checkpoint import checkpoint
 
 from memguard_callbacks.patching import patch
-from tests.below import models
-from tests.below.models import ROWS, WIDTH, Ballast, Block, Network, Norm, rows, training
+from tests.engine import models
+from tests.engine.models import ROWS, WIDTH, Block, Network, Norm, Wide, rows, training
 from tests.support.limits import MIB
 from tests.support.torch_ballast import ballast
 
-HEADROOM = 320 * MIB  # A batch's ballast takes 512 MiB.
+HEADROOM = 100 * MIB  # A batch's wide tensor takes 128 MiB.
 
 
 class _OnTheCpu(FSDPStrategy):
@@ -86,15 +86,15 @@ def fsdp_job(
 
 
 class Costly(nn.Module):
-    """Needs ballast in proportion to its rows, between two layers."""
+    """Needs one large tensor, between two layers."""
 
     def __init__(self, fails_in=None, *middle):
         super().__init__()
-        self.first, self.ballast = nn.Linear(WIDTH, WIDTH), Ballast(fails_in)
+        self.first, self.wide = nn.Linear(WIDTH, WIDTH), Wide(fails_in)
         self.last = nn.Sequential(*middle, nn.Linear(WIDTH, WIDTH))
 
     def forward(self, x):
-        return x + self.last(self.ballast(self.first(x).tanh()))
+        return x + self.last(self.wide(self.first(x).tanh()))
 
 
 def stack(fails_in=None, *middle, kind=Costly):
@@ -111,7 +111,7 @@ def on_one(rank, fails_in):
     return fails_in if rank == 1 else None
 
 
-# Ballast, which only a split can spare
+# One large tensor, which only a split can spare
 
 
 def forward_and_validation(version, rank):
@@ -185,10 +185,10 @@ def a_unit_passed_as_an_argument(version, rank):
     class Caller(nn.Module):
         def __init__(self, fails_in):
             super().__init__()
-            self.ballast = Ballast(fails_in)
+            self.wide = Wide(fails_in)
 
         def forward(self, x, unit):
-            return unit(self.ballast(x))
+            return unit(self.wide(x))
 
     class Passing(nn.Module):
         def __init__(self, fails_in):
@@ -228,7 +228,7 @@ def logs_to_all_ranks(version, rank):
 def a_checkpoint_within_a_unit(version, rank):
     class Checkpointing(Costly):
         def forward(self, x):
-            hidden = self.ballast(self.first(x).tanh())
+            hidden = self.wide(self.first(x).tanh())
             return x + checkpoint(self.last, hidden, use_reentrant=False)
 
     def network(fails_in):
@@ -245,14 +245,36 @@ def bfloat16(version, rank):
     return light_job(version, on_one(rank, "backward"), fsdp=fsdp)
 
 
-def compiled_units(version, rank, fails_in):
+def compiled_units(version, rank):
     def network(fails_in):
         built = stack(fails_in)
         for unit in (built[1], built[3]):
             unit.compile(backend="aot_eager")
         return built
 
-    return light_job(version, on_one(rank, fails_in), network)
+    return light_job(version, on_one(rank, "backward"), network)
+
+
+def a_result_that_fsdp_does_not_see(version, rank):
+    """Its backward pass may come before FSDP has gathered the weights again."""
+
+    class Keeping(nn.Module):
+        def __init__(self, fails_in=None):
+            super().__init__()
+            self.inner = Costly()
+            self.probe = nn.Sequential(Wide(fails_in), nn.Linear(WIDTH, 1))
+
+        def forward(self, x):
+            output = self.inner(x)
+            self.penalty = self.probe(x.detach()).square().mean()
+            return output
+
+    class Penalised(Module):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + self.network[2].penalty
+
+    network = functools.partial(stack, kind=Keeping)
+    return light_job(version, on_one(rank, "forward"), network, (Keeping, Costly), module=Penalised)
 
 
 # Memory that is needed between the units, where only offloading serves
@@ -272,14 +294,14 @@ class _Hoard(torch.autograd.Function):
 class Between(nn.Sequential):
     """Saves a large tensor, and later needs so much that only one of the two fits."""
 
-    per_row = (HEADROOM - 80 * MIB) // ROWS
+    per_row = (HEADROOM - 52 * MIB) // ROWS
 
     def __init__(self, fails_in):
         super().__init__(*stack())
         self.fails_in = fails_in
 
     def forward(self, x):
-        hidden = _Hoard.apply(self[1](self[0](x)), 96 * MIB * bool(self.fails_in))
+        hidden = _Hoard.apply(self[1](self[0](x)), 48 * MIB * bool(self.fails_in))
         return self[4](self.later_units(hidden))
 
     def later_units(self, hidden):
@@ -292,6 +314,14 @@ def offloading_in_forward(version, rank):
 
 def offloading_in_backward(version, rank):
     return light_job(version, on_one(rank, "backward"), Between, steps=2)
+
+
+def a_checkpoint_around_units(version, rank):
+    class Checkpointing(Between):
+        def later_units(self, hidden):
+            return checkpoint(super().later_units, hidden, use_reentrant=False)
+
+    return light_job(version, on_one(rank, "backward"), Checkpointing, steps=2)
 
 
 # Activations that really fill the memory

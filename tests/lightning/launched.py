@@ -35,7 +35,7 @@ def fit(strategy, guard):
 
 
 def main(strategy, log_dir):
-    guard = MemGuard(log_dir=log_dir or None)
+    guard = MemGuard(log_dir=log_dir or None, split_step="last")
     for _ in guard.folds([1]):
         trainer = fit(strategy, guard)
     if trainer.is_global_zero:

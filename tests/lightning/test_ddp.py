@@ -4,13 +4,22 @@ import contextlib
 
 import pytest
 
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.lightning.test_exactness import EXACT as EXACT_ALONE
 from tests.support.children import on_stacks
-from tests.support.outcomes import assert_same, kinds, largest_difference, message, new_guard
+from tests.support.limits import HEADROOM, MIB
+from tests.support.outcomes import (
+    REMEDIES,
+    approximations,
+    assert_same,
+    kinds,
+    largest_difference,
+    message,
+    new_guard,
+)
 
 # DDP itself rejects lazy layers.
 NOT_FOR_DDP = ["lazy_layer_and_labels_masked_in_place"]
-ONLY_BY_SPLITTING_THE_STEP = ["copy_to_the_device", "reentrant_checkpoints_in_forward"]
 
 
 def counting_collectives(job, callbacks):
@@ -20,14 +29,28 @@ def counting_collectives(job, callbacks):
     return job(callbacks), collectives_so_far() - before
 
 
-def assert_ranks_recover(cases, world_size, way="unforeseen"):
-    from memguard_callbacks.torch_engine.below.risk import Risk
+def with_real_activations():
+    """Have the cases need 3 MiB a row, as activations, in place of their ballast."""
+    from tests.support import lightning_jobs, torch_ballast
+
+    def costly(x, fails_in, per_row, is_ballast):
+        return torch_ballast.wide(x, fails_in, per_row * 3 // 64)
+
+    lightning_jobs.costly = costly
+    tighten_heap()
+
+
+def assert_ranks_recover(cases, world_size, way):
+    """`way` is "watched", "restarted", or the `split_step` that serves the cases' ballast."""
+    from memguard_callbacks.torch_engine.risk import Risk
     from tests.support.ranks import limited_rank, on_ranks
 
-    if way == "foreseen":
+    if way == "watched":
         Risk.threatens = lambda *_: True
-    order = "first" if way == "split_step" else "last"
-    allowed = {"restarted"} if way == "unforeseen" else set()
+    if is_real := way in ("watched", "restarted"):
+        with_real_activations()
+    order = {"watched": None, "restarted": "last"}.get(way, way)
+    allowed = {"watched": set(), "restarted": {"restarted"}}.get(way, {"once_per_piece"})
 
     def main(rank):
         results = []
@@ -35,13 +58,11 @@ def assert_ranks_recover(cases, world_size, way="unforeseen"):
             print("case", case.__name__, flush=True)
             job, guard = case(rank), new_guard(check_disk=False, split_step=order)
             expected, collectives = counting_collectives(job, [])
-            with limited_rank():
+            with limited_rank(80 * MIB if is_real else HEADROOM):
                 found, guarded_collectives = counting_collectives(job, [guard])
             assert guarded_collectives == collectives > 0
-            assert {e.kind for e in guard.events} <= {"split", "approximate", "use_folds"}
-            causes = {cause for e in guard.events for cause in e.details.get("causes", ())}
-            splits_step = order == "first" or case.__name__ in ONLY_BY_SPLITTING_THE_STEP
-            assert causes <= allowed | ({"once_per_piece"} if splits_step else set()), guard.events
+            assert {e.kind for e in guard.events} <= {*REMEDIES, "approximate", "use_folds"}
+            assert approximations(guard) <= allowed, guard.events
             assert all(event.details["rank"] == rank for event in guard.events)
             assert_same(expected, found)
             results.append((found.weights, kinds(guard)))
@@ -54,12 +75,23 @@ def assert_ranks_recover(cases, world_size, way="unforeseen"):
         assert all(largest_difference(first[0], weights) == 0 for weights, _ in others), case
 
 
-@pytest.mark.parametrize("way", ["foreseen", "unforeseen", "split_step"])
+@pytest.mark.parametrize("way", ["first", pytest.param("last", marks=pytest.mark.exhaustive)])
 @on_stacks("lightning")
-def test_ranks_recover_with_the_same_update_and_the_same_collectives(stack, way):
+def test_split_steps_keep_the_update_and_the_collectives(stack, way):
     from tests.lightning.ddp_cases import EXACT
 
     assert_ranks_recover(EXACT, 2, way)
+
+
+@pytest.mark.parametrize(
+    ("way", "count"),
+    [("watched", 3), ("restarted", 2), pytest.param("watched", None, marks=pytest.mark.exhaustive)],
+)
+@on_stacks("lightning", timeout=400)
+def test_ranks_recover_with_the_same_update_and_the_same_collectives(stack, way, count):
+    from tests.lightning.ddp_cases import WITH_ACTIVATIONS
+
+    assert_ranks_recover(WITH_ACTIVATIONS[:count], 2, way)
 
 
 @pytest.mark.exhaustive
@@ -68,7 +100,7 @@ def test_three_ranks_recover(stack):
     from tests.lightning import ddp_cases
 
     cases = [ddp_cases.all_at_different_sizes, ddp_cases.unused_parameters_in_backward]
-    assert_ranks_recover(cases, world_size=3)
+    assert_ranks_recover(cases, world_size=3, way="first")
 
 
 @pytest.mark.exhaustive
@@ -80,7 +112,7 @@ def test_what_is_exact_on_one_device_is_exact_on_two(stack, name):
     from tests.support.ranks import cluster, limited_rank, on_ranks
 
     def main(rank):
-        alone, guard = lightning_jobs.new_trainer, new_guard()
+        alone, guard = lightning_jobs.new_trainer, new_guard(split_step="first")
         lightning_jobs.new_trainer = lambda callbacks, **options: alone(
             callbacks, **cluster(bucket_cap_mb=1e-6), **options
         )
@@ -89,9 +121,9 @@ def test_what_is_exact_on_one_device_is_exact_on_two(stack, name):
         with limited_rank() if rank else contextlib.nullcontext():
             found = job([guard])
         assert_same(expected, found)
-        return set(kinds(guard))
+        return approximations(guard)
 
-    assert on_ranks(main) == [set(), {"split"}]
+    assert on_ranks(main) == [set(), {"once_per_piece"}]
 
 
 @on_stacks("lightning")
@@ -148,7 +180,7 @@ def test_a_network_with_sync_batch_norm_recovers_around_it(stack, fails_in):
     import torch
     from torch.distributed.nn import all_reduce
 
-    from tests.below.models import Module, light
+    from tests.engine.models import Module, light
     from tests.lightning.ddp_cases import ddp_job
 
     class OnTheCpu(torch.nn.SyncBatchNorm):
@@ -163,4 +195,4 @@ def test_a_network_with_sync_batch_norm_recovers_around_it(stack, fails_in):
     def synced(rank):
         return ddp_job(lambda: Synced(light(fails_in if rank else None)))
 
-    assert_ranks_recover([synced], 2, "foreseen")
+    assert_ranks_recover([synced], 2, "watched")

@@ -67,7 +67,7 @@ def test_a_forked_ranks_refusal_reaches_the_parent(stack):
     from tests.lightning import launched
 
     enter_private_machine()
-    guard = MemGuard(min_batch_size=16, log_dir=None)
+    guard = MemGuard(split_step="last", min_batch_size=16, log_dir=None)
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="min_batch_size=16"):
         launched.fit("ddp_notebook", guard)
     assert {(e.kind, e.details["rank"]) for e in guard.events} == {

@@ -12,13 +12,15 @@ from memguard_callbacks.report.report import Report
 from tests.support.children import on_stacks
 from tests.support.outcomes import full_text, message, new_guard
 
+MAY_SPLIT = {"split_step": "last"}
 
-def assert_all_ranks_end(make_job, reason, announced=True, failing=1):
+
+def assert_all_ranks_end(make_job, reason, announced=True, failing=1, **settings):
     """`make_job(rank)` fails on one rank. The other learns why, and has logged memory."""
     from tests.support.ranks import limited_rank, on_ranks
 
     def main(rank):
-        guard = new_guard()
+        guard = new_guard(**settings)
         with limited_rank(), pytest.raises(RuntimeError) as caught:
             make_job(rank)([guard])
         assert guard.report().runs[0].peaks
@@ -49,7 +51,7 @@ def test_a_step_with_a_collective(stack, fails_in):
     def make_job(rank):
         return ddp_job(lambda: Gathering(fails_in=fails_in, per_row=only_on(rank)))
 
-    assert_all_ranks_end(make_job, "communicates with the other ranks")
+    assert_all_ranks_end(make_job, "communicates with the other ranks", **MAY_SPLIT)
 
 
 @on_stacks("lightning", timeout=90)
@@ -69,7 +71,10 @@ def test_an_unforeseen_failure_with_sync_batch_norm(stack):
             self.middle.append(OnTheCpu(8, affine=False, track_running_stats=False))
 
     assert_all_ranks_end(
-        lambda rank: ddp_job(lambda: Module(per_row=only_on(rank))), "with SyncBatchNorm", False
+        lambda rank: ddp_job(lambda: Module(per_row=only_on(rank))),
+        "with SyncBatchNorm",
+        False,
+        **MAY_SPLIT,
     )
 
 
@@ -80,7 +85,7 @@ def test_a_static_graph_failing_on_rank_zero(stack):
     def make_job(rank):
         return ddp_job(lambda: Late(per_row=only_on(rank, 0)), ddp={"static_graph": True})
 
-    assert_all_ranks_end(make_job, "static_graph=True", failing=0)
+    assert_all_ranks_end(make_job, "static_graph=True", False, failing=0, **MAY_SPLIT)
 
 
 @on_stacks("lightning", timeout=90)
@@ -90,7 +95,7 @@ def test_reentrant_checkpoints_failing_in_backward(stack):
     def make_job(rank):
         return ddp_job(lambda: Checkpointed(fails_in="backward", per_row=only_on(rank)))
 
-    assert_all_ranks_end(make_job, "use_reentrant=False", announced=False)
+    assert_all_ranks_end(make_job, "use_reentrant=False", announced=False, **MAY_SPLIT)
 
 
 @on_stacks("lightning", timeout=90)
@@ -109,7 +114,7 @@ def test_a_failure_within_the_reducer(stack):
 
         return ddp_job(lambda: with_comm_hook(Classifier(fails_in=None), hook))
 
-    assert_all_ranks_end(make_job, "reducer can't resume", announced=False)
+    assert_all_ranks_end(make_job, "reducer can't resume", announced=False, **MAY_SPLIT)
 
 
 @on_stacks("lightning", timeout=90)
@@ -125,7 +130,7 @@ def test_a_rank_that_would_wait_for_ever_is_ended(stack):
         Path(f"pid{rank}").write_text(str(os.getpid()))
         job = ddp_job(lambda: Late(per_row=only_on(rank)))
         with limited_rank(), pytest.raises(RuntimeError) as caught:
-            job([MemGuard(min_batch_size=16)])
+            job([MemGuard(min_batch_size=16, **MAY_SPLIT)])
         while os.path.exists(f"/proc/{Path('pid0').read_text()}"):
             time.sleep(0.05)
         return caught.typename

@@ -1,10 +1,11 @@
-"""Steps of many kinds, recovered below their code and by splitting them."""
+"""Steps of many kinds, split because the user has asked for it."""
 
 import pytest
 
 from tests.support.children import on_stacks
 from tests.support.outcomes import (
-    assert_recovers_exactly,
+    approximations,
+    assert_pieces_add_up,
     assert_refuses,
     kinds,
     largest_difference,
@@ -42,13 +43,6 @@ EXACT = [
     "failure_in_the_copy_to_the_device",
 ]
 ROUNDED = {"bfloat16": 5e-3, "float16_with_loss_scaling": 1e-3}
-COUPLED = [
-    "hardest_rows_only",
-    "batch_level_dice",
-    "dice_for_each_class",
-    "contrastive_loss",
-    "mixup_in_the_step",
-]
 
 
 def case(name):
@@ -61,16 +55,8 @@ def case(name):
 @on_stacks("lightning", gpu_too=True)
 def test_pieces_of_a_step_are_weighted_to_the_whole(stack, device, name):
     tolerance = ROUNDED.get(name, 1e-5)
-    guard = assert_recovers_exactly(case(name), stack, device, tolerance, split_step="first")
+    guard = assert_pieces_add_up(case(name), stack, device, tolerance, split_step="first")
     assert "Averaged" not in message(guard, "split")
-
-
-@pytest.mark.parametrize(
-    "name", [*(pytest.param(n, marks=pytest.mark.exhaustive) for n in EXACT), *ROUNDED, *COUPLED]
-)
-@on_stacks("lightning", gpu_too=True)
-def test_by_default_the_whole_batch_is_scored(stack, device, name):
-    assert_recovers_exactly(case(name), stack, device, ROUNDED.get(name, 1e-5))
 
 
 @pytest.mark.parametrize("order", ["first", "last"])
@@ -79,7 +65,6 @@ def test_splitting_leaves_no_trace_on_the_module_or_its_metrics(stack, order):
     expected, found, _ = run_both(case("torchmetrics_of_every_kind"), stack, split_step=order)
     for wanted, module in zip(expected.subject.modules(), found.subject.modules(), strict=True):
         assert vars(module).keys() == vars(wanted).keys()
-        assert not hasattr(type(module).forward, "__wrapped__") or "metrics" in module.__module__
 
 
 @pytest.mark.parametrize("name", ["dice_for_each_class", "contrastive_loss", "mixup_in_the_step"])
@@ -96,13 +81,13 @@ def test_a_split_step_names_coupled_rows_once(stack, device, name):
 @on_stacks("lightning", gpu_too=True)
 def test_a_split_step_mentions_dropout_and_a_logged_maximum(stack, device):
     _, _, guard = run_both(case("dropout_and_noise"), stack, device, split_step="first")
-    assert kinds(guard) == ["split"]
+    assert approximations(guard) == {"once_per_piece"}
     assert "Dropout" in message(guard, "split")
     assert "Averaged over the pieces: largest." in message(guard, "split")
 
 
 @on_stacks("lightning")
-def test_a_step_is_split_only_if_nothing_else_fits_and_that_is_always_said(stack):
+def test_a_step_is_split_only_if_the_user_asks_and_that_is_always_said(stack):
     from tests.support.lightning_jobs import Classifier, job, module_with
     from tests.support.torch_ballast import ballast
 
@@ -110,8 +95,8 @@ def test_a_step_is_split_only_if_nothing_else_fits_and_that_is_always_said(stack
         return Classifier.loss(module, [ballast(batch[0]), batch[1]])
 
     run = job(module_with(loss, fails_in=None))
-    guard = assert_recovers_exactly(run, stack)
+    guard = assert_pieces_add_up(run, stack)
     split, told = guard.events
     assert (split.kind, split.details["scope"], told.kind) == ("split", "step", "approximate")
     assert "the step's code ran once for each piece" in told.message
-    assert_refuses(run, stack, 'split_step="never" forbids', split_step="never")
+    assert_refuses(run, stack, 'MemGuard(split_step="last") to go on')

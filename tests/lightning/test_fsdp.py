@@ -94,6 +94,9 @@ def test_offloading_serves_between_units(stack, version):
         "a_unit_called_twice",
         "logs_to_all_ranks",
         "a_checkpoint_within_a_unit",
+        "a_checkpoint_around_units",
+        "a_result_that_fsdp_does_not_see",
+        "compiled_units",
     ],
 )
 @on_stacks("lightning")
@@ -130,18 +133,17 @@ def test_mixed_precision_differs_only_by_rounding(stack, version):
 )
 @on_stacks("lightning")
 def test_activations_that_fill_both_ranks(stack, version, name):
-    from tests.below.models import HEADROOM
+    from tests.engine.models import HEADROOM
 
-    assert "offload" in assert_ranks_recover([name], version, HEADROOM)
+    assert_ranks_recover([name], version, HEADROOM)
 
 
 @on_both_versions
 @on_stacks("lightning")
 def test_a_healthy_run_is_the_same_and_gains_no_collective(stack, version):
-    import torch
     from torch import nn
 
-    from tests.below.models import WIDTH
+    from tests.engine.models import WIDTH
     from tests.lightning import fsdp_cases
     from tests.support.ranks import on_ranks
 
@@ -149,14 +151,13 @@ def test_a_healthy_run_is_the_same_and_gains_no_collective(stack, version):
         return fsdp_cases.stack(None, nn.BatchNorm1d(WIDTH), nn.Dropout(0.3))
 
     def main(rank):
-        engine, guard = torch.autograd.Variable._execution_engine, new_guard()
+        guard = new_guard()
         units, module = (fsdp_cases.Costly,), fsdp_cases.Validating
         job = fsdp_cases.fsdp_job(version, network, units, module, accumulate_grad_batches=2)
         expected, collectives = with_collectives(job, [])
         found, guarded_collectives = with_collectives(job, [guard])
         assert guarded_collectives == collectives
         assert_same(expected, found, tolerance=0)
-        assert torch.autograd.Variable._execution_engine is engine
         return guard.events
 
     assert on_ranks(main) == [[], []]

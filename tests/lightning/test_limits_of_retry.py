@@ -5,9 +5,9 @@ import pickle
 import pytest
 
 from tests.support.children import on_stacks
-from tests.support.limits import MIB, limited
+from tests.support.limits import MIB, WIDE_HEADROOM, WIDE_PER_ROW, limited
 from tests.support.outcomes import (
-    assert_recovers_exactly,
+    assert_pieces_add_up,
     assert_refuses,
     kinds,
     largest_difference,
@@ -17,7 +17,7 @@ from tests.support.outcomes import (
     run_both,
 )
 
-FIRST = {"split_step": "first"}
+FIRST, LAST = {"split_step": "first"}, {"split_step": "last"}
 
 
 @on_stacks("lightning", gpu_too=True)
@@ -72,7 +72,7 @@ def test_other_callbacks_see_one_batch_with_one_output(stack):
 
     expected = run()
     with limited(stack):
-        found = run(new_guard())
+        found = run(new_guard(**LAST))
     torch.testing.assert_close((found[0], found[2]), (expected[0], expected[2]))
     assert found[1] == expected[1]
     for part in ("strategy", "precision_plugin"):
@@ -110,7 +110,7 @@ def test_it_learns_which_batches_to_split_and_tries_larger_ones_again(stack):
 def test_a_resumed_run_tries_the_whole_batch_first(stack):
     from tests.support.lightning_jobs import Classifier, loader, new_trainer
 
-    guard = new_guard()
+    guard = new_guard(**LAST)
     with limited(stack):
         trainer = new_trainer([guard], max_epochs=1)
         trainer.fit(Classifier(), loader())
@@ -120,7 +120,7 @@ def test_a_resumed_run_tries_the_whole_batch_first(stack):
     for resumed in runs:
         resumed.fit(Classifier(), loader(), ckpt_path="last.ckpt")
     assert runs[0].lightning_module.first.weight.equal(runs[1].lightning_module.first.weight)
-    assert kinds(guard) == ["split"]
+    assert kinds(guard) == ["split", "approximate"]
 
 
 @on_stacks("lightning")
@@ -155,30 +155,11 @@ def test_a_manual_step_is_never_run_again_while_evaluation_may_be(stack):
             self.manual_backward(self.loss([ballast(batch[0], self.fails_in), batch[1]]))
             self.optimizers().step()
 
-    assert_refuses(job(Manual), stack, "manual optimisation")
-    guard = new_guard()
+    assert_refuses(job(Manual), stack, "manual optimisation", **LAST)
+    guard = new_guard(**LAST)
     with limited(stack):
         new_trainer([guard]).fit(Manual(fails_in="evaluation"), loader(), loader())
     assert "validation" in message(guard, "split")
-
-
-@on_stacks("lightning", gpu_too=True)
-def test_optimizer_state_that_does_not_fit_is_refused(stack, device):
-    import torch
-
-    from tests.support.lightning_jobs import Classifier, job
-
-    class Wide(Classifier):
-        def __init__(self):
-            super().__init__(
-                torch.nn.Linear(8, 1 << 21), torch.nn.Linear(1 << 21, 8), fails_in=None
-            )
-
-        def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
-
-    run = job(Wide, limit_train_batches=1)
-    assert_refuses(run, stack, "optimizer's update", device, headroom=480 * MIB)
 
 
 @on_stacks("lightning")
@@ -193,23 +174,31 @@ def test_a_step_that_changes_its_batch_in_place_is_not_run_again(stack):
 
 
 @on_stacks("lightning")
-def test_predictions_that_a_split_step_cannot_join_are_recovered_below_it(stack):
+def test_predictions_that_a_split_step_cannot_join_get_the_exact_remedies(stack):
     import torch
 
     from tests.support.lightning_jobs import Classifier, loader, new_trainer
 
     def predicting(step):
-        module = type("Module", (Classifier,), {"predict_step": step})()
+        module = type("Module", (Classifier,), {"predict_step": step})(
+            per_row=WIDE_PER_ROW, ballast=False
+        )
         return lambda callbacks: new_trainer(callbacks).predict(module, loader())
 
     opaque = predicting(lambda m, batch: torch.distributions.Categorical(logits=m(batch[0])))
     guard = new_guard(**FIRST)
-    with limited(stack):
+    with limited(stack, headroom=WIDE_HEADROOM):
         assert [d.logits.shape for d in opaque([guard])] == [(32, 3)] * 2
     assert [event.details["scope"] for event in guard.events if event.kind == "split"] == [
         "network"
     ]
-    assert_refuses(predicting(lambda m, batch: m(batch[0].div_(2))), stack, "in place", **FIRST)
+    assert_refuses(
+        predicting(lambda m, batch: m(batch[0].div_(2))),
+        stack,
+        "in place",
+        headroom=WIDE_HEADROOM,
+        **FIRST,
+    )
 
 
 @on_stacks("lightning")
@@ -252,10 +241,12 @@ def test_a_time_major_step_is_split_only_once_the_user_says_how(stack, has_batch
         return DataLoader(rows.transpose(0, 1).split(32, 1), batch_size=None)
 
     run = job(Recurrent, data, evaluates=True)
-    assert_refuses(run, stack, "take_rows")
+    assert_refuses(run, stack, "take_rows", **LAST)
     split = {"count_rows": lambda x: x.shape[1], "take_rows": lambda x, rows: x[:, rows]}
     assert_refuses(run, stack, "join_outputs", **split)
-    assert_recovers_exactly(run, stack, join_outputs=lambda parts: torch.cat(parts, 1), **split)
+    assert_pieces_add_up(
+        run, stack, **FIRST, join_outputs=lambda parts: torch.cat(parts, 1), **split
+    )
 
 
 @on_stacks("lightning")
@@ -268,7 +259,7 @@ def test_the_step_of_a_graph_batch_is_not_split(stack):
 
     graph = {"x": table(32)[0], "edges": torch.zeros(2, 50).long(), "y": table(4)[1]}
     run = job(module_with(lambda m, b: m(ballast(b["x"])).sum()), lambda: DataLoader([graph], None))
-    assert_refuses(run, stack, "unclear what the rows")
+    assert_refuses(run, stack, "unclear what the rows", **LAST)
 
 
 @on_stacks("lightning")
@@ -283,7 +274,7 @@ def test_loss_weight_overrides_what_the_guard_cannot_see(stack):
     expected, found, guard = run_both(run, stack, **FIRST)
     assert largest_difference(expected.weights, found.weights) > 1e-5
     assert "approximate" in [event.kind for event in guard.events]
-    assert_recovers_exactly(run, stack, loss_weight=lambda piece: (piece[1] >= 0).sum())
+    assert_pieces_add_up(run, stack, **FIRST, loss_weight=lambda piece: (piece[1] >= 0).sum())
 
 
 @on_stacks("lightning")
@@ -298,5 +289,5 @@ def test_a_users_error_in_a_piece_passes_untouched(stack):
         return Classifier.loss(module, batch)
 
     with limited(stack), pytest.raises(ValueError, match=r"^bad label$") as caught:
-        job(module_with(loss))([new_guard()])
+        job(module_with(loss))([new_guard(**LAST)])
     assert caught.value is error

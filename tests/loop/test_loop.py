@@ -3,16 +3,20 @@
 import pytest
 
 from memguard_callbacks import MemGuard
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import on_stacks
-from tests.support.limits import host_headroom, limited
+from tests.support.limits import MIB, host_headroom, limited
 from tests.support.outcomes import (
     Outcome,
+    assert_pieces_add_up,
     assert_recovers_exactly,
     assert_refuses,
     assert_same,
     kinds,
     new_guard,
 )
+
+HEADROOM = 80 * MIB
 
 
 def job(helper=None, fails_in="backward", shrinks=False):
@@ -25,7 +29,7 @@ def job(helper=None, fails_in="backward", shrinks=False):
 
     def run(guards):
         torch.manual_seed(0)
-        model, outcome = Classifier(fails_in), Outcome()
+        model, outcome = Classifier(fails_in, 3 * MIB, ballast=False), Outcome()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         scaler = torch.amp.GradScaler("cpu", enabled=helper == "scaler")
         given, backward = {"scaler": scaler}, lambda loss: scaler.scale(loss).backward()
@@ -39,7 +43,7 @@ def job(helper=None, fails_in="backward", shrinks=False):
         with loop, contextlib.ExitStack() as limits:
             for at, batch in enumerate(batches(128)):
                 if shrinks and guards and at == 1:
-                    limits.enter_context(limited("loop"))
+                    limits.enter_context(limited("loop", headroom=HEADROOM))
                 with torch.autocast("cpu", enabled=helper == "autocast"):
                     loss, logits = loop.backward(lambda b: tuple(model(**b).values()), batch)
                 assert not guards or not (loss.requires_grad or logits.requires_grad)
@@ -58,13 +62,14 @@ def job(helper=None, fails_in="backward", shrinks=False):
 @on_stacks("loop")
 def test_a_scaler_an_accelerator_and_autocast_are_honoured(stack, helper):
     tolerance = 2e-2 if helper == "autocast" else 1e-5
-    assert_recovers_exactly(job(helper), stack, tolerance=tolerance)
+    assert_recovers_exactly(job(helper), stack, tolerance=tolerance, headroom=HEADROOM)
     assert_same(job(helper)([]), job(helper)([new_guard()]), tolerance=0)
 
 
 @pytest.mark.parametrize("split_step", ["first", "last"])
 @on_stacks("loop")
 def test_an_unforeseen_failure_keeps_the_gradients_of_earlier_batches(stack, split_step):
+    tighten_heap()
     guard = new_guard(split_step=split_step)
     assert_same(job("scaler")([]), job("scaler", shrinks=True)([guard]))
     assert "split" in kinds(guard)
@@ -85,8 +90,13 @@ def test_a_step_is_not_split_if_it_trains_what_the_guard_was_not_given(stack):
         torch.optim.SGD((both := torch.nn.Sequential(*parts)).parameters(), 1).step()
         return Outcome(weights_of(both))
 
-    assert_refuses(lambda guards: train(guards, False), stack, "guard.loop([model, criterion])")
-    assert_recovers_exactly(lambda guards: train(guards, True), stack)
+    assert_refuses(
+        lambda guards: train(guards, False),
+        stack,
+        "guard.loop([model, criterion])",
+        split_step="last",
+    )
+    assert_pieces_add_up(lambda guards: train(guards, True), stack)
 
 
 @on_stacks("loop", timeout=60)
@@ -101,7 +111,9 @@ def test_one_of_two_processes_recovers_alone(stack):
     def rank(number):
         def train(guard):
             torch.manual_seed(0)
-            model = torch.nn.parallel.DistributedDataParallel(Classifier("backward"))
+            model = torch.nn.parallel.DistributedDataParallel(
+                Classifier("backward", 3 * MIB, ballast=False)
+            )
             optimizer = torch.optim.SGD(model.parameters(), 0.1)
             with guard.loop(model) if guard else Unguarded() as loop:
                 for batch in batches(192)[number::2]:
@@ -110,12 +122,13 @@ def test_one_of_two_processes_recovers_alone(stack):
                     optimizer.zero_grad()
             return Outcome(weights_of(model))
 
+        tighten_heap()
         expected, guard = train(None), new_guard()
-        with host_headroom(768 << 20) if number else contextlib.nullcontext():
+        with host_headroom(HEADROOM) if number else contextlib.nullcontext():
             assert_same(expected, train(guard))
-        return kinds(guard)
+        return "split" in kinds(guard)
 
-    assert on_ranks(rank) == [[], ["split"]]
+    assert on_ranks(rank) == [False, True]
 
 
 @on_stacks("loop")

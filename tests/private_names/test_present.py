@@ -164,8 +164,6 @@ def test_lightning_and_the_torch_engine(stack):
         model_parallel=pl.strategies.ModelParallelStrategy(),
         tensor=torch.ones(1),
         storage=torch.ones(1).untyped_storage(),
-        compiled=torch.compile(lambda: None),
-        disabled=torch.compiler.disable(lambda: None),
         node=torch.ones(1, requires_grad=True).sin().grad_fn,
         metric=torchmetrics.SumMetric(),
         ddp=assigned_in(torch.nn.parallel.DistributedDataParallel),

@@ -1,6 +1,5 @@
 """Steps that write to more memory than the machine has, and steps that only reserve it."""
 
-import os
 import resource
 
 import numpy as np
@@ -78,7 +77,7 @@ def test_a_batch_too_large_for_the_machine_is_retried(stack, length, layers):
 
     assert run_program(program(None), room=300).status == -9
     ending = run_program(program({}), room=300)
-    assert ending.status == 0
+    assert ending.status == 0, ending.result
     assert "rescue" not in ending.result[1]
     np.testing.assert_allclose(ending.result[0], run_program(program(None)).result[0], atol=1e-5)
 
@@ -119,24 +118,17 @@ def map_a_file():
 @on_stacks("torch", "lightning")
 def test_a_step_that_only_reserves_more_than_there_is_stays_the_same(stack, in_step):
     weights, events = run_program(lambda: fit(stack, {}, in_step=in_step), room=500).result
-    # Around one of torch's operations, Lightning's engine needs no restart.
-    is_retried_in_place = stack == "lightning" and in_step is reserve_in_torch
-    assert events == ([] if is_retried_in_place else ["approximate"])
+    assert events == []
     np.testing.assert_array_equal(weights, run_program(lambda: fit(stack, None)).result[0])
 
 
 @on_stacks("lightning")
-def test_the_limit_holds_only_in_steps_that_can_be_retried_and_not_in_their_forks(stack):
+def test_only_host_limit_limits_the_process_and_only_in_its_steps(stack):
     def is_limited():
         return resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
 
-    def look():
-        if (child := os.fork()) == 0:
-            os._exit(is_limited())
-        seen.add((is_limited(), os.waitpid(child, 0)[1]))
-
-    for guard, expected in (({}, True), ({"retry_oom": False}, False)):
-        seen = set()
-        fit(stack, guard, in_step=look)
-        assert seen == {(expected, 0)}
+    for guard in ({}, {"host_limit": "64GiB"}):
+        seen = []
+        fit(stack, guard, in_step=lambda seen=seen: seen.append(is_limited()))
+        assert seen == [bool(guard)] * 2
         assert not is_limited()

@@ -30,6 +30,8 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+from tests.sim.build import library
+
 KERAS_STACKS = ("tensorflow", "jax", "torch")
 STACKS = (*KERAS_STACKS, "lightning")
 # The contract also holds for the thin adapters.
@@ -38,6 +40,7 @@ _MODULES = {
     "lightning": "pytorch_lightning",
     "transformers": "transformers.trainer",
     "loop": "torch",
+    "sim": "tests.sim.trainers",  # Any torch trainer, on the stand-in accelerator.
 }
 ROOT = Path(__file__).parents[2]
 
@@ -63,6 +66,8 @@ def stack_environment(stack, gpu=False):
         "XLA_FLAGS": _xla_flags(),
     }
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Each child would compile the package again.
+    if stack == "sim":
+        environment["ACCELERATE_TORCH_DEVICE"] = "sim:0"
     if gpu:
         environment.update(
             XLA_FLAGS="",
@@ -88,6 +93,8 @@ def _xla_flags():
 
 def run_in_child(stack, function, kwargs, folder, timeout=180, gpu=False):
     """Call a module-level function in a new child, in `folder`, and return its result."""
+    if stack == "sim":
+        library()
     if (stack, gpu) not in _parents or _parents[stack, gpu].poll() is not None:
         _parents[stack, gpu] = subprocess.Popen(
             [sys.executable, "-m", __name__, stack],

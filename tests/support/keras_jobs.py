@@ -5,12 +5,10 @@ import numpy as np
 from keras import layers, ops
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from tests.support.limits import BALLAST_PER_ROW, MIB
+from tests.support.limits import BALLAST_PER_ROW, WIDE_PER_ROW
 from tests.support.outcomes import KEPT_ALIVE, Outcome
 
 BACKEND = keras.backend.backend()
-# With `Wide`, one activation of 32 rows is larger than this room, which still holds a compiler.
-WIDE_PER_ROW, WIDE_HEADROOM = 11 * MIB, 320 * MIB
 
 
 @keras.saving.register_keras_serializable("tests")

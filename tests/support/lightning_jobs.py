@@ -11,15 +11,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support.limits import BALLAST_PER_ROW
 from tests.support.outcomes import Outcome
-from tests.support.torch_ballast import ballast
+from tests.support.torch_ballast import costly
 
 
 class Classifier(pl.LightningModule):
     """The ballast comes early, so that in backward later layers have their gradients first."""
 
-    def __init__(self, *middle, fails_in="forward", per_row=BALLAST_PER_ROW):
+    def __init__(self, *middle, fails_in="forward", per_row=BALLAST_PER_ROW, ballast=True):
         super().__init__()
-        self.fails_in, self.per_row = fails_in, per_row
+        self.fails_in, self.per_row, self.ballast = fails_in, per_row, ballast
         self.first = nn.Linear(6, 8)
         self.middle = nn.Sequential(*middle)
         self.last = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
@@ -28,8 +28,8 @@ class Classifier(pl.LightningModule):
         fails_in = self.fails_in
         if fails_in == "evaluation":
             fails_in = None if self.training else "forward"
-        costly = torch.compiler.disable(ballast)
-        return self.middle(costly(self.first(x).tanh(), fails_in, self.per_row))
+        x = self.first(x).tanh()
+        return self.middle(torch.compiler.disable(costly)(x, fails_in, self.per_row, self.ballast))
 
     def forward(self, x):
         return self.last(self.features(x))
@@ -139,12 +139,12 @@ class _Scored(Classifier):
 
 def contract_job(
     fails_in="forward", rows=64, batch_size=32, per_row=BALLAST_PER_ROW, noisy=False, jit=None,
-    evaluates=False, hook=None, epochs=2,
+    evaluates=False, hook=None, epochs=2, ballast=False,
 ):  # fmt: skip
     """See `tests.support.jobs`."""
 
     def build():
-        module = _Scored(fails_in=fails_in, per_row=per_row)
+        module = _Scored(fails_in=fails_in, per_row=per_row, ballast=ballast)
         if noisy:
             module.middle.add_module("norm", nn.BatchNorm1d(8))
             module.middle.add_module("dropout", nn.Dropout(0.3))

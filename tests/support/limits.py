@@ -1,8 +1,10 @@
 """Real limits, under which the frameworks' own allocators fail. Only for child processes."""
 
 import contextlib
+import gc
 import os
 import resource
+import time
 
 import psutil
 
@@ -10,6 +12,8 @@ MIB = 1 << 20
 HEADROOM = 768 * MIB
 # Ballast is allocated and never touched, so it is quick. 32 rows fail and a few fit.
 BALLAST_PER_ROW = 64 * MIB
+# Real activations: one for 32 rows is more than the headroom.
+WIDE_PER_ROW, WIDE_HEADROOM = 11 * MIB, 320 * MIB
 _TENSORFLOW_GPU_MIB = 6144
 
 
@@ -29,8 +33,28 @@ def prepare_device(stack, device):
 def limited(stack, device="cpu", headroom=HEADROOM):
     """Leave only `headroom` bytes free, on the host or on the GPU."""
     assert os.getpgrp() == os.getpid(), "Memory is only ever limited in a child process."
+    wait_for_jax(stack)
     with host_headroom(headroom) if device == "cpu" else _gpu(stack, headroom):
         yield
+
+
+def wait_for_jax(stack):
+    """Wait until JAX has freed its last step's memory, which would count as room afterwards."""
+    if stack == "jax":
+        import jax
+
+        jax.block_until_ready(jax.live_arrays())
+        # A step's temporary arrays are one mapping, larger than any other.
+        maps = psutil.Process().memory_maps
+        assert soon(lambda: max(x.size for x in maps(False) if x.perms == "rw-p") < 300 * MIB)
+
+
+def soon(condition):
+    deadline = time.monotonic() + 30
+    while not (holds := condition()) and time.monotonic() < deadline:
+        gc.collect(0)
+        time.sleep(0.01)
+    return holds
 
 
 @contextlib.contextmanager

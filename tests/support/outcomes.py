@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard, explain
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.limits import HEADROOM, limited, prepare_device
 
 # A model whose XLA step failed unguarded holds freed buffers, and must not be collected.
@@ -63,14 +64,16 @@ def assert_dies_unguarded(job, stack, device="cpu", headroom=HEADROOM):
     assert explain(caught.value).resource in ("host_memory", "device_memory"), caught.value
 
 
-def run_both(job, stack, device="cpu", headroom=HEADROOM, **settings):
+def run_both(job, stack, device="cpu", headroom=HEADROOM, runs_unguarded=True, **settings):
     """`job(callbacks) -> Outcome`, unlimited and then guarded under a limit that kills it."""
     prepare_device(stack, device)
+    tighten_heap()  # Or the heap keeps what the unlimited run took, and no limit bites.
     expected, guard = job([]), new_guard(**settings)
     with limited(stack, device, headroom):
         found = job([guard])
     assert set(REMEDIES) & set(kinds(guard))
-    assert_dies_unguarded(job, stack, device, headroom)
+    if runs_unguarded:
+        assert_dies_unguarded(job, stack, device, headroom)
     return expected, found, guard
 
 
@@ -85,6 +88,7 @@ def assert_same(expected, found, tolerance=1e-5):
 
 
 def assert_recovers_exactly(job, stack, device="cpu", tolerance=1e-5, **settings):
+    """No step has run twice or on pieces, and all that the user sees is the same."""
     expected, found, guard = run_both(job, stack, device, **settings)
     assert "approximate" not in kinds(guard), message(guard, "approximate")
     assert_same(expected, found, tolerance)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tests.support.limits import BALLAST_PER_ROW
 from tests.support.outcomes import Outcome
-from tests.support.torch_ballast import ballast
+from tests.support.torch_ballast import costly
 
 DEVICE = "cpu" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "cuda"
 
@@ -16,9 +16,9 @@ DEVICE = "cpu" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "cuda"
 class Classifier(nn.Module):
     """The ballast comes early, so that in backward later layers have their gradients first."""
 
-    def __init__(self, fails_in="forward", per_row=BALLAST_PER_ROW, noisy=False):
+    def __init__(self, fails_in="forward", per_row=BALLAST_PER_ROW, noisy=False, ballast=True):
         super().__init__()
-        self.fails_in, self.per_row = fails_in, per_row
+        self.fails_in, self.costs = fails_in, (per_row, ballast)
         self.first, self.middle = nn.Linear(6, 8), nn.Sequential()
         self.last = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
         if noisy:
@@ -29,7 +29,7 @@ class Classifier(nn.Module):
         fails_in = self.fails_in
         if fails_in == "evaluation":
             fails_in = None if self.training else "forward"
-        features = torch.compiler.disable(ballast)(self.first(x).tanh(), fails_in, self.per_row)
+        features = torch.compiler.disable(costly)(self.first(x).tanh(), fails_in, *self.costs)
         logits = self.last(self.middle(features))
         return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
@@ -82,13 +82,13 @@ class Unguarded:
 
 def contract_job(
     stack, fails_in="forward", rows=64, batch_size=32, per_row=BALLAST_PER_ROW, noisy=False,
-    jit=None, evaluates=False, hook=None, epochs=2,
+    jit=None, evaluates=False, hook=None, epochs=2, ballast=False,
 ):  # fmt: skip
     """See `tests.support.jobs`."""
 
     def run(callbacks):
         torch.manual_seed(0)
-        model = Classifier(fails_in, per_row, noisy).to(DEVICE)
+        model = Classifier(fails_in, per_row, noisy, ballast).to(DEVICE)
         if jit:
             model.last = torch.compile(model.last, backend="aot_eager")
         train = _in_a_loop if stack == "loop" else _in_a_trainer

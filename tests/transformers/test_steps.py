@@ -7,11 +7,12 @@ import pytest
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, host_headroom, limited
 from tests.support.outcomes import (
+    assert_pieces_add_up,
+    assert_recovers_exactly,
     assert_refuses,
     assert_same,
     full_text,
     kinds,
-    message,
     new_guard,
     run_both,
 )
@@ -28,6 +29,7 @@ def recovered(stack, job, tolerance=1e-5, headroom=None):
 
     expected, found, guard = run_both(job, stack, headroom=headroom or HEADROOM)
     assert_same(expected, found, tolerance)
+    assert "approximate" not in kinds(guard)
     return guard
 
 
@@ -67,7 +69,7 @@ def checkpointed(build, **options):
     ],
 )
 @on_stacks("transformers")
-def test_the_librarys_own_step_is_split_first_and_exactly(stack, case):
+def test_the_librarys_own_step_is_recovered_exactly(stack, case):
     from tests.transformers.models import gpt2, job, llama, texts
 
     options = {
@@ -81,49 +83,51 @@ def test_the_librarys_own_step_is_split_first_and_exactly(stack, case):
     }[case]
     headroom = 56 * MIB if case == "evaluation" else None
     guard = recovered(stack, job(**options), 2e-3 if case == "bfloat16" else 1e-5, headroom)
-    assert {event.kind for event in guard.events} == {"split"}
-    assert "add up" in message(guard, "split")
-    assert set(scopes(guard).values()) == {"step"}
+    assert set(scopes(guard).values()) == {"network"}
     assert len(scopes(guard)) == (3 if case == "evaluation" else 1)
 
 
-@pytest.mark.parametrize("case", ["masked", "label_smoothing", "seq2seq"])
+@pytest.mark.parametrize("split_step", [None, "first"])
+@pytest.mark.parametrize("case", ["masked", "label_smoothing", exhaustive("seq2seq")])
 @on_stacks("transformers")
-def test_a_mean_over_the_labels_gives_each_piece_its_share(stack, case):
+def test_a_mean_over_the_labels(stack, case, split_step):
     from transformers import Seq2SeqTrainer
 
-    from tests.transformers.models import bert, job, t5, texts
+    from tests.transformers.models import HEADROOM, bert, job, t5, texts
 
     options = {
         "masked": {"build": bert, "data": lambda: texts(share_labelled=0.01)},  # Some have none.
         "label_smoothing": {"label_smoothing_factor": 0.1},
         "seq2seq": {"build": t5, "kind": Seq2SeqTrainer},
     }[case]
-    guard = recovered(stack, job(**options, gradient_accumulation_steps=2))
-    assert {event.kind for event in guard.events} == {"split"}
-    assert "add up" in message(guard, "split")
+    check = assert_pieces_add_up if split_step else assert_recovers_exactly
+    check(
+        job(**options, gradient_accumulation_steps=2),
+        stack,
+        headroom=HEADROOM,
+        split_step=split_step,
+    )
 
 
 @on_stacks("transformers")
-def test_a_loss_with_a_term_over_the_whole_batch_is_not_added_up(stack):
+def test_a_loss_with_a_term_over_the_whole_batch_is_kept(stack):
     from tests.transformers.models import job, mixtral, texts
 
     # Its activations are what doesn't fit, and its logits are small.
     build = functools.partial(mixtral, vocab_size=64, intermediate_size=2048)
     guard = recovered(stack, job(build, lambda: texts(16, words=64)))
     assert "step" not in scopes(guard).values()
-    assert "approximate" not in [event.kind for event in guard.events]
 
 
-def with_ballast(**options):
+def with_a_wide_block(**options):
     """A small model whose first block needs much memory for each row."""
-    from tests.support.torch_ballast import ballast
+    from tests.support.torch_ballast import wide
     from tests.transformers.models import llama
 
     model = llama(vocab_size=64)
     block = model.model.layers[0].mlp
     forward = block.forward
-    block.forward = lambda x: forward(ballast(x, **options))
+    block.forward = lambda x: forward(wide(x, per_row=8 * MIB, **options))
     return model
 
 
@@ -157,22 +161,23 @@ def test_a_subclasss_own_code_runs_once_on_the_whole_batch(stack, method):
             return super().training_step(model, inputs, num_items_in_batch)
 
     kind = Contrastive if method == "compute_loss" else Adversarial
-    build = functools.partial(with_ballast, fails_in="backward")
-    guard = recovered(stack, job(build, small_texts, kind=kind), headroom=768 * MIB)
+    build = functools.partial(with_a_wide_block, fails_in="backward")
+    guard = recovered(stack, job(build, small_texts, kind=kind))
     assert seen == [16] * 5  # Two runs of two steps, and the one that dies.
-    assert [event.kind for event in guard.events] == ["split"]
     assert scopes(guard) == {"training": "network"}
 
 
 @pytest.mark.exhaustive
 @on_stacks("transformers")
-def test_a_model_that_the_trainer_compiles_gets_the_remedies_below(stack):
+def test_a_model_that_the_trainer_compiles_is_recovered(stack):
     from tests.support.torch_jobs import Classifier, table
     from tests.transformers.models import job, torch
 
     data = functools.partial(torch.utils.data.StackDataset, **table())
     options = {"torch_compile": True, "torch_compile_backend": "aot_eager", "batch_size": 32}
-    guard = recovered(stack, job(Classifier, data, **options), headroom=768 * MIB)
+    guard = recovered(
+        stack, job(lambda: Classifier(per_row=4 * MIB, ballast=False), data, **options)
+    )
     assert scopes(guard) == {"training": "network"}
 
 
@@ -209,11 +214,10 @@ def test_logits_that_pile_up_in_an_evaluation_are_explained_with_the_setting(sta
 
 
 @on_stacks("transformers")
-def test_settings_that_forbid_pieces_hold_for_the_librarys_step_too(stack):
+def test_min_batch_size_limits_the_chunks(stack):
     from tests.transformers.models import job
 
-    assert_refuses(job(), stack, 'split_step="never"', headroom=28 * MIB, split_step="never")
-    assert_refuses(job(), stack, "min_batch_size=8", headroom=28 * MIB, min_batch_size=8)
+    assert_refuses(job(), stack, "min_batch_size=8", headroom=24 * MIB, min_batch_size=8)
 
 
 @pytest.mark.parametrize("case", ["librarys", "own_module", exhaustive("accumulation")])
@@ -225,7 +229,9 @@ def test_one_of_two_processes_recovers_alone(stack, case):
     from tests.support.ranks import on_ranks
     from tests.transformers.models import job, llama, texts
 
-    build = functools.partial(with_ballast, fails_in="backward") if case == "own_module" else llama
+    build = (
+        functools.partial(with_a_wide_block, fails_in="backward") if case == "own_module" else llama
+    )
     data = (lambda: small_texts(64)) if case == "own_module" else (lambda: texts(64))
     options = {"gradient_accumulation_steps": 2} if case == "accumulation" else {}
     train = job(build, data, True, ddp_backend="gloo", prediction_loss_only=True, **options)
@@ -235,9 +241,9 @@ def test_one_of_two_processes_recovers_alone(stack, case):
         os.environ.update(MASTER_ADDR="127.0.0.1")
         expected, guard = train([]), new_guard()
         assert type(expected.subject.model_wrapped).__name__ == "DistributedDataParallel"
-        headroom = (768 if case == "own_module" else 56) * MIB
+        headroom = (84 if case == "own_module" else 56) * MIB
         with host_headroom(headroom) if number else contextlib.nullcontext():
             assert_same(expected, train([guard]))
-        return set(kinds(guard))
+        return "split" in kinds(guard), "approximate" in kinds(guard)
 
-    assert on_ranks(rank) == [set(), {"split"}]
+    assert on_ranks(rank) == [(False, False), (True, False)]

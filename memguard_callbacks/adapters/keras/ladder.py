@@ -17,7 +17,7 @@ def ladder(engine: Any, shortage: Shortage) -> list[Remedy[KerasStep]]:
     run, split_step = shortage.attempts.run, SplitStep(shortage, KerasSplitter(engine))
     exact: list[Remedy[KerasStep]] = [Reschedule(shortage)]
     if run.backend == "torch":
-        from memguard_callbacks.adapters.keras.torch.remedies import ProvenSplit, Restart
+        from memguard_callbacks.adapters.keras.torch.engine import Restart
 
-        exact = [ProvenSplit(shortage, engine), Restart(shortage, engine)]
+        exact = [Restart(shortage, engine)]
     return [split_step, exact[-1]] if run.settings.split_step == "first" else [*exact, split_step]

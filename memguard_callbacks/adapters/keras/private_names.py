@@ -24,16 +24,10 @@ PRIVATE_NAMES = NameTable(
             "keras.src.trainers.data_adapters.data_adapter_utils": "",
         },
         "retry on torch": {
-            "<model>": "_call_has_training_arg _inbound_nodes _outbound_nodes _tracker",
-            "<variable>": "_value value._version",
-            "keras:Function": "_run_through_graph",
-            "keras.src.backend.common.masking": "get_keras_mask set_keras_mask",
-            "keras.src.backend.common.stateless_scope": "in_stateless_scope",
-            "keras.src.backend.common.global_state": "get_global_attribute set_global_attribute",
+            "<variable>": "_value",
+            "keras.src.optimizers": "",
+            "keras.src.backend.torch.optimizers": "",
             "keras.src.backend.torch.trainer:TorchEpochIterator": "_get_iterator",
-        },
-        "a functional model's blocks on torch": {
-            "<model>": "_functional._nodes _functional._nodes_by_depth _functional._outputs_struct"
         },
         "ModelCheckpoint": {"<checkpoint>": "_save_model"},
         "BackupAndRestore": {

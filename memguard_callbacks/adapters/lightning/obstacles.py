@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 def obstacle(trainer: "pl.Trainer", hook: str) -> str | None:
     """Words that follow "the guard can't retry a step", if no remedy can be applied."""
-    return _in_strategy(trainer.strategy, hook == "training_step")
+    return _in_strategy(trainer.strategy)
 
 
 def restart_obstacle(trainer: "pl.Trainer", hook: str) -> str | None:
-    """The same, if the step's code can't be run again. The remedies below it still serve."""
+    """The same, if the step's code can't be run again. The exact remedies still serve."""
     module, training = trainer.lightning_module, hook == "training_step"
     if is_sharding(trainer.strategy):
         return UNDER_FSDP
@@ -31,14 +31,15 @@ def restart_obstacle(trainer: "pl.Trainer", hook: str) -> str | None:
         return "under manual optimisation, which may have made updates already"
     if training and trainer.world_size > 1 and any(map(_shares_statistics, module.modules())):
         return "with SyncBatchNorm, which waits for the other ranks within the step"
-    return None
+    model = trainer.strategy.model
+    return ddp_obstacle(model, training) if isinstance(model, DistributedDataParallel) else None
 
 
 def is_sharding(strategy: "pl.strategies.Strategy") -> bool:
     return not {"FSDPStrategy", "ModelParallelStrategy"}.isdisjoint(lineage(type(strategy)))
 
 
-def _in_strategy(strategy: "pl.strategies.Strategy", training: bool) -> str | None:
+def _in_strategy(strategy: "pl.strategies.Strategy") -> str | None:
     classes = lineage(type(strategy))  # DeepSpeed's and XLA's derive from DDP's.
     if "SingleDeviceXLAStrategy" in classes:
         return xla_obstacle()
@@ -47,13 +48,8 @@ def _in_strategy(strategy: "pl.strategies.Strategy", training: bool) -> str | No
             return None
         if is_sharding(strategy):
             return sharding_obstacle(strategy.model)
-        if "DDPStrategy" in classes and isinstance(strategy.model, DistributedDataParallel):
-            return ddp_obstacle(strategy.model, training)
-        if (
-            "DDPStrategy" in classes
-            and strategy.model is strategy.lightning_module
-            and not training
-        ):
+        is_wrapped = isinstance(strategy.model, DistributedDataParallel)
+        if "DDPStrategy" in classes and (is_wrapped or strategy.model is strategy.lightning_module):
             return None
     return f"under {classes[0]}"
 

@@ -10,7 +10,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from memguard_callbacks.adapters.lightning.logged_values import ResultsSnapshot
-from memguard_callbacks.adapters.lightning.phases import loaders_batch_sizes
+from memguard_callbacks.adapters.lightning.phases import HOOKS, loaders_batch_sizes
+from memguard_callbacks.aliases import Phase
 from memguard_callbacks.torch_engine.distributed.ddp import DdpReplica, Replica
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     import pytorch_lightning as pl
 
 _SET_BY_LOGGING = {"_current_fx_name", "_metric_attributes"}
-# A GAN may train its generator on every tenth step only.
-_MANUAL_ROUTINE = 12
 _SET_LATER = {"_hparams", "_hparams_initial"}
 
 
@@ -58,11 +57,14 @@ class LightningTrainer(TorchTrainer):
     def batch_sizes(self) -> Sequence[int]:
         return loaders_batch_sizes(self._trainer)
 
-    def steps_until_routine(self) -> int:
-        if not self.module.automatic_optimization:
-            return _MANUAL_ROUTINE
-        steps = super().steps_until_routine()
-        return steps if steps == 1 else steps + self._trainer.accumulate_grad_batches - 1
+    @contextmanager
+    def repeating(self, phase: Phase) -> Iterator[None]:
+        module = self.module
+        hook, module._current_fx_name = module._current_fx_name, HOOKS[phase]  # `log` reads it.
+        try:
+            yield
+        finally:
+            module._current_fx_name = hook
 
     def note_logs(self) -> ResultsSnapshot:
         # The trainer finds a stage's results by comparing stages as text, which is slow.

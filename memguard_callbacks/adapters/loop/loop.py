@@ -8,15 +8,17 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 
 from memguard_callbacks.adapters.loop.trainer import Accelerator, LoopTrainer, LoopView, Scaler
+from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.causes import Scene
 from memguard_callbacks.causes.activities import loading, reading_data, saving
 from memguard_callbacks.events import contained
+from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.torch_engine.distributed import alarm
+from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
 from memguard_callbacks.torch_engine.obstacles import obstacle_in
 from memguard_callbacks.torch_engine.runner import StepRunner, detached
-from memguard_callbacks.torch_engine.step import TorchStep
 
 T = TypeVar("T")
 _Given: TypeAlias = tuple[torch.nn.Module, Scaler | None, Accelerator | None]
@@ -59,7 +61,11 @@ class Loop:
         if trainer.has_peers:
             with contained("listening to the other ranks"):
                 alarm.attach(run)
-        self._open = _Open(run, view, trainer, StepRunner(run, trainer), obstacle_in(model))
+        runner, obstacle = StepRunner(Attempts(run), trainer), obstacle_in(model)
+        if run.settings.retry_oom and not obstacle:
+            with run.feature("the retry of updates"):
+                run.cleanup.enter_context(guarding_updates(trainer.adopt, runner))
+        self._open = _Open(run, view, trainer, runner, obstacle)
         run.start()
         return self
 
@@ -68,8 +74,8 @@ class Loop:
     ) -> None:
         (run, _, _, runner, _), self._open = self._opened(), None
         try:
-            if error is None:
-                runner.await_last_steps()
+            if error is None and isinstance(runner.protection, LazyProtection):
+                runner.protection.syncs.check()  # The last steps may have failed unheard.
         except BaseException as late:
             run.close(late)
             raise
@@ -113,10 +119,11 @@ class Loop:
             return detached(output) if training else output
 
         if obstacle or not run.settings.retry_oom:
-            return runner.run_whole(whole, obstacle)
-        if trainer.has_peers:
-            return runner.run_once(phase, batch, whole, _AMONG_RANKS)
-        return runner.run(TorchStep(trainer, runner.attempts, phase, batch, step))
+            return runner.run_unguarded(whole, obstacle)
+        unrepeatable = _AMONG_RANKS if trainer.has_peers else None
+        if training:
+            return runner.train(batch, step, unrepeatable)
+        return runner.forward(phase, batch, step, unrepeatable)
 
     def _opened(self) -> _Open:
         if self._open is None:

@@ -1,5 +1,6 @@
 """A plain loop, as the guard and the torch engine see it."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -69,6 +70,15 @@ class LoopTrainer(TorchTrainer):
         super().__init__(ddp.module if ddp else model, has_peers=ddp is not None)
         self._scaler, self._accelerator = scaler, accelerator
         self._device = device_of(model)
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Return whether an optimizer updates the model, and if so count it as one of its own."""
+        if optimizer not in self._optimizers:
+            own = set(map(id, self.module.parameters()))
+            if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
+                self._optimizers.add(optimizer)
+        return optimizer in self._optimizers
 
     @property
     def device(self) -> torch.device:
@@ -76,7 +86,7 @@ class LoopTrainer(TorchTrainer):
 
     @property
     def optimizers(self) -> Sequence[torch.optim.Optimizer]:
-        return ()
+        return list(self._optimizers)
 
     def backward(self, loss: torch.Tensor) -> None:
         if self.gradients.is_collecting:

@@ -4,10 +4,7 @@ from memguard_callbacks.name_table import NameTable
 
 PRIVATE_NAMES = NameTable(
     {
-        "retry": {
-            "transformers:Trainer": "_get_num_items_in_batch _prepare_inputs",
-            "<module>": "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
-        },
+        "retry": {"transformers:Trainer": "_prepare_inputs _load_optimizer_and_scheduler"},
         "checkpoints": {
             "transformers:Trainer": "_save_checkpoint _get_output_dir _push_from_checkpoint",
             "transformers:TrainerState": "best_global_step",

@@ -1,64 +1,54 @@
-"""Hands a `Trainer`'s steps to the torch engine."""
+"""Hands a `Trainer`'s steps and updates to the torch engine."""
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 from transformers import Trainer
 
-from memguard_callbacks.adapters.transformers.authorship import Survey, survey
-from memguard_callbacks.adapters.transformers.counted_step import (
-    Count,
-    CountedStep,
-    has_rows_of_tokens,
-)
-from memguard_callbacks.adapters.transformers.summed_pieces import SummedPieces
+from memguard_callbacks.adapters.transformers.obstacles import Obstacles, obstacles_of
 from memguard_callbacks.adapters.transformers.trainer import TransformersTrainer
 from memguard_callbacks.aliases import Batch, Nest, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function, replaced
-from memguard_callbacks.recovery.remedy import Shortage
+from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
+from memguard_callbacks.torch_engine.arrays import rows_of
 from memguard_callbacks.torch_engine.runner import StepRunner
-from memguard_callbacks.torch_engine.step import TorchStep
 
-_UNSURVEYED = Survey("whose model it could not look into")
+_UNSURVEYED = Obstacles("whose model it could not look into")
 
 
 class TransformersRunner:
+    """One for each run."""
+
     def __init__(self, run: Run, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._retries = run.settings.retry_oom
-        self._may_split = run.settings.split_step != "never"
+        self._trainer, self._settings = trainer, run.settings
         self._torch = TransformersTrainer(trainer)
-        self._runner = StepRunner(run, self._torch, self._first_remedies)
-        self._surveys: dict[Phase, Survey] = {}
-        self._summed: dict[Phase, SummedPieces] = {}
+        self._runner = StepRunner(Attempts(run), self._torch)
+        self._obstacles: dict[Phase, Obstacles] = {}
 
     def forget_model(self) -> None:
-        self._surveys.clear()
+        self._obstacles.clear()
         self._runner.forget_model()
 
     def train(
-        self,
-        original: Function,
-        model: torch.nn.Module,
-        inputs: Batch,
-        *args: Nest,
-        **kwargs: Nest,
+        self, original: Function, model: torch.nn.Module, inputs: Batch, *args: Nest, **kwargs: Nest
     ) -> torch.Tensor:
-        found = self._survey("training", model)
-        if found.obstacle or found.restart_obstacle or not self._retries:
-            whole = functools.partial(original, model, inputs, *args, **kwargs)
-            return self._run_unrepeatable("training", inputs, whole, found)
+        """Stand in for `training_step`."""
+        if not self._may_repeat("training", model):
+            return self._run_once(
+                "training", inputs, functools.partial(original, model, inputs, *args, **kwargs)
+            )
         count = args[0] if args else kwargs.get("num_items_in_batch")
         model.train()  # Only once, since a trial of the step freezes BatchNorm.
 
-        def call(rows: Batch, count: Count) -> torch.Tensor:
-            return self._loss_of(model, functools.partial(original, model, rows, count))
+        def step(rows: Batch) -> torch.Tensor:
+            given = [self._count_for(rows, inputs, count)] if args or kwargs else []
+            return self._loss_of(model, functools.partial(original, model, rows, *given))
 
-        return self._run("training", inputs, call, count, found)
+        return self._runner.train(inputs, step)
 
     def evaluate(
         self,
@@ -69,60 +59,60 @@ class TransformersRunner:
         *args: Nest,
         **kwargs: Nest,
     ) -> Output:
-        found, trainer = self._survey(phase, model), self._trainer
-        if found.obstacle or found.restart_obstacle or not self._retries:
-            whole = functools.partial(original, model, inputs, *args, **kwargs)
-            return self._run_unrepeatable(phase, inputs, whole, found)
+        """Stand in for `prediction_step`."""
 
         def step(rows: Batch) -> Output:
             return original(model, rows, *args, **kwargs)
 
-        if self._generates() or not (found.is_librarys or self._torch.has_peers):
-            return self._runner.run(
-                TorchStep(self._torch, self._runner.attempts, phase, inputs, step)
-            )
-
-        def call(rows: Batch, count: Count) -> Output:
-            with replaced(trainer, "_get_num_items_in_batch", lambda *_: count):
-                return step(rows)
-
-        # Once, and for the whole batch, since the ranks add their counts up.
-        count = trainer._get_num_items_in_batch([inputs], self._torch.device)
-        return self._run(phase, inputs, call, count, found)
+        if self._may_repeat(phase, model):
+            return self._runner.forward(phase, inputs, step)
+        return self._run_once(phase, inputs, functools.partial(step, inputs))
 
     def updating(self) -> AbstractContextManager[None]:
-        if not self._retries or self._surveys.get("training", _UNSURVEYED).obstacle:
+        """Give the context for the optimizer's step."""
+        if (
+            not self._settings.retry_oom
+            or self._obstacles.get("training", _UNSURVEYED).to_any_remedy
+        ):
             return self._runner.attempts.limit
         return self._runner.updating(self._trainer.optimizer.optimizer)
 
-    def _run(
-        self,
-        phase: Phase,
-        inputs: Batch,
-        call: Callable[[Batch, Count], Output],
-        count: Count,
-        found: Survey,
-    ) -> Output:
-        step = CountedStep(self._torch, self._runner.attempts, phase, inputs, call, count)
-        step.runs_users_code = not found.is_librarys
-        summed = self._summed.get(phase)
-        step.may_be_summed = (
-            found.is_librarys
-            and self._may_split
-            and not (summed and summed.is_ruled_out)
-            and has_rows_of_tokens(inputs)
-        )
-        return self._runner.run(step, is_wary=not step.may_be_summed)
+    def load_optimizer(self, original: Function, checkpoint: str | None) -> None:
+        """Stand in for `_load_optimizer_and_scheduler`."""
+        is_guarded = checkpoint and self._settings.retry_oom
+        with self._runner.loading_state(self._trainer.optimizer) if is_guarded else nullcontext():
+            original(checkpoint)
 
-    def _run_unrepeatable(
-        self, phase: Phase, inputs: Batch, whole: Callable[[], Output], found: Survey
-    ) -> Output:
-        if found.restart_obstacle and self._retries:
-            return self._runner.run_once(phase, inputs, whole, found.restart_obstacle)
-        return self._runner.run_whole(whole, found.obstacle)
+    def _may_repeat(self, phase: Phase, model: torch.nn.Module) -> bool:
+        self._torch.note_called(model)
+        if phase not in self._obstacles:
+            self._obstacles[phase] = _UNSURVEYED
+            with contained("looking into the model"):
+                self._obstacles[phase] = obstacles_of(self._trainer, phase == "training")
+        is_allowed = self._settings.split_step != "never" and self._settings.retry_oom
+        return is_allowed and not any(self._obstacles[phase])
+
+    def _run_once(self, phase: Phase, inputs: Batch, step: Callable[[], Output]) -> Output:
+        to_any_remedy, to_repeating = self._obstacles[phase]
+        if to_any_remedy or not self._settings.retry_oom:
+            return self._runner.run_unguarded(step, to_any_remedy)
+        return self._runner.run(phase, inputs, step, to_repeating)
+
+    def _count_for(self, rows: Batch, inputs: Batch, count: Nest) -> Nest:
+        """Return a `num_items_in_batch` that makes the loss of some rows a mean over those rows.
+
+        The guard can't see how a loss is reduced on `DataParallel`'s threads, and then takes it
+        for such a mean. The trainer also averages over the cards that got rows.
+        """
+        cards = self._trainer.args.n_gpu
+        if count is None or cards < 2 or rows is inputs:
+            return count
+        part, whole = rows_of(rows), rows_of(inputs)
+        used_by_part, used_by_whole = (len(torch.arange(n).chunk(cards)) for n in (part, whole))
+        return count * (part / whole * used_by_whole / used_by_part)
 
     def _loss_of(self, model: torch.nn.Module, training_step: Callable[[], object]) -> torch.Tensor:
-        """The library's step without its first act, `model.train()`, and its last, backward."""
+        """Run the library's step without its first act, `model.train()`, and its last, backward."""
         trainer, compute_loss = self._trainer, self._trainer.compute_loss
         losses: list[torch.Tensor] = []
 
@@ -137,18 +127,3 @@ class TransformersRunner:
             stack.enter_context(replaced(trainer, "compute_loss", then_hold))
             training_step()
         return losses.pop()
-
-    def _generates(self) -> bool:
-        return getattr(self._trainer.args, "predict_with_generate", False)
-
-    def _survey(self, phase: Phase, model: torch.nn.Module) -> Survey:
-        self._torch.note_called(model)
-        if phase not in self._surveys:
-            self._surveys[phase] = _UNSURVEYED
-            with contained("looking into the model"):
-                self._surveys[phase] = survey(self._trainer, phase == "training")
-        return self._surveys[phase]
-
-    def _first_remedies(self, shortage: Shortage) -> list[SummedPieces]:
-        summed = self._summed[shortage.phase] = SummedPieces(shortage, self._trainer.args.n_gpu)
-        return [summed]

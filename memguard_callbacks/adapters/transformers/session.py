@@ -56,6 +56,7 @@ class TransformersSession:
                 checkpoints.attach(run, trainer, self._view)
             seams += [
                 (trainer, "training_step", self._training_step),
+                (trainer, "_load_optimizer_and_scheduler", self._load_optimizer),
                 (handler, "on_train_begin", self._on_train_begin),
                 (handler, "on_epoch_begin", self._on_epoch_begin),
                 (handler, "on_step_begin", self._on_step_begin),
@@ -76,6 +77,9 @@ class TransformersSession:
 
     def _training_step(self, original: Function, *args: Nest, **kwargs: Nest) -> Output:
         return self._steps().train(original, *args, **kwargs)
+
+    def _load_optimizer(self, original: Function, checkpoint: str | None) -> None:
+        self._steps().load_optimizer(original, checkpoint)
 
     def _prediction_step(self, original: Function, *args: Nest, **kwargs: Nest) -> Output:
         self._begin_step(trains=False)

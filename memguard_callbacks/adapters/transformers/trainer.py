@@ -14,12 +14,7 @@ from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
 class TransformersTrainer(TorchTrainer):
     def __init__(self, trainer: Trainer) -> None:
-        # The engine must know of the wrapper that compiles it, to run it uncompiled.
-        is_compiled = trainer.args.torch_compile and ddp_in(trainer.model_wrapped) is None
-        super().__init__(
-            trainer.model_wrapped if is_compiled else trainer.model,
-            has_peers=trainer.args.world_size > 1,
-        )
+        super().__init__(trainer.model, has_peers=trainer.args.world_size > 1)
         self._trainer = trainer
         self._device = trainer.args.device
         self._backward = trainer.accelerator.backward
@@ -43,10 +38,6 @@ class TransformersTrainer(TorchTrainer):
 
     def batch_sizes(self) -> Sequence[int]:
         return self._trainer.args.train_batch_size, self._trainer.args.eval_batch_size
-
-    def steps_until_routine(self) -> int:
-        steps = super().steps_until_routine()
-        return steps if steps == 1 else steps + self._trainer.args.gradient_accumulation_steps - 1
 
     def note_called(self, model: torch.nn.Module) -> None:
         """Training calls DDP's wrapper, and evaluation the bare model."""

@@ -16,8 +16,8 @@ from memguard_callbacks.recovery.split.batches import CuttableBatch
 from memguard_callbacks.recovery.split.splitter import Splitter
 from memguard_callbacks.recovery.split.trials import Trials
 
-_FORBIDDEN = (
-    'lower the batch size, or pass MemGuard(split_step="last") to go on. That runs your step again,'
+SPLIT_STEP_WOULD_GO_ON = (
+    'Lower the batch size, or pass MemGuard(split_step="last") to go on. That runs your step again,'
     " once for each piece of the batch, which changes whatever it counts, keeps or scores over the"
     " whole batch, such as BatchNorm or a contrastive loss."
 )
@@ -53,7 +53,7 @@ class SplitStep(Remedy[StepT]):
 
     def _cuttable(self, step: StepT) -> CuttableBatch:
         if self._run.settings.split_step == "never":
-            raise Obstacle(_FORBIDDEN)
+            raise Obstacle(SPLIT_STEP_WOULD_GO_ON.replace("Lower", "lower"))
         return self._splitter.cuttable(step)
 
     def _run_sized(self, batch: CuttableBatch, load: int) -> Output:

@@ -8,14 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memguard_callbacks.recovery.refusal import Refusal, unsupported
+from memguard_callbacks.torch_engine.operators import is_collective
 
 COMMUNICATES = "that communicates with the other ranks, as all_gather and SyncBatchNorm do"
-# The operators of "fsdp" fill and empty the buffers of its collectives.
-_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "fsdp")
-
-
-def is_collective(operator: object) -> bool:
-    return getattr(operator, "namespace", None) in _NAMESPACES
 
 
 def collectives_so_far() -> int:

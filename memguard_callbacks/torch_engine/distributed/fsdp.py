@@ -4,7 +4,6 @@ A unit is a module whose weights FSDP gathers around its call. Between those gat
 split, recompute and offload as it likes, and the others see only a slow rank.
 """
 
-import functools
 import traceback
 
 from torch import nn
@@ -13,7 +12,7 @@ from memguard_callbacks.frameworks import lineage
 
 IN_FSDP = (
     "memory ran out while FSDP gathered weights or reduced gradients, which can't be repeated on "
-    "one rank. Shard smaller modules, or lower the batch size."
+    "one rank. Shard smaller modules."
 )
 UNDER_FSDP = "under FSDP, whose ranks exchange weights within it"
 _WRAPPER, _MIXIN = "FullyShardedDataParallel", "FSDPModule"
@@ -24,30 +23,12 @@ def is_unit(module: nn.Module) -> bool:
     return not {_WRAPPER, _MIXIN}.isdisjoint(lineage(module.__class__))
 
 
-def is_wrapper(module: nn.Module) -> bool:
-    """The first FSDP puts one around each unit. FSDP2 leaves the module in its place."""
-    return _WRAPPER in lineage(module.__class__)
-
-
-def gathers_within(module: nn.Module) -> bool:
-    """Whether its `forward` gathers. FSDP2 does so in hooks, which only `compile()` takes in."""
-    if is_wrapper(module) or (is_unit(module) and module._compiled_call_impl):
-        return True
-    return any(is_unit(inner) for inner in module.modules() if inner is not module)
-
-
 def is_fsdps_own(error: BaseException) -> bool:
     """Whether FSDP raised it, and not a module that FSDP had called."""
     frames = traceback.walk_tb(error.__traceback__)
     names = [frame.f_globals.get("__name__", "") for frame, _ in frames]
     known = [name for name in names if name.startswith((_PACKAGE, nn.Module.__module__))]
     return bool(known) and known[-1].startswith(_PACKAGE)
-
-
-@functools.lru_cache(1024)
-def is_distributed_tensor(kind: type) -> bool:
-    """Any operation on one may communicate, unseen by a dispatch mode."""
-    return "DTensor" in lineage(kind)
 
 
 def sharding_obstacle(model: nn.Module) -> str | None:

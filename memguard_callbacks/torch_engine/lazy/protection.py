@@ -1,8 +1,9 @@
-"""What `below.protection` is for other devices: which steps are rehearsed, and in what stages."""
+"""Decides which steps on torch_xla get a dry run, and in how many stages their backward runs."""
 
 import math
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from memguard_callbacks.aliases import Batch, Phase
@@ -10,9 +11,9 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.recovery.arrays import load_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.torch_engine.arrays import TorchArrays
-from memguard_callbacks.torch_engine.below.risk import Risk
-from memguard_callbacks.torch_engine.lazy.step import MOST_STAGES, WHOLE, LazyStep
+from memguard_callbacks.torch_engine.lazy.step import MOST_STAGES, NOT_IN_BACKWARD, WHOLE, LazyStep
 from memguard_callbacks.torch_engine.lazy.syncs import Syncs
+from memguard_callbacks.torch_engine.risk import Risk
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
 _ARRAYS = TorchArrays(has_row_lists=True)
@@ -50,9 +51,17 @@ class LazyProtection:
         self._trainable: int | None = None
         attempts.run.cleanup.callback(self.abandon)
 
-    def begin(self, phase: Phase, batch: Batch, is_wary: bool = True) -> LazyStep | None:
-        """An unwary step gets no stages. It is rehearsed all the same: it can't fail twice."""
+    @property
+    def is_active(self) -> bool:
+        return self.step is not None
+
+    def begin(
+        self, phase: Phase, batch: Batch, is_wary: bool = True, is_early: bool = False
+    ) -> bool:
+        """Do what `Protection.begin` does. A step that isn't wary gets only its dry run."""
         self.abandon()
+        if is_early:
+            return False
         with contained("judging a step's risk"):
             self.syncs.watch()
             history, load = self._histories[phase], load_of(batch, _ARRAYS)
@@ -68,24 +77,45 @@ class LazyProtection:
                 self._load, self.syncs.is_next_at_risk = load, True
                 self.step = LazyStep(self._trainer, self._attempts, phase, stages, most)
                 self.step.rehearses_forward = not stages or load > max(history.stages)
-        return self.step
+        return self.is_active
 
-    def finish(self) -> bool:
-        """The step has succeeded. Returns whether it has needed a remedy."""
+    def forward(self) -> AbstractContextManager[object]:
+        assert self.step
+        return self.step.forward()
+
+    def backward(self) -> AbstractContextManager[object]:
+        assert self.step
+        return self.step.backward()
+
+    def updating(
+        self, optimizer: object, is_loading: bool = False
+    ) -> AbstractContextManager[object]:
+        """Leave an update alone: it only records operations, for the sync."""
+        return nullcontext()
+
+    def shortfall(self) -> str:
+        """Return why the step under way, which has run out of memory, could not be helped."""
+        return self.step.shortfall() if self.step else NOT_IN_BACKWARD
+
+    def refusal_behind(self, error: BaseException) -> BaseException | None:
+        return error if isinstance(error, Exception) and self._attempts.ran_out(error) else None
+
+    def finish(self) -> None:
+        """End a step that has succeeded."""
         step, self.step = self.step, None
         if step is None:
-            return False
+            return
         history = self._histories[step.phase]
         if step.stages == WHOLE:
             history.risk.note_fitted(self._load)
-            return False
+            return
         # The loss and the like, so that the update's program holds nothing of this step.
         self.syncs.compute_all()
         if step.stages > 1 or not step.awaits_optimizer_state:
             history.stages[self._load] = step.stages
         with contained("reporting a recovery"):
             self._announce(step)
-        return True
+        self._attempts.run.count_recovered(step.phase)
 
     def abandon(self) -> None:
         step, self.step = self.step, None

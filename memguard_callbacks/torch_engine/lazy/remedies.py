@@ -15,10 +15,10 @@ from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal
 from memguard_callbacks.recovery.remedy import Remedy, Shortage
 from memguard_callbacks.recovery.split.remedy import SplitStep
 from memguard_callbacks.torch_engine.arrays import TorchArrays
-from memguard_callbacks.torch_engine.below.risk import Risk
 from memguard_callbacks.torch_engine.lazy import programs
 from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
 from memguard_callbacks.torch_engine.lazy.step import NOT_IN_BACKWARD, rehearse
+from memguard_callbacks.torch_engine.risk import Risk
 from memguard_callbacks.torch_engine.split.splitter import TorchSplitter
 from memguard_callbacks.torch_engine.step import TorchStep
 
@@ -36,7 +36,7 @@ class Stages(Remedy[TorchStep]):
     works_within_step = True
 
     def run(self, step: TorchStep, load: int) -> Output:
-        raise Obstacle(step.obstacle_below or NOT_IN_BACKWARD)
+        raise Obstacle(step.shortfall or NOT_IN_BACKWARD)
 
 
 class SplitLazyStep(SplitStep[TorchStep]):

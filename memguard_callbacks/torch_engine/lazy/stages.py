@@ -14,13 +14,8 @@ from torch.autograd.graph import Node
 from torch.utils.weak import TensorWeakRef
 
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.torch_engine.below.operations import (
-    Arguments,
-    OperationMode,
-    Operator,
-    tensors_of,
-)
 from memguard_callbacks.torch_engine.lazy import programs
+from memguard_callbacks.torch_engine.operators import Arguments, Operator, OperatorMode, tensors_of
 
 
 def run_in_stages(
@@ -47,15 +42,17 @@ def run_in_stages(
     end_stage()
 
 
-class _Results(OperationMode):
+class _Results(OperatorMode):
     """Autograd shows nobody the gradients that wait for a later node, so note all that is made."""
 
     def __init__(self) -> None:
         super().__init__()
         self._made: list[TensorWeakRef] = []
 
-    def run(self, operator: Operator, args: Nest, kwargs: Arguments) -> Nest:
-        result = operator(*args, **kwargs)
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Nest = (), kwargs: Arguments | None = None
+    ) -> Nest:
+        result = func(*args, **(kwargs or {}))
         self._made += map(TensorWeakRef, tensors_of(result))
         return result
 

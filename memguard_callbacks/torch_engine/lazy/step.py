@@ -23,7 +23,9 @@ from memguard_callbacks.torch_engine.undo.snapshot import is_small
 WHOLE = 0
 """In place of a number of stages: the backward pass stays in the step's own program."""
 MOST_STAGES = 16
-NOT_IN_BACKWARD = "they help only a backward pass, and this step fails outside one."
+NOT_IN_BACKWARD = (
+    "on torch_xla only a backward pass can be run in stages, and this step fails outside one."
+)
 
 
 class LazyStep:
@@ -32,8 +34,6 @@ class LazyStep:
     error: The latest refused allocation.
     awaits_optimizer_state: The rehearsal has left room for state that the update will make.
     """
-
-    has_tried_all = True
 
     def __init__(
         self, trainer: TorchTrainer, attempts: Attempts, phase: Phase, stages: int, most_stages: int
@@ -59,7 +59,11 @@ class LazyStep:
 
     def shortfall(self) -> str:
         """Why the step has not fitted."""
-        return "no number of them fits." if self.is_beyond_stages else NOT_IN_BACKWARD
+        return (
+            f"its backward pass doesn't fit in {self.stages} stages."
+            if self.is_beyond_stages
+            else NOT_IN_BACKWARD
+        )
 
     def _backward(
         self,

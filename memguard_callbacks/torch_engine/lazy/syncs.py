@@ -100,7 +100,7 @@ class Syncs:
             yield
         except Exception as error:
             if self._attempts.ran_out(error):
-                self.has_failed = True
+                self.has_failed = self._attempts.run.has_torn_weights = True
                 self._canaries.clear()
                 self._attempts.refuse_if_ran_out(error, LOST)
             raise

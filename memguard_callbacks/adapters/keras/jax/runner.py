@@ -91,6 +91,7 @@ class JaxRunner(Runner[JaxEngine]):
             ):
                 outputs, error = self.attempts.attempt(function, state, iter(fetched))
                 if error is None:
+                    assert outputs
                     outputs, engine.state = outputs
                 else:
                     outputs = self.recover(kind, function, fetched[0], error)

@@ -38,13 +38,12 @@ class _Probe(NamedTuple):
 
 
 class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
-    def __init__(self, engine: AnyPieceEngine, is_proven: bool = False) -> None:
-        """Set `is_proven` if the step is known to be exact in microbatches."""
+    def __init__(self, engine: AnyPieceEngine) -> None:
         super().__init__()
         model, self._training = engine.model, engine.kind == "train"
-        own = [] if is_proven else users_own(model, engine.kind)
-        own += [] if is_proven else users_layers(model)
-        self.findings.users_code, self.findings.runs_users_code = own, not is_proven
+        own = users_own(model, engine.kind)
+        own += users_layers(model)
+        self.findings.users_code, self.findings.runs_users_code = own, True
         layers = model._flatten_layers()
         self._stateful = next((x.name for x in layers if getattr(x, "stateful", False)), None)
         self.findings.batch_norms.update(

@@ -1,8 +1,6 @@
-"""Running and undoing Keras steps on torch."""
+"""Running and undoing Keras steps on torch, for `split_step`."""
 
-from collections.abc import Hashable
-from contextlib import ExitStack, nullcontext
-from functools import partial
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,19 +9,18 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from memguard_callbacks import nests
-from memguard_callbacks.adapters.keras.engine import signature
+from memguard_callbacks.adapters.keras.engine import KerasStep, signature
 from memguard_callbacks.adapters.keras.split.engine import Mode, PieceEngine, PieceRun
 from memguard_callbacks.adapters.keras.split.loss_tracer import Facts, LossTracer
 from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.adapters.keras.stock import is_stock, users_layers
-from memguard_callbacks.adapters.keras.torch import independence
-from memguard_callbacks.adapters.keras.torch.below import KerasTrainer
+from memguard_callbacks.adapters.keras.stock import is_stock
 from memguard_callbacks.adapters.keras.torch.tracing import TorchTracing
 from memguard_callbacks.aliases import Array, Batch, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.failures import release
 from memguard_callbacks.recovery.refusal import (
     SMALLER_BATCH,
     TORN_WEIGHTS,
@@ -32,19 +29,17 @@ from memguard_callbacks.recovery.refusal import (
     Refusal,
     unsupported,
 )
+from memguard_callbacks.recovery.remedy import Remedy, Shortage
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, went_back
-from memguard_callbacks.torch_engine.below.announcements import shortfall
-from memguard_callbacks.torch_engine.below.plan import WHOLE
-from memguard_callbacks.torch_engine.below.protection import Protection
-from memguard_callbacks.torch_engine.below.state import State as Attributes
-from memguard_callbacks.torch_engine.below.step import ProtectedStep
 from memguard_callbacks.torch_engine.modules import batch_norms_in_training, evaluating
+from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.randomness import RandomState, TorchRandomState
 from memguard_callbacks.torch_engine.split.fixed_randomness import (
     FixedRandomness,
-    arithmetic,
     uncompiled,
 )
+from memguard_callbacks.torch_engine.split.repeats import EXACT_REMEDIES, announce_restart
+from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.gradients import summed
 from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup, TensorSnapshot, Watch
@@ -64,7 +59,7 @@ class _Saved(NamedTuple):
 class TorchEngine(PieceEngine[_Saved]):
     def __init__(
         self,
-        trainer: KerasTrainer,
+        trainer: TorchTrainer,
         kind: StepKind,
         phase: Phase,
         protection: Protection,
@@ -72,13 +67,11 @@ class TorchEngine(PieceEngine[_Saved]):
         arrays: Arrays,
     ) -> None:
         super().__init__(trainer.module, kind, attempts, arrays)
-        self.obstacle_below: str | None = None
-        """Why the latest attempt failed in spite of the torch engine, if it had that."""
+        self.shortfall: str | None = None
+        """Why the latest attempt failed in spite of the exact remedies, if it had them."""
         self._trainer, self._phase, self._protection = trainer, phase, protection
         self._rollback = Rollback("torch", attempts.limit, steps=self.step_counter())
         self._function: Function | None = None
-        self._attributes: Attributes | None = None
-        self._proof: tuple[Hashable, bool] | None = None
         self._list_state()
 
     @property
@@ -98,10 +91,7 @@ class TorchEngine(PieceEngine[_Saved]):
         moving = [v for v in model.non_trainable_variables if id(v) not in frozen]
         self._small = [*moving, *model.metrics_variables]
         self._buffers = list(model.buffers())
-        # These steps are tried without the torch engine: a split or a compiled graph is quicker.
-        split_step = self.attempts.run.settings.split_step
         self._is_stock = is_stock(model, self.kind)
-        self._starts_plain = model.jit_compile or split_step == "first" or self._is_stock
         self._weights = []
         if self.kind == "train":
             self._weights = [*model.trainable_variables, *steady]
@@ -109,58 +99,34 @@ class TorchEngine(PieceEngine[_Saved]):
 
     def attempt(self, function: Function, batch: Batch) -> Output:
         if function is not self._function:  # A callback may compile the model again.
-            self._function, self._rollback.last, self._proof = function, None, None
+            self._function, self._rollback.last = function, None
             self._list_state()
-            self._protection.forget_model()
-        protected, self._attributes = self._protection.begin(self._phase, batch), None
-        if protected and self._starts_plain and protected.plan.rung == WHOLE:
-            with contained("noting the model's attributes"):
-                protected, self._attributes = None, self._trainer.note_attributes()
-        outputs = self._run(function, batch, protected)
-        self._attributes = None
-        if self._protection.step and self._protection.finish():
-            self.attempts.run.count_recovered(self._phase)
-        return outputs
-
-    def attempt_after_failure(
-        self, function: Function, batch: Batch, load: int, error: BaseException
-    ) -> Output:
-        if not (protected := self._protection.begin_after_failure(self._phase, load, error)):
-            raise Obstacle("the guard can't follow this model's layers.")
-        outputs = self._run(function, batch, protected)
+        self._protection.begin(self._phase, batch, self.attempts.run.settings.split_step != "first")
+        outputs = self._run(function, batch)
         self._protection.finish()
         return outputs
 
-    def may_repeat_effects(self) -> bool:
-        """Whether undoing the latest attempt may have missed something that it did."""
-        return not self._is_stock or (self._attributes is None and bool(users_layers(self.model)))
+    def attempt_after_failure(
+        self, function: Function, batch: Batch, error: BaseException
+    ) -> Output:
+        self._protection.begin_after_failure(self._phase, batch, error)
+        outputs = self._run(function, batch)
+        self._protection.finish(counts=False)
+        return outputs
 
-    def is_exact_in_pieces(self, batch: Batch) -> bool:
-        if self._proof is None or self._proof[0] != signature(batch):
-            self._proof = signature(batch), False
-            with contained("following the rows"), uncompiled():
-                is_proven = self._is_stock and independence.is_proven(
-                    self._trainer, self.cuttable(batch), self.kind == "train"
-                )
-                self._proof = signature(batch), is_proven
-        return self._proof[1]
-
-    def _run(self, function: Function, batch: Batch, protected: ProtectedStep | None) -> Output:
-        self._before, self._random = self._snapshot(), TorchRandomState(self._trainer.device)
-        self._watch = Watch(map(_VALUE, self._weights))
-        self._inputs, self.obstacle_below = BatchBackup(batch), None
-        # A compiled step changes weights without counting it until it has finished.
-        self._is_opaque = self.kind == "train" and self.model.jit_compile and not protected
-        at_risk = self._is_opaque and self._rollback.protect(signature(batch), self._to_copy)
+    def _run(self, function: Function, batch: Batch) -> Output:
         try:
-            if protected:
-                with uncompiled() if self.model.jit_compile else nullcontext():
-                    step = partial(_below, protected, function)
-                    outputs = self._limited(step, [self._inputs.batch])
-            else:
-                outputs = self._limited(function, [self._inputs.batch])
-        except BaseException:
-            self.obstacle_below = shortfall(protected) if protected else None
+            self._before, self._random = self._snapshot(), TorchRandomState(self._trainer.device)
+            self._watch = Watch(map(_VALUE, self._weights))
+            self._inputs, self.shortfall = BatchBackup(batch), None
+            # A compiled step changes weights without counting it until it has finished.
+            self._is_opaque = self.kind == "train" and self.model.jit_compile
+            at_risk = self._is_opaque and self._rollback.protect(signature(batch), self._to_copy)
+            outputs = self._limited(function, [self._inputs.batch])
+        except BaseException as error:
+            if self._protection.is_active and self.attempts.ran_out(error):
+                self.shortfall = self._protection.shortfall()
+                release(error)
             self._protection.abandon()
             raise
         if at_risk:
@@ -191,13 +157,13 @@ class TorchEngine(PieceEngine[_Saved]):
             if not fresh:
                 raise Refusal(went_back(kept, self.steps_done))
         elif self._is_opaque:
+            self.attempts.run.has_torn_weights = True
             raise Refusal(STATE_LOST)
         elif self._watch.changed():
+            self.attempts.run.has_torn_weights = True
             raise Refusal(
                 f"{UPDATE_DOES_NOT_FIT if self._is_stock else _AFTER_AN_UPDATE} {TORN_WEIGHTS}"
             )
-        if self._attributes and self._attributes.can_rewind:
-            self._attributes.write(self._attributes.start)
         self._random.restore()
         self._restore_tensors(self._before)
         self._inputs.check()
@@ -260,15 +226,30 @@ class TorchEngine(PieceEngine[_Saved]):
         except Exception as error:
             if not self.attempts.ran_out(error):
                 raise
-            raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS * bool(watch.changed())}") from None
-
-    def arithmetic(self) -> str:
-        return arithmetic(self._trainer.device)
+            is_torn = self.attempts.run.has_torn_weights = bool(watch.changed())
+            raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS * is_torn}") from None
 
 
-def _below(protected: ProtectedStep, function: Function, batches: list[Batch]) -> Output:
-    with protected.forward():
-        return function(batches)
+class Restart(Remedy[KerasStep]):
+    """Runs again, and watched, a step that has failed unwatched."""
+
+    name = EXACT_REMEDIES
+    works_within_step = True
+
+    def __init__(self, shortage: Shortage, engine: TorchEngine) -> None:
+        super().__init__(shortage)
+        self._engine = engine
+
+    def run(self, step: KerasStep, load: int) -> Output:
+        engine, attempts = self._engine, self.shortage.attempts
+        if engine.shortfall is None:
+            arguments = step.function, step.batch, self.shortage.error
+            output, error = attempts.attempt(engine.attempt_after_failure, *arguments)
+            if error is None:
+                announce_restart(attempts.run, step.phase)
+                return output
+            attempts.undo(error, step.undo)
+        raise Obstacle(engine.shortfall)
 
 
 def _refuse_torch_optimizer(*_: object) -> None:

@@ -1,0 +1,155 @@
+"""Keeping a watched backward pass the same as an unwatched one.
+
+Under any dispatch mode, autograd stops adding gradients in place, which raises the peak, and takes
+other formulas for a few operators, which round differently. This takes both back.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, Node
+
+from memguard_callbacks.aliases import Nest
+from memguard_callbacks.events import contained
+from memguard_callbacks.torch_engine.operators import (
+    Arguments,
+    Operator,
+    OperatorMode,
+    without_modes,
+)
+from memguard_callbacks.torch_engine.storages import Layout, storage_of
+from memguard_callbacks.torch_engine.undo.graphs import nodes_from
+
+aten = torch.ops.aten
+_OTHER_FORMULAS = frozenset(
+    ("ProdBackward0", "ProdBackward1", "CumprodBackward0", "MaskedFillBackward1")
+)
+# These formulas fill zeros that they have just made, and in place when they are unwatched.
+_SCATTERING = ("Gather", "Index", "IndexSelect", "MaskedSelect", "Max", "Min", "Sort", "Topk")
+_SCATTERING_NODES = frozenset(f"{name}Backward0" for name in _SCATTERING)
+_IN_PLACE_FORMS = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter_add.default: aten.scatter_add_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_put.default: aten.index_put_.default,
+    aten.masked_scatter.default: aten.masked_scatter_.default,
+}
+IN_PLACE: dict[int, Operator] = {id(plain): form for plain, form in _IN_PLACE_FORMS.items()}
+
+
+class BackwardPasses:
+    """Follows the backward passes of one watched step.
+
+    Args:
+        is_short: Tells whether memory has run out, so that no node may go unwatched.
+    """
+
+    def __init__(self, is_short: Callable[[], bool]) -> None:
+        self._is_short = is_short
+        self._handing_on: dict[int, Node] = {}
+
+    @contextmanager
+    def following(self, roots: Iterable[torch.Tensor | GradientEdge]) -> Iterator[None]:
+        """Put hooks on the graph that is about to run from these roots."""
+        with contained("following a backward pass"):
+            _sole_holder()  # Not within the pass.
+            self._add_hooks([r.node if isinstance(r, GradientEdge) else r.grad_fn for r in roots])
+        try:
+            yield
+        finally:
+            self._handing_on.clear()
+
+    def operator_for(self, operator: Operator, args: Nest, holders: tuple[int, ...]) -> Operator:
+        """Return the operator's in-place form, if autograd would have used that unwatched.
+
+        Args:
+            operator: One of `IN_PLACE`, called without gradients.
+            holders: What `holders_of` says of the arguments, within `__torch_dispatch__`.
+        """
+        node = torch._C._current_autograd_node()
+        if node is None or holders != _sole_holder():
+            return operator
+        if operator is not aten.add.Tensor:
+            is_in_place = type(node).__name__ in _SCATTERING_NODES
+        else:
+            total, term = args
+            is_sum = self._handing_on.get(threading.get_ident()) is node and torch.is_tensor(term)
+            is_alike = is_sum and holders_of([term]) and Layout.of(total)[:2] == Layout.of(term)[:2]
+            is_in_place = bool(is_alike) and Layout.of(total).is_dense
+        return IN_PLACE[id(operator)] if is_in_place else operator
+
+    def _add_hooks(self, roots: list[Node | None]) -> None:
+        senders: dict[tuple[Node, int], list[Node]] = {}
+        for node in nodes_from(roots):
+            if type(node).__name__ in _OTHER_FORMULAS:
+                _unwatch(node, self._is_short)
+            for edge in node.next_functions:
+                if edge[0] is not None:
+                    senders.setdefault(edge, []).append(node)
+        for node in {node for nodes in senders.values() if len(nodes) > 1 for node in nodes}:
+            node.register_hook(self._note_finished)
+
+    def _note_finished(self, *_: Nest) -> None:
+        """After a node's last hook, the only sums are those of gradients that meet."""
+        self._handing_on[threading.get_ident()] = torch._C._current_autograd_node()
+
+
+def holders_of(args: Nest) -> tuple[int, ...]:
+    """Count the references to the first argument: from Python, from C++, and to its storage."""
+    if not torch.is_tensor(args[0]) or args[0].layout != torch.strided or args[0].is_nested:
+        return ()
+    storage = storage_of(args[0])
+    return (
+        sys.getrefcount(args[0]),
+        args[0]._use_count(),
+        torch._C._storage_Use_Count(storage._cdata),
+    )
+
+
+class _Counting(OperatorMode):
+    holders: tuple[int, ...] = (-1,)
+
+    def __torch_dispatch__(
+        self, func: Operator, types: Nest, args: Nest = (), kwargs: Arguments | None = None
+    ) -> Nest:
+        if func is aten.add.Tensor:
+            self.holders = holders_of(args)
+        return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _sole_holder() -> tuple[int, ...]:
+    """Measure the counts of a gradient that only autograd holds. They differ between releases."""
+    counting = _Counting()
+    with without_modes(), torch.inference_mode(False), torch._C.DisableTorchFunction():
+        x = torch.ones(2, device="cpu", requires_grad=True)
+        loss = (x.neg() + x.neg()).sum()
+        with counting:
+            loss.backward()
+    return counting.holders
+
+
+def _unwatch(node: Node, is_short: Callable[[], bool]) -> None:
+    modes: list[Any] = []
+
+    def before(_: Any) -> None:
+        depth = torch._C._len_torch_dispatch_stack()
+        if (
+            depth == 1
+            and isinstance(torch._C._get_dispatch_stack_at(0), OperatorMode)
+            and not is_short()
+        ):
+            modes.append(torch._C._pop_torch_dispatch_stack(None))
+
+    def after(*_: Any) -> None:
+        while modes:
+            torch._C._push_on_torch_dispatch_stack(modes.pop())
+
+    node.register_prehook(before)
+    node.register_hook(after)

@@ -1,0 +1,138 @@
+"""The optimizers of a run, and their state when it doesn't fit on the device.
+
+Within a watched step that state is evicted like any tensor. Between steps, what has found no room
+is parked: its tensors are ordinary CPU tensors, so `state_dict` and checkpoints work as ever.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memguard_callbacks.aliases import Nest
+from memguard_callbacks.frameworks.torch import free_memory
+from memguard_callbacks.sizes import format_size
+from memguard_callbacks.torch_engine.leftovers import move_to_host
+from memguard_callbacks.torch_engine.storages import Layout, new_evicted, storage_of
+from memguard_callbacks.torch_engine.tape import Claim
+from memguard_callbacks.torch_engine.trainer import TorchTrainer
+from memguard_callbacks.torch_engine.watch import Watch
+
+# An optimizer that has made no update by then may never make one.
+_MOST_EARLY_STEPS = 100
+
+
+class Optimizers:
+    """One for each run.
+
+    Attributes:
+        is_parked: Some state is on the host, and only a watched update can use it.
+    """
+
+    def __init__(self, trainer: TorchTrainer, cleanup: ExitStack) -> None:
+        self.is_parked = False
+        self._trainer = trainer
+        self._homes = WeakIdKeyDictionary()
+        self._updates: Counter[int] = Counter()
+        self._routine_from: int | None = None
+        self._hook = register_optimizer_step_post_hook(self._note_update)
+        cleanup.callback(self._hook.remove)
+
+    def stage(self, steps: int) -> int:
+        """Return a number that changes with each training step until they are all alike.
+
+        That is after each optimizer's second update, by when a round of accumulation has met its
+        state. A `GradScaler` can put the first one off for long.
+        """
+        if self._routine_from is None:
+            updates = self._trainer.updates_after(steps - 1)
+            if updates is None:
+                counts = (self._updates[id(unwrapped(o))] for o in self._trainer.optimizers)
+                updates = min(counts, default=0)
+            if updates >= 2 or steps > _MOST_EARLY_STEPS:
+                self._routine_from = steps - 1
+        return min(steps, self._routine_from or steps)
+
+    def count_update(self, optimizer: Optimizer) -> Hashable:
+        """Do for an update what `stage` does: the first makes the state, the second meets it."""
+        return min(self._updates[id(optimizer)], 1)
+
+    def state_tensors(self) -> Iterator[torch.Tensor]:
+        return (
+            x for x in self._trainer.optimizer_state() if x.dim() and not hasattr(x, "to_local")
+        )
+
+    def park(self, watch: Watch) -> None:
+        """Move the evicted state to the host."""
+        devices = {tensor: tensor.device for tensor in self.state_tensors()}
+        for tensor in move_to_host(watch, devices):
+            if devices[tensor].type != "cpu":  # There it is now a mapped file, and usable as it is.
+                self._homes[tensor], self.is_parked = devices[tensor], True
+
+    def unpark(self, watch: Watch) -> None:
+        """Make the parked tensors evicted ones of their device again."""
+        if not self.is_parked:
+            return
+        with watch.in_engine():
+            for tensor, device in list(self._homes.items()):
+                layout = Layout.of(tensor)
+                value = watch.tape.add_result(
+                    storage := new_evicted(device), storage_of(tensor).nbytes(), device
+                )
+                watch.pager.mark_evicted(claim := Claim(value))
+                claim.offloaded, value.used = watch.pager.offloader.adopt(tensor, device), 0
+                tensor.data = layout.on(storage)
+        self._homes.clear()
+        self.is_parked = False
+
+    def move_back(self) -> None:
+        """At the end of a run, return the parked state to its device as far as it fits."""
+        for tensor, device in list(self._homes.items()):
+            if free_memory(device) > 2 * tensor.nbytes:
+                with suppress(torch.OutOfMemoryError):
+                    tensor.data = tensor.data.to(device)
+
+    def _note_update(self, optimizer: Optimizer, *_: Nest) -> None:
+        self._updates[id(optimizer)] += 1
+
+
+@contextmanager
+def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
+    """Turn `foreach` off: with it, each of an update's operators goes through all the state."""
+    groups = [
+        group for group in optimizer.param_groups if "foreach" in group and not group.get("fused")
+    ]
+    before = [group["foreach"] for group in groups]
+    for group in groups:
+        group["foreach"] = False
+    try:
+        yield
+    finally:
+        for group, foreach in zip(groups, before, strict=True):
+            group["foreach"] = foreach
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Return the optimizer inside the wrappers of accelerate and Lightning."""
+    return getattr(optimizer, "optimizer", optimizer)
+
+
+def describe_update(trainer: TorchTrainer, optimizer: object) -> str:
+    """Return what an update must hold at once, for its refusal."""
+    parameters = list(trainer.module.parameters())
+    weights, gradients = _bytes(parameters), _bytes([p for p in parameters if p.requires_grad])
+    state = _bytes(trainer.optimizer_state())
+    return (
+        f"The weights take {format_size(weights)}, their gradients {format_size(gradients)} and "
+        f"{type(optimizer).__name__}'s state at least {format_size(state)}."
+    )
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Of a sharded tensor, only this rank's part counts."""
+    local = (getattr(t, "to_local", lambda t=t: t)() for t in tensors)
+    return sum(t.numel() * t.element_size() for t in local)

@@ -1,0 +1,231 @@
+"""Decides which steps and updates are watched, and remembers what they have needed."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from memguard_callbacks.aliases import Batch, Phase
+from memguard_callbacks.events import contained
+from memguard_callbacks.frameworks.torch import empty_host_cache
+from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.failures import collector
+from memguard_callbacks.torch_engine import leftovers
+from memguard_callbacks.torch_engine.announcements import announce
+from memguard_callbacks.torch_engine.arrays import TorchArrays, rows_of
+from memguard_callbacks.torch_engine.chunks import MOST_CHUNKS
+from memguard_callbacks.torch_engine.executor import Lessons
+from memguard_callbacks.torch_engine.optimizers import Optimizers, one_tensor_at_a_time
+from memguard_callbacks.torch_engine.risk import Risk
+from memguard_callbacks.torch_engine.trainer import TorchTrainer
+from memguard_callbacks.torch_engine.watch import Watch, open_watch, remove_closed_watches
+
+NOT_READY = (
+    "a step ran out of memory although one as large had fitted with room to spare, so the guard was"
+    " not watching it. Look for what has taken memory since, or for a row that needs more than its"
+    " size shows."
+)
+_OUTSIDE_OPERATORS = (
+    "memory ran out outside torch's operators, such as in NumPy or in a kernel that allocates for"
+    " itself, where the guard can't make room."
+)
+_ARRAYS = TorchArrays(has_row_lists=True)
+_NOTHING = nullcontext()
+_NO_DATA = ("Cannot access data pointer", "its data is not allocated yet")
+
+
+class Protection:
+    """One for each run. A step runs between `begin` and either `finish` or `abandon`.
+
+    Attributes:
+        is_active: A watched step or update is under way.
+    """
+
+    def __init__(self, trainer: TorchTrainer, attempts: Attempts) -> None:
+        self.is_active = False
+        self.optimizers = Optimizers(trainer, attempts.run.cleanup)
+        self._trainer, self._attempts = trainer, attempts
+        self._risks = defaultdict[Hashable, Risk](lambda: Risk(attempts.limit))
+        self._lessons = Lessons()
+        self._watch: Watch | None = None
+        self._trainable: int | None = None
+        self._steps = self._load = 0
+        self._phase: Phase = "training"
+        self._risk = self._risks["training"]
+        self._rows: int | None = None
+        self._has_pinned = self._is_early = False
+        attempts.run.cleanup.callback(self._close)
+
+    def begin(
+        self, phase: Phase, batch: Batch, is_wary: bool = True, is_early: bool = False
+    ) -> bool:
+        """Watch a step if it is at risk, and return whether it is.
+
+        Args:
+            is_wary: False to watch it only if a step as large has needed a remedy.
+            is_early: The step's own call, with another `begin`, is yet to come.
+        """
+        has_begun, self._is_early = self._is_early and self.is_active, is_early
+        if self.is_active and (is_early or not has_begun):
+            self.finish()
+        try:
+            risk, load = self._risks[phase], _ARRAYS.load(batch) or 1
+            circumstances: Hashable = self._survey() if self._trainable is None else self._trainable
+            if phase == "training":
+                circumstances = circumstances, self.optimizers.stage(self._steps + 1)
+                self._steps += not is_early
+            is_at_risk = (is_wary and risk.threatens(load, circumstances)) or risk.is_short(load)
+            if (is_at_risk or self._watch or self.optimizers.is_parked) and not self.is_active:
+                self._open(phase, risk, load, rows_of(batch))
+        except Exception as error:
+            self._attempts.run.turn_off("the retry", error)
+        return self.is_active
+
+    def begin_after_failure(self, phase: Phase, batch: Batch, error: BaseException) -> None:
+        """Watch, and keep to a budget, a step that has failed unwatched and has been undone."""
+        self._risks[phase].note_failed(_ARRAYS.load(batch) or 1)
+        self._lessons.error = error
+        self.begin(phase, batch)
+
+    @contextmanager
+    def updating(
+        self, optimizer: torch.optim.Optimizer, is_loading: bool = False
+    ) -> Iterator[None]:
+        """Watch an optimizer's update if it is at risk, unless it is a part of a watched step.
+
+        Args:
+            is_loading: It is `load_state_dict`, which copies all the state to the device.
+        """
+        risk, is_in_step = self._risks[id(optimizer), is_loading], self.is_active
+        try:
+            stage = self._trainable, self.optimizers.count_update(optimizer)
+            is_at_risk = is_loading or risk.threatens(1, stage) or risk.is_short(1)
+            if not is_in_step and (is_at_risk or self._watch or self.optimizers.is_parked):
+                self._open("training", risk, 1, None)
+        except Exception as error:
+            self._attempts.run.turn_off("the retry", error)
+        try:
+            with (
+                one_tensor_at_a_time(optimizer) if risk.is_short(1) and not is_loading else _NOTHING
+            ):
+                yield
+        except BaseException:
+            if not is_in_step:
+                self.abandon()
+            raise
+        if not is_in_step:
+            self.finish(counts=False)
+
+    def forward(self) -> AbstractContextManager[object]:
+        return _NOTHING
+
+    backward = forward
+
+    def finish(self, counts: bool = True) -> None:
+        """End a step that has succeeded.
+
+        Args:
+            counts: Add it to the run's recovered steps, if it has needed a remedy.
+        """
+        watch, was_active, self.is_active = self._watch, self.is_active, False
+        if watch is None or not was_active:
+            return
+        remedies = watch.pager.remedies
+        self._risk.note_need(self._load, watch.tape.peak)
+        self._lessons.error = error = remedies.error or self._lessons.error
+        if remedies and error:
+            if counts:
+                self._attempts.run.count_recovered(self._phase)
+            self._risk.note_failed(self._load)
+            self._has_pinned |= bool(remedies.offloaded)
+            with contained("reporting a recovery"):
+                resource = self._attempts.ran_out(error) or "device_memory"
+                run, trainer = self._attempts.run, self._trainer
+                announce(
+                    run, remedies, trainer, phase=self._phase, resource=resource, rows=self._rows
+                )
+        else:
+            self._risk.note_fitted(self._load)
+        if not leftovers.load_leftovers(watch):
+            self.optimizers.park(watch)
+        if watch.may_close_here and (leftovers.load_leftovers(watch) or not watch.can_linger):
+            self._watch = None
+            leftovers.close(watch)
+
+    def abandon(self) -> None:
+        """End a step that has failed. Free its graph first, or its activations are loaded."""
+        watch, self._watch, self.is_active = self._watch, None, False
+        if watch:
+            self._lessons.error = watch.pager.remedies.error or self._lessons.error
+            self.optimizers.park(watch)
+            leftovers.close(watch, has_failed=True)
+
+    def shortfall(self) -> str:
+        """Return why the step under way, which has run out of memory, could not be helped."""
+        if not self.is_active or self._watch is None:
+            return NOT_READY
+        return self._watch.obstacle or _OUTSIDE_OPERATORS
+
+    def refusal_behind(self, error: BaseException) -> BaseException | None:
+        """Return the refused allocation that is the cause of a step's error, if one is."""
+        watch = self._watch
+        if watch and watch.tape.evicted and any(words in str(error) for words in _NO_DATA):
+            watch.obstacle = "native code asked for a tensor's memory while that was evicted."
+            return watch.pager.remedies.error or self._lessons.error
+        return error if isinstance(error, Exception) and self._attempts.ran_out(error) else None
+
+    def forget_model(self) -> None:
+        """Callbacks may add layers or unfreeze them between epochs."""
+        self._trainable = None
+
+    def _open(self, phase: Phase, risk: Risk, load: int, rows: int | None) -> None:
+        if self._watch is None:
+            if open_watch():  # That of an outer guard sees these operators.
+                return
+            watch = Watch(self._attempts, self._lessons, self._trainer.device, self._older_tensors)
+            watch.open()
+            self._watch = watch
+        collector.begin_attempt()
+        watch, least_rows = self._watch, self._attempts.run.settings.min_batch_size
+        watch.obstacle = None
+        watch.pager.begin_step(keeps_budget=risk.is_short(load) and self._lessons.error is not None)
+        watch.executor.chunker.most_chunks = (
+            rows / least_rows if rows and least_rows > 1 else MOST_CHUNKS
+        )
+        self._phase, self._risk, self._load, self._rows = phase, risk, load, rows
+        self.is_active = True
+        self.optimizers.unpark(watch)
+
+    def _older_tensors(self) -> Iterator[torch.Tensor]:
+        if not self._trainer.has_peers:  # Others' gradients may be views of DDP's buckets.
+            yield from (
+                p.grad
+                for p in self._trainer.module.parameters()
+                if p.is_leaf and p.grad is not None
+            )
+        yield from self.optimizers.state_tensors()
+
+    def _survey(self) -> int:
+        module = self._trainer.module
+        self._lessons.may_replay_random = not any(
+            isinstance(layer, torch.nn.RNNBase)
+            and layer.dropout
+            and next(layer.parameters()).is_cuda
+            for layer in module.modules()
+        )
+        self._trainable = sum(parameter.requires_grad for parameter in module.parameters())
+        return self._trainable
+
+    def _close(self) -> None:
+        if self._attempts.run.error:
+            self.abandon()
+        elif watch := self._watch:
+            self._watch, self.is_active = None, False
+            self.optimizers.park(watch)
+            leftovers.close(watch)
+        remove_closed_watches()
+        self.optimizers.move_back()
+        self._lessons = Lessons()
+        if self._has_pinned:
+            empty_host_cache()

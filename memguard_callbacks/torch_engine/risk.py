@@ -1,0 +1,93 @@
+"""Which steps might run out of memory. Only those pay for being watched."""
+
+import math
+import time
+from collections.abc import Hashable, Mapping
+
+import torch
+
+from memguard_callbacks.frameworks.torch import free_memory
+from memguard_callbacks.probes.host import available
+from memguard_callbacks.recovery.host_limit import HostLimit
+from memguard_callbacks.sizes import MIB
+
+Need = Mapping[torch.device, int]
+"""The most bytes that a step's own tensors take at once, on each device."""
+
+_SLACK = 8 * MIB
+# Workspaces and the allocator's fragments come on top of a step's tensors.
+_NEAR_THE_LIMIT = 0.6
+# Reading the room may take this share of the time.
+_READING_SHARE = 1 / 200
+_SIZES_PER_DOUBLING = 4
+
+
+class Risk:
+    """Judges the steps of one phase by their load, which is the number of elements in the batch.
+
+    A step is at risk until one as large has fitted, and for as long as that one's need comes near
+    the room that is left.
+    """
+
+    def __init__(self, limit: HostLimit) -> None:
+        self._limit = limit
+        self._fitted, self._least_short = 0, math.inf
+        self._needs: dict[int, Need] = {}
+        self._circumstances: Hashable = None
+        self._least_headroom = math.inf
+        self._rooms: dict[torch.device, float] = {}
+        self._reading_due, self._reading_seconds = 0.0, math.inf
+
+    def threatens(self, load: int, circumstances: Hashable) -> bool:
+        """Return whether a step is at risk. When `circumstances` change, all steps are again."""
+        if circumstances != self._circumstances:
+            self._circumstances, self._fitted = circumstances, 0
+        headroom = self._limit.headroom()
+        if headroom < self._least_headroom - _SLACK:
+            self._fitted, self._least_headroom = 0, headroom
+        if load > self._fitted:
+            return True
+        size = _size_class(load)
+        need = self._needs.get(size) or self._needs.get(
+            min((s for s in self._needs if s > size), default=0), {}
+        )
+        if need and time.monotonic() >= self._reading_due:
+            self._read_rooms(need)
+        for device, nbytes in need.items():
+            room = self._rooms.get(device, math.inf)
+            if nbytes > _NEAR_THE_LIMIT * (min(room, headroom) if device.type == "cpu" else room):
+                return True
+        return False
+
+    def is_short(self, load: int) -> bool:
+        """Return whether a step no larger has needed a remedy, with none passing since."""
+        return load >= self._least_short
+
+    def note_need(self, load: int, need: Need) -> None:
+        """Note what a watched step has taken, or would have with nothing evicted."""
+        earlier, self._reading_due = self._needs.get(size := _size_class(load), {}), 0.0
+        self._needs[size] = {d: max(need.get(d, 0), earlier.get(d, 0)) for d in {*need, *earlier}}
+
+    def note_fitted(self, load: int) -> None:
+        self._fitted = max(self._fitted, load)
+        if load >= self._least_short:
+            self._least_short = math.inf
+
+    def note_failed(self, load: int) -> None:
+        self._least_short = min(self._least_short, load)
+        if load <= self._fitted:
+            self._fitted = 0
+
+    def _read_rooms(self, need: Need) -> None:
+        began = time.monotonic()
+        for device, nbytes in need.items():
+            enough = nbytes / _NEAR_THE_LIMIT
+            self._rooms[device] = (
+                available() if device.type == "cpu" else free_memory(device, enough)
+            )
+        self._reading_seconds = min(self._reading_seconds, time.monotonic() - began)
+        self._reading_due = began + self._reading_seconds / _READING_SHARE
+
+
+def _size_class(load: int) -> int:
+    return int(math.log2(load) * _SIZES_PER_DOUBLING)
