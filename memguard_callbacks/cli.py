@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 
 from memguard_callbacks import __version__
-from memguard_callbacks.diagnosis.texts import read_file
+from memguard_callbacks.diagnosis.files import read_file
 from memguard_callbacks.escaping import printable
 from memguard_callbacks.report.report import Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 once it has answered, whatever the answer, and 2 for input that it can't use."""
+    """Run a command. Return 0 once it has answered, and 2 for input that it can't use."""
     parser = _parser()
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):

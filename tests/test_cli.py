@@ -55,7 +55,7 @@ def little_memory():
 
 
 @pytest.mark.parametrize("piped", [False, True])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32-be"])
 def test_a_large_log_is_read_from_its_end_in_little_memory(piped, encoding):
     with open("log", "w", encoding=encoding) as log:
         log.write("Too many open files\n")
@@ -71,7 +71,7 @@ def test_a_large_log_is_read_from_its_end_in_little_memory(piped, encoding):
 
 
 def test_a_log_that_was_not_all_searched_says_so(capsys, monkeypatch):
-    monkeypatch.setattr(files, "MAX_TEXT_LENGTH", 1 << 20)
+    monkeypatch.setattr(files, "MOST_BYTES", 1 << 20)
     Path("log").write_text("Too many open files\n" + "step 1\n" * 200_000)
     assert main(["explain", "log"]) == 0
     assert "Only the last 1.0 MiB" in capsys.readouterr().out

@@ -17,9 +17,11 @@ HEADLINES = {
     "tpu": "The TPU can't be reached or used",
 }
 
+SPILL_TRAINERS_SAVES = "A trainer's checkpoints go there when needed with MemGuard(spill_dir=...)."
+SPILL_OWN_SAVES = "Saves of your own go there when needed with guarded_save(..., spill_dir=...)."
 _FREE_THE_DISK = (
     "Delete old checkpoints, and keep only the best (save_best_only=True, save_top_k=1).",
-    "Save to a larger filesystem, or give MemGuard(spill_dir=...) one.",
+    f"Save to a larger filesystem. {SPILL_TRAINERS_SAVES} {SPILL_OWN_SAVES}",
     "Check TMPDIR and free inodes (df -i) too: saves may be staged in the temporary folder.",
 )
 _STOP_KEEPING = "Keep numbers and not tensors between steps: loss.item() or .detach()."
@@ -47,6 +49,13 @@ ADVICE = {
             "Free any earlier model first; between folds, use guard.folds(...).",
             "Use a smaller model, 16-bit weights, frozen layers or an optimizer with less state.",
             "Shard the model over several devices, or use a larger one.",
+        ),
+    ),
+    "model_load": Advice(
+        "The model doesn't fit on the cards that its loader has found.",
+        (
+            "Free any earlier model first, or restart the notebook; see that a GPU is attached.",
+            "Load it in 16, 8 or 4 bits, or with a shorter context, or use a smaller model.",
         ),
     ),
     "data_set": Advice(
@@ -98,6 +107,13 @@ ADVICE = {
             "If the array is the data set, load it in parts or map it: np.load(mmap_mode='r').",
             "Use a smaller type, such as float32 or uint8, and convert each batch as it is used.",
             "If the shape is a surprise, look for an unintended broadcast.",
+        ),
+    ),
+    "pinned": Advice(
+        "The driver could not pin that much host memory; the card itself is not what is full.",
+        (
+            "Don't pin: leave out pin_memory=True, or pin smaller buffers.",
+            "Use fewer loader workers and less prefetching. WSL allows little pinned memory.",
         ),
     ),
     "mappings": Advice(

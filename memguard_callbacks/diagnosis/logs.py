@@ -1,23 +1,23 @@
 """Finds the error that matters in a message, a traceback or a whole log."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Protocol
 
-from memguard_callbacks.diagnosis.amounts import requested_bytes
-from memguard_callbacks.diagnosis.device_causes import device_cause
 from memguard_callbacks.diagnosis.explanation import Explanation
-from memguard_callbacks.diagnosis.files import LogFile
+from memguard_callbacks.diagnosis.figures import device_cause, requested_bytes
 from memguard_callbacks.diagnosis.matching import Hit, Rule, hits_in
-from memguard_callbacks.diagnosis.pasted import TRACEBACK, words_of
 from memguard_callbacks.diagnosis.rules import (
     DEVICE,
-    DISK,
-    GPU_FAULT,
     HOST,
+    OTHER_READINGS,
     RULES,
     SHARED,
     TIME_LIMIT,
 )
+from memguard_callbacks.diagnosis.words import TRACEBACK, words_of
 
 _PART = 1 << 19
 _OVERLAP = 1 << 13
@@ -32,17 +32,33 @@ _AFTERMATH = (
     rb"childfailed|processexited|calledprocess|distbackend|nccl|brokenpipe|eoferror|systemexit"
     rb"|connection(closed|reset|refused)|exitedunexpectedly|keyboardinterrupt|timedout|cudnn|cublas"
 )
-_SHM_FRAME = r"\bSemLock\b|\b_share_(fd|filename)_cpu_|\b_new_shared\b"
+_LAST_FRAME = r'File "|-> \d'
 
 
-def read_log(text: str | LogFile, frames: str | None = None) -> tuple[Explanation, Rule | None]:
-    """The last certain error in `text`, or else the last likely one, and the rule it met."""
+class Text(Protocol):
+    """A `str`, or a file that is sliced like one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> str: ...
+
+
+def read_log(text: Text, frames: str = "") -> tuple[Explanation, Rule | None]:
+    """Explain the last certain error in `text`, or else the last likely one.
+
+    Args:
+        frames: Those of a live exception whose message is `text`.
+
+    Returns:
+        The explanation, and the rule that it has met.
+    """
     likely: tuple[Explanation, Rule | None] = (Explanation(), None)
     superseded, parts_left = False, _PARTS_BEFORE_A_LIKELY_ERROR
     for part, words, own in _parts_from_the_end(text):
+        # A worker's or a thread's frames are in the message.
+        last_frames = functools.cache(functools.partial(_last_frames, part, frames))
         hits = [hit for hit in hits_in(words, RULES) if hit.start in own]
-        if hits and any(GPU_FAULT.matches(words)):
-            hits = [hit for hit in hits if hit.rule.cause != GPU_FAULT.cause]
+        hits = [_read_in_context(hit, words, last_frames) for hit in hits]
         if not likely[1] and any(TIME_LIMIT.matches(words)):
             likely = Explanation(evidence=_OUT_OF_TIME), TIME_LIMIT
         if likely[1] is TIME_LIMIT:  # Only a crash or a kill can have left the job hanging.
@@ -53,17 +69,28 @@ def read_log(text: str | LogFile, frames: str | None = None) -> tuple[Explanatio
         survived_until = len(words) if superseded else last_traceback if unrelated else 0
         hits = [h for h in hits if h.start >= survived_until or _was_raised(words, h)]
         superseded = superseded or unrelated
-        if certain := [hit for hit in hits if hit.rule.certain]:
-            return _explain_last(certain, hits, words, frames, part)
+        named = [hit for hit in hits if hit.rule.resource]
+        if certain := [hit for hit in named if hit.rule.certain]:
+            return _explain_hit(certain[-1], named, words, last_frames)
         if hits and not likely[1]:
-            likely = _explain_last(hits, hits, words, frames, part)
+            likely = _explain_hit((named or hits)[-1], named, words, last_frames)
         if likely[1] and not (parts_left := parts_left - 1):
             break
     return likely
 
 
-def _parts_from_the_end(text: str | LogFile) -> Iterator[tuple[str, bytes, range]]:
-    """Each part with its neighbours' edges, its words, and which of those are its own."""
+def _read_in_context(hit: Hit, words: bytes, frames: Callable[[], str]) -> Hit:
+    def failing_call() -> str:
+        return "".join(re.split(_LAST_FRAME, frames())[-2:])
+
+    for reading in OTHER_READINGS:
+        if reading.applies(words, hit, failing_call):
+            return replace(hit, rule=reading.sign, evidence=reading.evidence)
+    return hit
+
+
+def _parts_from_the_end(text: Text) -> Iterator[tuple[str, bytes, range]]:
+    """Yield each part with its neighbours' edges, its words, and which of those are its own."""
     for start in reversed(range(0, len(text), _PART)):
         end = start + _PART
         before, after = text[max(start - _OVERLAP, 0) : start], text[end : end + _OVERLAP]
@@ -79,32 +106,27 @@ def _was_raised(words: bytes, hit: Hit) -> bool:
     return words.find(TRACEBACK, start, hit.start) >= 0
 
 
-def _explain_last(
-    best: list[Hit], hits: list[Hit], words: bytes, frames: str | None, part: str
+def _explain_hit(
+    last: Hit, hits: list[Hit], words: bytes, frames: Callable[[], str]
 ) -> tuple[Explanation, Rule]:
-    last = best[-1]
-    resource, cause, evidence = last.rule.resource, last.rule.cause, ""
+    resource, cause, evidence = last.rule.resource, last.rule.cause, last.evidence
     # One failure is often told several times over, and only once with its figures.
-    tellings = [h for h in hits if h.rule.resource == resource and 0 <= last.start - h.start < 1000]
-    start, requested = last.start, None
-    for telling in reversed(tellings):
-        if (requested := requested_bytes(words[telling.start : telling.start + 400])) is not None:
-            start = telling.start
-            break
-    if cause is None:
-        figures = words[tellings[0].start if requested is None else start : last.end + 1500]
-        frames = _last_frames(part) if frames is None else frames
-        cause, evidence = device_cause(figures, frames, requested)
-    # A worker's frames are in the message.
-    if resource == DISK and re.search(_SHM_FRAME, (frames or "") + _last_frames(part)):
-        resource, cause = SHARED, "shm_full"
-    if resource not in (DEVICE, HOST, SHARED) or cause == "killed":
-        requested = None
+    tellings = [h for h in hits if h.rule.resource == resource and abs(last.start - h.start) < 1000]
+    start, requested = min((h.start for h in tellings), default=0), None
+    if resource in (DEVICE, HOST, SHARED) and cause != "killed":
+        for telling in sorted(tellings, key=lambda hit: abs(last.start - hit.start)):
+            if (
+                requested := requested_bytes(words[telling.start : telling.start + 400])
+            ) is not None:
+                start = telling.start
+                break
+    if resource and cause is None:
+        cause, evidence = device_cause(words[start : last.end + 1500], frames(), requested)
     return Explanation(resource, requested, cause, last.rule.certain, evidence=evidence), last.rule
 
 
-def _last_frames(text: str) -> str:
-    """From the start of the last traceback that names a resource up to its error."""
+def _last_frames(text: str, otherwise: str) -> str:
+    """Cut out the frames of the last traceback that names a resource."""
     headless, *tracebacks = text.split("Traceback (most recent call")
     tracebacks.insert(0, "".join(headless[-_LONGEST_TRACEBACK:].partition("File ")[1:]))
     for traceback in reversed(tracebacks[-20:]):
@@ -112,4 +134,4 @@ def _last_frames(text: str) -> str:
         if hits_in(words_of(traceback), RULES):
             plain = re.sub(r"\x1b\[[0-9;]{0,40}m", "", traceback)
             return re.split(r"Error: ", plain, maxsplit=1)[0]
-    return ""
+    return otherwise

@@ -1,8 +1,8 @@
-"""A rule, and how the words of a text (see `pasted`) are searched with a table of them."""
+"""A rule, and how the words of a text (see `words`) are searched with a table of them."""
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 _SAME_MESSAGE = 400
@@ -47,7 +47,7 @@ class Rule:
 
 
 def _fixed_words(pattern: bytes) -> list[bytes]:
-    """The stretches of plain text that every match contains, longest first."""
+    """List the stretches of plain text that every match contains, longest first."""
     while re.search(_GROUP, pattern):
         pattern = re.sub(_GROUP, b"\0", pattern)
     words = re.split(rb"[\0.+*?]", re.sub(rb"[^\0]\?", b"\0", pattern))
@@ -55,14 +55,40 @@ def _fixed_words(pattern: bytes) -> list[bytes]:
 
 
 @dataclass(frozen=True)
+class OtherReading:
+    """Something beside an error that gives its words another meaning.
+
+    Attributes:
+        of: A pattern for the error's own words, written like a rule's.
+        sign: What it then means. Its patterns, if any, are for a line nearby.
+        within: How near, in characters without white space.
+        call: A pattern for the call that failed, as the traceback's last frames show it.
+        evidence: A sentence for the user.
+    """
+
+    of: str
+    sign: Rule
+    within: int = 1500
+    call: str | None = None
+    evidence: str = ""
+
+    def applies(self, words: bytes, hit: "Hit", frames: Callable[[], str]) -> bool:
+        if not re.search(self.of.replace(" ", "").encode(), words[hit.start : hit.end]):
+            return False
+        nearby = words[max(hit.start - self.within, 0) : hit.end + min(self.within, 1500)]
+        return any(self.sign.matches(nearby)) or bool(self.call and re.search(self.call, frames()))
+
+
+@dataclass(frozen=True)
 class Hit:
     rule: Rule
     start: int
     end: int
+    evidence: str = ""
 
 
 def hits_in(words: bytes, rules: Sequence[Rule]) -> list[Hit]:
-    """Every place where `words` name a resource, in order."""
+    """Find every place where `words` name a resource, in order."""
     hits: list[Hit] = []
     taken = bytearray(len(words))
     for rule in rules:

@@ -1,7 +1,7 @@
 """What the frameworks, their libraries and the kernel say when something runs out."""
 
-from memguard_callbacks.diagnosis.matching import Rule
-from memguard_callbacks.diagnosis.pasted import KILLED
+from memguard_callbacks.diagnosis.matching import OtherReading, Rule
+from memguard_callbacks.diagnosis.words import KILLED
 
 DEVICE, HOST, SHARED = "device_memory", "host_memory", "shared_memory"
 DISK, FILES, TPU = "disk", "open_files", "tpu"
@@ -33,15 +33,24 @@ RULES = (
     Rule(
         SHARED,
         "shm_full",
-        r"unable to (write to|resize) file </torch_[^>]{0,80}> (.{0,30}? no space left on device)?",
-        r"unable to allocate shared memory\(shm\) (.{0,100}? no space left on device)?",
-        r"error while (creating|attaching to) shared memory segment",
+        r"unable to (write to|resize) file </torch_[^>]{0,80}> .{0,30}? " + _NO_SPACE,
+        r"unable to allocate shared memory\(shm\) .{0,100}? " + _NO_SPACE,
+        r"nccl warn call to posix_fallocate failed : " + _NO_SPACE,
         r"/dev/shm .{0,160}? no space left on device",
         _NO_SPACE + r" (\(28\))? :? ['\"]? /(dev/shm|psm_)",
+    ),
+    Rule(
+        SHARED,
+        "shm_full",
+        r"error while (creating|attaching to) shared memory segment",
+        r"unable to (write to|resize) file </torch_",
+        r"unable to allocate shared memory\(shm\)",
+        r"failed to extend /dev/shm/",
         r"workers are out of shared memory",
         r"caused by insufficient shared memory",
+        r"is killed by signal: bus error",
+        certain=False,
     ),
-    Rule(SHARED, "shm_full", r"is killed by signal: bus error", certain=False),
     Rule(
         DISK,
         "quota",
@@ -93,7 +102,6 @@ RULES = (
         "host_allocation",
         r"defaultcpuallocator: (can't allocate|not enough) memory",
         r"not enough memory: you tried to allocate",
-        r"std::bad_alloc",
         r"oom when allocating .{0,300}? by allocator (cpu|mklcpu|\w{0,8}host)",
         r"oom when allocating [^/]{0,200} /job:.{0,60}?/device:cpu",
         r"allocator \((cpu|mklcpu|\w{0,8}host\w{0,8})\) ran out of memory",
@@ -125,7 +133,6 @@ RULES = (
     Rule(
         HOST,
         "killed",
-        r"is killed by signal: killed",
         r"out of memory: kill(ed)? process \d",
         r"oom[-_]kill (event|:constraint)",
         r"oomkilled (?!\"?:false)",
@@ -145,13 +152,26 @@ RULES = (
         r"_eagerconst: dst tensor is not initialized",
         refused=True,
     ),
+    Rule(
+        DEVICE,
+        "model_load",
+        # A loader that finds no GPU at all says the same.
+        r"some modules are dispatched on the cpu or the disk",
+        r"trying to offload the whole model to the disk",
+        r"device_map`? had weights offloaded to the disk",
+        r"we need an `?offload_dir`? to dispatch this model",
+        r"can't (train|move) a model .{0,80}? (cpu or disk offload|offloaded to cpu or disk)",
+        r"no available memory for the cache blocks",  # vLLM
+        r"larger than the (available|maximum number of tokens that can be stored in) kv cache",
+        certain=False,
+    ),
+    Rule(DEVICE, "other_process", r"free memory on device .{0,60}? is less than desired gpu"),
     Rule(DEVICE, "one_tensor", r"invalid buffer size: [\d.]+ [gt]i?b", refused=True),  # Apple
     Rule(
         DEVICE,
         None,  # Worked out from the figures and the frames.
         r"outofmemoryerror: (out of memory allocating|allocation on device)",  # CuPy, async CUDA
         r"out of memory\. tried to allocate",
-        r"cuda (runtime|driver)? (error|failure)? (\(?2\)?)? :? '? out of memory",
         r"hip (error:)? out of memory",
         r"xpu out of memory",
         r"mps backend out of memory",
@@ -162,12 +182,7 @@ RULES = (
         r"could not allocate tensor with \d+ bytes\. there is not enough gpu",  # DirectML
         r"allocating \d+ bytes of device memory",
         r"failed to allocate .{0,50}? from device: (cuda|hip)_?error_?out_?of_?memory",
-        r"cuda_error_out_of_memory",
-        r"cudaerrormemoryallocation",
-        r"hiperroroutofmemory",
         r"_error_out_of_device_memory",
-        r"_status_(alloc_failed|internal_error_device_allocation_failed)",
-        r"cufft_alloc_failed",
         r"failed to cuda (calloc|malloc)",
         r"oom when allocating (temporary)? tensor",
         r"failed to allocate memory (\[op:|\[\[)",
@@ -185,6 +200,11 @@ RULES = (
         DEVICE,
         None,
         r"torch\.(cuda\.)?outofmemoryerror",
+        # The driver says the same of pinned host memory.
+        r"cuda (runtime|driver)? (error|failure)? (\(?2\)?)? :? '? out of memory",
+        r"cuda_error_out_of_memory",
+        r"cudaerrormemoryallocation",
+        r"hiperroroutofmemory",
         r"resourceexhaustederror: .{0,200}? failed to allocate memory",
         certain=False,
         refused=True,
@@ -198,7 +218,9 @@ RULES = (
         # These say only in the log that they had no room.
         r"failed to call (do|then)rnn(forward|backward)",
         r"autotuning failed for hlo: .{0,400}? no valid config found",
-        # A handle is allocated outside torch's cache.
+        # A handle is allocated outside torch's cache. It also fails after a kernel's fault.
+        r"_status_(alloc_failed|internal_error_device_allocation_failed)",
+        r"cufft_alloc_failed",
         r"_status_(not_initialized|internal_error),? when calling `cu\w{4,8}create\(",
         certain=False,
         refused=True,
@@ -208,6 +230,7 @@ RULES = (
         "host_allocation",
         r"could not create a (primitive|memory) (?!descriptor|for a)",  # oneDNN
         r"cannot allocate memory",
+        r"std::bad_alloc",  # Also from an extension that was built for another torch.
         r"memoryerror (?<!outofmemoryerror)",
         r"the paging file is too small",
         certain=False,
@@ -217,6 +240,7 @@ RULES = (
         HOST,
         "killed",
         KILLED.decode(),
+        r"is killed by signal: killed",
         r"signal 9 \(sigkill\)",
         r"terminated with signal sigkill",
         r"died with <signals\.sigkill",
@@ -280,7 +304,7 @@ RULES = (
         rf"{_CANNOT} alloc .{{0,40}}? {_ON_A_DEVICE} .{{0,20}}? {_MEMORY}",
         rf"{_CANNOT} alloc .{{0,40}}? {_MEMORY} .{{0,40}}? {_ON_A_DEVICE}",
         rf"{_ON_A_DEVICE} .{{0,60}}? {_CANNOT} alloc .{{0,30}}? {_MEMORY}",
-        rf"{_TOO_LITTLE} (free)? (cuda|gpu|video|device) memory",
+        rf"{_TOO_LITTLE} (free)? (cuda|gpu|video|device) (memory|ram)",
         rf"{_TOO_LITTLE} (free)? memory (available)? (on|in) (the|your)? {_ON_A_DEVICE}",
         rf"{_ON_A_DEVICE} .{{0,60}}? [:(] out of memory",
         r"(error|exception): .{0,80}? out of (gpu|device|video) memory",
@@ -303,7 +327,6 @@ RULES = (
     ),
 )
 
-# Signs of another cause for words that the uncertain rules match.
 TIME_LIMIT = Rule(
     None,
     "killed",
@@ -314,13 +337,99 @@ TIME_LIMIT = Rule(
     r"term_runlimit",  # LSF
     r"active (on the node)? longer than (the)? specified deadline",  # Kubernetes
 )
-GPU_FAULT = Rule(
-    None,
-    "gpu_library",
-    r"loaded runtime cudnn library: .{0,20}? but source was compiled with",
-    r"could not load (dynamic)? library '? libcu(dnn|blas)",
-    r"memory usage: \d{10,} bytes free",
-    r"device-side assert triggered",
+
+_DRIVER = r"^(cuda|hip) .{0,30}? (out_? of_? memory|memoryallocation)"
+_GPU_LIBRARY = r"_status_|cufft|cudnn|cublas|blas|dnn|rnn|an engine|convolution algorithm"
+_OTHER_ERRNO = (
+    r"(permission denied|operation not (permitted|supported)|read-only file system|file too large"
+    r"|no such file or directory|interrupted system call|invalid argument|file exists"
+    r"|transport endpoint is not connected|stale file handle)"
+)
+_ANYWHERE_BEFORE = 1 << 20
+
+# A line nearby, or the failing call, gives the real cause. The first that applies counts.
+OTHER_READINGS = (
+    OtherReading(
+        _GPU_LIBRARY,
+        Rule(
+            None,
+            None,
+            r"thread: \[[\d,]{5,20}\] assertion",
+            r"device-side assert triggered",
+            r"illegal (memory access|instruction) was encountered",
+            r"cuda_error_(illegal_address|launch_failed|assert)",
+        ),
+        _ANYWHERE_BEFORE,
+        evidence="A GPU kernel failed first, often on an index or a label out of range, and the"
+        " later error only follows from that. Run the batch on the CPU to see the real error.",
+    ),
+    OtherReading(
+        _GPU_LIBRARY,
+        Rule(
+            None,
+            None,
+            r"loaded runtime cudnn library: .{0,20}? but source was compiled with",
+            r"could not load (dynamic)? library '? libcu(dnn|blas)",
+            r"memory usage: \d{10,} bytes free",
+            r"(driver version is insufficient|possibly insufficient driver version)",
+            r"no kernel image is available",
+            r"is not compatible with the current pytorch installation",
+        ),
+        _ANYWHERE_BEFORE,
+        evidence="The log shows a fault of the installation, and no lack of memory. Check that the"
+        " card, its driver, CUDA and cuDNN match the framework.",
+    ),
+    OtherReading(
+        _DRIVER,
+        Rule(
+            HOST,
+            "pinned",
+            r"in pin memory thread",
+            r"(cuda|hip|cumem)(hostalloc|mallochost|hostregister|allochost)",
+            r"cachinghostallocator",
+            r"(allocate|allocating) pinned",
+        ),
+        call=r"pin_memory(\(|=True|_loop|\b\s*$)|(?i:host_?(alloc|register)|alloc_?(host|pinned))",
+    ),
+    OtherReading(
+        _DRIVER,
+        Rule(DEVICE, "other_process", r"cudevice primaryctx retain", certain=False, refused=True),
+        call=r"\b(_cuda_init|_cuda_setDevice|cudaMemGetInfo)\(",
+        evidence="It failed before this process had taken any of it.",
+    ),
+    OtherReading(
+        r"shared memory (segment|\(shm\))|</torch_$",
+        Rule(None, None, r"(failed|error|>) :? " + _OTHER_ERRNO),
+        within=400,
+        evidence="/dev/shm could not be used, but not for lack of room: the log gives the reason.",
+    ),
+    OtherReading(
+        r"streamwriter|unexpected pos|written$|problem writing",
+        Rule(None, None, r"errno \d+\] " + _OTHER_ERRNO),
+        evidence="A file could not be written, but not for lack of room: the log gives the reason.",
+    ),
+    OtherReading(
+        f"^({_NO_SPACE}|too many open files)",
+        Rule(None, None),
+        call=r"(?i)inotify",
+        evidence="The limit on watched files is reached. Raise it with sysctl fs.inotify.",
+    ),
+    OtherReading(
+        f"^{_NO_SPACE}",
+        Rule(SHARED, "shm_full"),
+        call=r"\b(SemLock|SharedMemory|shm_open|_new_shared|_share_(fd|filename)_cpu_)\b",
+    ),
+    OtherReading(
+        r"killed by signal 9|sigkill|signal 9|(code|status) [:=]? (137|-9)",
+        Rule(
+            None,
+            None,
+            r"cancelled at .{0,30}? due to (preemption|node failure)",  # Slurm
+            r"failed liveness probe",  # Kubernetes
+        ),
+        within=20_000,
+        evidence="It was killed by its scheduler, for a reason that the log gives.",
+    ),
 )
 
 # Too loose for any text, but enough for an error that is known to come from a TPU's start.

@@ -5,8 +5,8 @@ import numbers
 import os
 import threading
 
-from memguard_callbacks.diagnosis.pasted import words_of
 from memguard_callbacks.diagnosis.rules import TPU_START_FAULTS
+from memguard_callbacks.diagnosis.words import words_of
 from memguard_callbacks.events import tell
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.tpu import stacks

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from datetime import datetime, timezone
 
-from memguard_callbacks.diagnosis import live  # noqa: F401 (loaded before memory is short)
+from memguard_callbacks.diagnosis import exceptions  # noqa: F401 (loaded before memory is short)
 from memguard_callbacks.events import Event, contained
 from memguard_callbacks.journal.history import FORMAT, VERSION, History, Record
 from memguard_callbacks.journal.writing import JournalFile

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from memguard_callbacks import explain
-from memguard_callbacks.diagnosis import MAX_TEXT_LENGTH, Explanation, advice, logs
+from memguard_callbacks.diagnosis import Explanation, advice, files, logs
 
 MIB, GIB = 1 << 20, 1 << 30
 DEVICE, HOST, SHARED = "device_memory", "host_memory", "shared_memory"
@@ -127,6 +127,9 @@ MESSAGES = [
     ("RuntimeError: write(): fd 4 failed with Input/output error", "disk", None),
     ("InternalError: Error writing: Resource exhausted: run/a.tempstate123", "disk", None),
     ("NotFoundError: run/a.tempstate123; No such file or directory", None, None),
+    ("ValueError: Some modules are dispatched on the CPU or the disk. Make sure", DEVICE, None),
+    ("ValueError: You are trying to offload the whole model to the disk.", DEVICE, None),
+    ("ValueError: No available memory for the cache blocks. Try increasing", DEVICE, None),
     # Libraries that have no rule of their own.
     ("LibError: couldn't allocate 3 MiB on GPU 1", DEVICE, 3 * MIB),
     ("LibError: insufficient video memory", DEVICE, None),
@@ -172,6 +175,8 @@ PASTINGS = {
     "wrapped": lambda m: prefixed("[04:05:06] [rank0]: ", textwrap.fill(m, 30)),
     "json": lambda m: json.dumps({"log": traceback(m)}),
     "utf-16": lambda m: traceback(m).encode("utf-16"),
+    "utf-16 without a mark": lambda m: traceback(m).encode("utf-16-le"),
+    "emptied while open": lambda m: bytes(99) + traceback(m).encode(),
     "notebook": in_ipython,
     "notebook, indented": lambda m: prefixed("    ", in_ipython(m)),
     "repr": lambda m: repr(traceback(m)),
@@ -286,13 +291,112 @@ def test_a_crash_that_left_a_job_hanging_until_its_time_limit_is_the_cause():
     assert explain(f"Detected 1 oom-kill event(s)\n{TIME_LIMIT}").resource == HOST
 
 
-def test_a_gpu_library_is_only_suspected_and_not_where_the_log_shows_another_fault():
-    error = traceback("UnknownError: Failed to get convolution algorithm.")
+DRIVER = "RuntimeError: CUDA error: out of memory"
+CUBLAS = "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
+CONVOLUTION = "UnknownError: Failed to get convolution algorithm."
+SEGMENT = "NCCL WARN Error while creating shared memory segment /dev/shm/nccl-a (size 4096)"
+WRITER = "RuntimeError: PytorchStreamWriter failed writing file data/3: file write failed"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "error", "alone", "together", "words"),
+    [
+        (
+            "Loss.cu:9: block: [0,0,0], thread: [3,0,0] Assertion `t < n` failed.",
+            CUBLAS,
+            DEVICE,
+            None,
+            "out of range",
+        ),
+        (
+            "CUDA error: an illegal memory access was encountered",
+            CUBLAS,
+            DEVICE,
+            None,
+            "kernel failed",
+        ),
+        (
+            "Loaded runtime CuDNN library: 8.1.0 but source was compiled with: 8.6.0.",
+            CONVOLUTION,
+            DEVICE,
+            None,
+            "installation",
+        ),
+        (
+            "NCCL WARN Call to shm_open failed : Permission denied",
+            SEGMENT,
+            SHARED,
+            None,
+            "not for lack of room",
+        ),
+        (
+            "NCCL WARN Call to open failed: No such file or directory",
+            SEGMENT,
+            SHARED,
+            None,
+            "not for lack of room",
+        ),
+        (
+            "NCCL WARN Call to shm_open failed : Too many open files",
+            SEGMENT,
+            SHARED,
+            "open_files",
+            "ulimit",
+        ),
+        (
+            "NCCL WARN Call to posix_fallocate failed : No space left on device",
+            SEGMENT,
+            SHARED,
+            SHARED,
+            "4.0 KiB",
+        ),
+        ("OSError: [Errno 27] File too large", WRITER, "disk", None, "not for lack of room"),
+        (
+            "RuntimeError: Caught RuntimeError in pin memory thread for device 0.",
+            DRIVER,
+            DEVICE,
+            HOST,
+            "pin_memory",
+        ),
+        (
+            "slurmstepd: JOB 7 CANCELLED AT 2031-02-03T04:05:06 DUE TO PREEMPTION",
+            "exitcode: -9",
+            HOST,
+            None,
+            "scheduler",
+        ),
+    ],
+)
+def test_an_earlier_line_gives_the_real_cause(earlier, error, alone, together, words):
     found = explain(error)
+    assert (found.resource, found.certain) == (alone, False)
     assert "probably" in found.summary
-    assert "cuDNN match" in found.remedies[-1]
-    mismatch = "Loaded runtime CuDNN library: 8.1.0 but source was compiled with: 8.6.0.\n"
-    assert explain(mismatch + error).resource is None
+    found = explain(f"{earlier}\nstep 9\n{error}")
+    assert found.resource == together
+    assert words in str(found)
+
+
+@pytest.mark.parametrize(
+    ("error", "source", "cause"),
+    [
+        (DRIVER, "loss = model(batch)", "batch"),
+        (DRIVER, "x = torch.empty(n, pin_memory=True)", "pinned"),
+        (DRIVER, "return data.pin_memory(device)", "pinned"),
+        (DRIVER, "x = torch.empty(n, pin_memory=False)", "batch"),
+        (cuda(), "x = x.pin_memory().cuda()", "batch"),
+        (DRIVER, "torch._C._cuda_init()", "other_process"),
+        (ENOSPC, "memory = shared_memory.SharedMemory(create=True)", "shm_full"),
+        (ENOSPC, "watch = inotify_add_watch(path)", None),
+    ],
+)
+@pytest.mark.parametrize("pasting", [str, lambda text: prefixed("[rank0]: ", text)])
+def test_the_failing_call_gives_the_real_cause(error, source, cause, pasting):
+    assert explain(pasting(traceback(error, source=source))).cause == cause
+
+
+def test_a_kernels_fault_does_not_hide_an_allocators_own_words():
+    found = explain("device-side assert triggered\n" + traceback(cuda()))
+    assert (found.resource, found.certain) == (DEVICE, True)
 
 
 def test_frames_count_without_the_tracebacks_heading():
@@ -327,4 +431,4 @@ def test_bad_input_is_refused():
     with pytest.raises(TypeError, match=r"an exception or its text\. Received: None"):
         explain(None)
     with pytest.raises(ValueError, match="at most 256 MiB"):
-        explain(bytes(MAX_TEXT_LENGTH + 1))
+        explain(bytes(files.MOST_BYTES + 1))

@@ -68,6 +68,7 @@ _NOT_WORDS = bytes([*range(33), *range(127, 256)])
 
 
 def words_of(text: str) -> bytes:
+    """Strip colours, prefixes, frames and white space from a text."""
     data = b"\n" + text.encode(errors="ignore").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     data = data.replace("\ufeff".encode(), b"").replace("\xa0".encode(), b" ")
     data = data.replace("\u2019".encode(), b"'")

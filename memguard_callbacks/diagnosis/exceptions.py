@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from memguard_callbacks.diagnosis.explanation import Explanation
 from memguard_callbacks.diagnosis.logs import read_log
-from memguard_callbacks.diagnosis.rules import HOST
+from memguard_callbacks.diagnosis.rules import DEVICE, HOST
 from memguard_callbacks.reasons import MARK
 
 _LONGEST_CHAIN = 100
@@ -46,7 +46,7 @@ def read_exception(error: BaseException) -> Explanation:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The exception and those that its traceback would show, outermost first."""
+    """Yield the exception and those that its traceback would show, outermost first."""
     chain = [error]
     for link in chain:
         yield link
@@ -67,7 +67,8 @@ def _read_one(error: BaseException) -> tuple[Explanation, bool]:
     is_known = kind.__module__.partition(".")[0] in (*_FRAMEWORKS, "builtins", "pyarrow")
     name = f"{kind.__module__}.{kind.__name__}" if is_known else "Error"
     found, rule = read_log(f"{name}: {message}", _frames(error))
-    if isinstance(error, MemoryError) and not (rule and rule.certain):
+    is_stated = rule and (rule.certain or (rule.refused and rule.resource == DEVICE))
+    if isinstance(error, MemoryError) and not is_stated:
         return Explanation(HOST, found.requested_bytes, "host_allocation"), True
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         found = dataclasses.replace(found, certain=True)
@@ -103,7 +104,7 @@ def _path(error: BaseException) -> str | None:
 
 
 def _is_the_allocators(error: BaseException) -> bool:
-    """Whether the allocator's words are the exception's own, and not quoted from another."""
+    """Return whether the allocator's words are the exception's own, and not quoted from another."""
     message = _message(error)
     if message.startswith("Caught ") and "Original Traceback" in message:  # torch's relay
         return "DataLoader worker" not in message.partition("\n")[0]
