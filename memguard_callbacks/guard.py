@@ -20,6 +20,7 @@ from memguard_callbacks.dual_callback import KNOWN_TRAINERS, DualCallback
 from memguard_callbacks.events import Event, EventLog, contained, tell
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.keras import is_tf_keras, loaded_libraries
+from memguard_callbacks.frameworks.torch import is_module
 from memguard_callbacks.settings import Settings, SplitOrder
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from memguard_callbacks.adapters.lightning.session import LightningSession
     from memguard_callbacks.adapters.loop.epochs import Epochs
     from memguard_callbacks.adapters.loop.loop import Loop
+    from memguard_callbacks.adapters.loop.protected import ProtectedModels
     from memguard_callbacks.adapters.loop.trainer import Accelerator, Scaler
     from memguard_callbacks.journal.rank_journals import Address
     from memguard_callbacks.probes.sampling import Sampler
@@ -145,6 +147,7 @@ class MemGuard(DualCallback):
         self._recorder = Recorder(self.settings, self._log)
         self._folds = Folds(self._log, self.settings.time_limit, self._clock)
         self._lightning: dict[int, LightningSession] = {}
+        self._protected: ProtectedModels | None = None
         self._join_frameworks()
         if loaded("transformers.trainer"):  # `add_callback` calls no hook.
             with contained("joining transformers"):
@@ -174,11 +177,33 @@ class MemGuard(DualCallback):
         self._folds.reset()
 
     def protect(self, model: T) -> T:
-        """Guard every later `fit`, `evaluate` and `predict` of this Keras model, and return it."""
-        from memguard_callbacks.adapters.keras.other_calls import protect
+        """Guard a model from now on, whoever calls it, and return it.
 
-        protect(model, self)
+        Args:
+            model: A torch module, for its calls, the loss computed from them, their backward
+                passes, its optimizers' updates and `torch.save` of its state. Or a Keras model,
+                for its `fit`, `evaluate` and `predict`.
+        """
+        if isinstance(model, tuple(library.Model for library in loaded_libraries())):
+            from memguard_callbacks.adapters.keras.other_calls import protect
+
+            protect(model, self)
+        elif is_module(type(model)):
+            self._protected_models().add(model)
+        else:
+            raise TypeError(
+                "protect takes a torch.nn.Module or a Keras model. For an object that holds one,"
+                " such as a pipeline, give it that: guard.protect(pipe.model). Received: an object"
+                f" of type {type(model).__name__}"
+            )
         return model
+
+    def _protected_models(self) -> "ProtectedModels":
+        from memguard_callbacks.adapters.loop.protected import ProtectedModels
+
+        if self._protected is None:
+            self._protected = ProtectedModels(self._new_run, self.settings, self._log, self._folds)
+        return self._protected
 
     def loop(
         self,
@@ -212,7 +237,7 @@ class MemGuard(DualCallback):
         """
         from memguard_callbacks.adapters.loop.epochs import Epochs
 
-        epochs = Epochs(self._new_run, count, state, sys._getframe(1))
+        epochs = Epochs(self._new_run, self._protected_models(), count, state, sys._getframe(1))
         self._counts_epochs = True
         return epochs
 
@@ -260,7 +285,7 @@ class MemGuard(DualCallback):
     def __getstate__(self) -> dict[str, Any]:
         # A copy keeps the settings and events. Runs and folds under way stay with the original.
         left_behind: tuple[str, ...] = ("_log", "_recorder", "_folds", "_lightning", "_keras_model")
-        left_behind += _LIGHTNING_ADDS
+        left_behind += ("_protected", *_LIGHTNING_ADDS)
         kept = {name: value for name, value in vars(self).items() if name not in left_behind}
         return {**kept, "events": list(self.events), "_copied_from": self._origin()}
 

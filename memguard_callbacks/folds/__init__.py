@@ -32,12 +32,17 @@ class _Series:
 
 
 class Folds:
-    """One for each guard."""
+    """One for each guard.
+
+    Attributes:
+        before_reset: Called as a fold ends.
+    """
 
     def __init__(self, log: EventLog, time_limit: float | None, clock: Clock) -> None:
         self._log = log
         self._clock = clock
         self._time_limit = time_limit
+        self.before_reset: list[Callable[[], None]] = []
         self._by_hand = _Series()
         self._loops: list[_Series] = []
         self._has_fitted = False
@@ -120,6 +125,8 @@ class Folds:
     @interrupts_kept()
     def _begin_fold(self, series: _Series) -> None:
         advice.advisor.knows_folds = True
+        for listener in self.before_reset:
+            listener()
         before = _memory_in_use()
         failures = release_objects()
         tpu_restarted, about_tpu = self._restart_tpu()

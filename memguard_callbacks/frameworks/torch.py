@@ -113,24 +113,20 @@ def empty_cache() -> None:
 
 def empty_host_cache() -> None:
     """Hand back the pinned blocks that loaders have used. Older releases have no way to."""
-    if not (accelerator := _accelerator()):
-        return
-    empty = getattr(accelerator, "empty_host_cache", None)
+    accelerator = _accelerator()
     # It crashes for a device that has no such cache.
-    if empty and accelerator.current_accelerator().type in ("cuda", "xpu"):
-        empty()
+    if accelerator and accelerator.current_accelerator().type in ("cuda", "xpu"):
+        getattr(accelerator, "empty_host_cache", lambda: None)()
 
 
 def _accelerator() -> Any:
     """Return `torch.accelerator`, if it has an allocator that is in use. MPS has its own calls."""
     accelerator = getattr(loaded("torch"), "accelerator", None)
-    device = hasattr(accelerator, "memory_stats") and accelerator.current_accelerator()
-    is_known = device and device.type != "mps"
-    return (
-        accelerator
-        if is_known and loaded("torch")._C._accelerator_isAllocatorInitialized()
-        else None
-    )
+    if accelerator is None or not hasattr(accelerator, "memory_stats"):
+        return None
+    if (device := accelerator.current_accelerator()) is None or device.type == "mps":
+        return None
+    return accelerator if loaded("torch")._C._accelerator_isAllocatorInitialized() else None
 
 
 def _limit(index: int) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ from typing import Literal
 from memguard_callbacks.argument_warnings import check_folder
 from memguard_callbacks.events import EventLog, tell
 from memguard_callbacks.paths import is_remote, local_path
-from memguard_callbacks.settings import checked
+from memguard_callbacks.settings import Settings, checked
 from memguard_callbacks.sizes import parse_size
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
 from memguard_callbacks.storage.methods import Save
@@ -62,12 +62,32 @@ def guarded_save(
     if spill and spill not in _tried_spill_dirs:
         _tried_spill_dirs.add(spill)
         check_folder(log, "spill_dir", spill)
+    write = _into_a_folder(write) if is_folder else write
+    known_size = None if size is None else parse_size(size, "size")
+    return _save(path, write, known_size, on_disk_full, spill, log)
+
+
+def save_for_guard(
+    path: str, write: Callable[[str], object], settings: Settings, log: EventLog
+) -> None:
+    """Do what `guarded_save` does, with a guard's settings and into its events."""
+    _save(path, write, None, settings.on_disk_full, settings.spill_dir, log)
+
+
+def _save(
+    path: str,
+    write: Callable[[str], object],
+    size: int | None,
+    on_disk_full: str,
+    spill: str | None,
+    log: EventLog,
+) -> bool:
     writer = Writer(log, spill, _warned_folders)
     name = glob.escape(os.path.basename(path))
     save = Save(
         path,
-        surviving_a_full_disk(_into_a_folder(write) if is_folder else write),
-        None if size is None else parse_size(size, "size"),
+        surviving_a_full_disk(write),
+        size,
         # A TensorFlow checkpoint's files.
         companions=(f"{name}.index", f"{name}.data-*-of-*", f"{name}_temp"),
     )

@@ -130,8 +130,9 @@ def _sole_holder() -> tuple[int, ...]:
     with without_modes(), torch.inference_mode(False), torch._C.DisableTorchFunction():
         x = torch.ones(2, device="cpu", requires_grad=True)
         loss = (x.neg() + x.neg()).sum()
-        with counting:
-            loss.backward()
+        with counting:  # Past the patches on a backward pass.
+            roots, seeds = (loss,), (torch.ones_like(loss),)
+            torch.autograd.graph._engine_run_backward(roots, seeds, False, False, (), True, True)
     return counting.holders
 
 

@@ -176,10 +176,13 @@ class Executor:
         written = list({view.value: None for view in (*targets, *statistics) if view.value})
         nbytes = policy.result_bytes(call) if pager.keeps_budget else 0
         with pager.holding(call.values):
-            pager.before_write(written)
             if nbytes and call.device == CPU:
                 self._require_machine_room(call, nbytes)
-            function: Callable[[], Nest] = functools.partial(operator, *args, **kwargs)
+
+            def function() -> Nest:
+                pager.before_write(written)  # Only now, since making room may rely on them.
+                return operator(*args, **kwargs)
+
             if schema.is_random or statistics:
                 function = self._undone_if_it_fails(function, call, statistics)
             try:

@@ -1,7 +1,7 @@
 """What torch's schemas say about an operator, and the base of the engine's dispatch modes."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -120,6 +120,27 @@ def tensors_of(value: Nest) -> Iterator[torch.Tensor]:
             yield from tensors_of(item)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_compiling() -> bool:
+    """Return whether `torch.compile` is tracing this code, or would compile what it calls."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )
+
+
+def hide_from_compiler(function: Callable[..., object], with_callees: bool = True) -> None:
+    """Keep `torch.compile` from compiling a function that is called within compiled code."""
+    from torch._dynamo import eval_frame, types
+
+    skip, default = types.FrameAction.SKIP, types.FrameAction.DEFAULT
+    strategy = types.FrameExecStrategy(skip, skip if with_callees else default)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
 class OperatorMode(TorchDispatchMode):
     """A dispatch mode that leaves compiled code compiled."""
 
@@ -129,11 +150,8 @@ class OperatorMode(TorchDispatchMode):
         """Do without torch's wrapper of `__torch_dispatch__`, which costs each operator a call."""
 
     def __init__(self) -> None:
-        from torch._dynamo import eval_frame, types
-
         super().__init__()
-        hidden = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
-        eval_frame.set_code_exec_strategy(type(self).__torch_dispatch__.__code__, hidden)
+        hide_from_compiler(type(self).__torch_dispatch__)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

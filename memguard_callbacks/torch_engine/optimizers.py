@@ -24,23 +24,24 @@ from memguard_callbacks.torch_engine.watch import Watch
 
 # An optimizer that has made no update by then may never make one.
 _MOST_EARLY_STEPS = 100
+_homes = WeakIdKeyDictionary()
+"""The device of each parked tensor. A later run may have to go on with it."""
 
 
 class Optimizers:
-    """One for each run.
-
-    Attributes:
-        is_parked: Some state is on the host, and only a watched update can use it.
-    """
+    """One for each run."""
 
     def __init__(self, trainer: TorchTrainer, cleanup: ExitStack) -> None:
-        self.is_parked = False
         self._trainer = trainer
-        self._homes = WeakIdKeyDictionary()
         self._updates: Counter[int] = Counter()
         self._routine_from: int | None = None
         self._hook = register_optimizer_step_post_hook(self._note_update)
         cleanup.callback(self._hook.remove)
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether some state is on the host, where only a watched update can use it."""
+        return bool(_homes.data) and any(map(_homes.__contains__, self.state_tensors()))
 
     def stage(self, steps: int) -> int:
         """Return a number that changes with each training step until they are all alike.
@@ -71,30 +72,29 @@ class Optimizers:
         devices = {tensor: tensor.device for tensor in self.state_tensors()}
         for tensor in move_to_host(watch, devices):
             if devices[tensor].type != "cpu":  # There it is now a mapped file, and usable as it is.
-                self._homes[tensor], self.is_parked = devices[tensor], True
+                _homes[tensor] = devices[tensor]
 
     def unpark(self, watch: Watch) -> None:
         """Make the parked tensors evicted ones of their device again."""
         if not self.is_parked:
             return
         with watch.in_engine():
-            for tensor, device in list(self._homes.items()):
-                layout = Layout.of(tensor)
+            for tensor in filter(_homes.__contains__, list(self.state_tensors())):
+                layout, device = Layout.of(tensor), _homes.pop(tensor)
                 value = watch.tape.add_result(
                     storage := new_evicted(device), storage_of(tensor).nbytes(), device
                 )
                 watch.pager.mark_evicted(claim := Claim(value))
                 claim.offloaded, value.used = watch.pager.offloader.adopt(tensor, device), 0
                 tensor.data = layout.on(storage)
-        self._homes.clear()
-        self.is_parked = False
 
     def move_back(self) -> None:
         """At the end of a run, return the parked state to its device as far as it fits."""
-        for tensor, device in list(self._homes.items()):
+        for tensor, device in list(_homes.items()):
             if free_memory(device) > 2 * tensor.nbytes:
                 with suppress(torch.OutOfMemoryError):
                     tensor.data = tensor.data.to(device)
+                    del _homes[tensor]
 
     def _note_update(self, optimizer: Optimizer, *_: Nest) -> None:
         self._updates[id(optimizer)] += 1

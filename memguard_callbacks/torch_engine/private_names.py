@@ -16,6 +16,7 @@ PRIVATE_NAMES = NameTable(
                 "DispatchKey _AutoDispatchBelowADInplaceOrView _DisableAutocast"
                 " _DisableTorchDispatch _ForceDispatchKeyGuard _InferenceMode"
                 " _RestorePythonTLSSnapshot _SetExcludeDispatchKeyGuard _current_autograd_node"
+                " _current_graph_task_id _dynamo.eval_frame.get_eval_frame_callback"
                 " _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key"
                 " _dispatch_key_for_device _dispatch_tls_local_exclude_set"
                 " _dispatch_tls_local_include_set _get_dispatch_mode _get_dispatch_stack_at"
@@ -24,7 +25,9 @@ PRIVATE_NAMES = NameTable(
                 " _push_on_torch_dispatch_stack _set_only_lift_cpu_tensors"
                 " _set_throw_on_mutable_data_ptr _storage_Use_Count"
             ),
-            "torch.autograd": "_engine_run_backward function._SingleLevelFunction",
+            "torch.autograd": (
+                "_engine_run_backward graph._engine_run_backward function._SingleLevelFunction"
+            ),
             "torch._dynamo.eval_frame": "set_code_exec_strategy",
             "torch._dynamo.types": "FrameAction FrameExecStrategy",
             "torch._ops": "OpOverload",

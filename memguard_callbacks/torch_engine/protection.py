@@ -40,19 +40,21 @@ class Protection:
 
     Attributes:
         is_active: A watched step or update is under way.
+        is_in_step: A step is under way, watched or not.
+        watch: It may stay open after its step, while some tensor is evicted.
     """
 
     def __init__(self, trainer: TorchTrainer, attempts: Attempts) -> None:
-        self.is_active = False
+        self.is_active = self.is_in_step = False
         self.optimizers = Optimizers(trainer, attempts.run.cleanup)
         self._trainer, self._attempts = trainer, attempts
         self._risks = defaultdict[Hashable, Risk](lambda: Risk(attempts.limit))
         self._lessons = Lessons()
-        self._watch: Watch | None = None
+        self.watch: Watch | None = None
         self._trainable: int | None = None
-        self._steps = self._load = 0
+        self._steps = 0
         self._phase: Phase = "training"
-        self._risk = self._risks["training"]
+        self._loads: dict[Risk, int] = {}
         self._rows: int | None = None
         self._has_pinned = self._is_early = False
         attempts.run.cleanup.callback(self._close)
@@ -69,18 +71,33 @@ class Protection:
         has_begun, self._is_early = self._is_early and self.is_active, is_early
         if self.is_active and (is_early or not has_begun):
             self.finish()
+        self._loads.clear()
+        self._judge(phase, phase, batch, self._steps + 1, is_wary)
+        self._steps += phase == "training" and not is_early
+        return self.is_active
+
+    def add_call(self, phase: Phase, callee: Hashable, batch: Batch, is_first: bool) -> None:
+        """Begin or go on with a step of several calls, and watch it from here if it is at risk."""
+        if is_first:
+            if self.is_active:  # An update, whose closure this is.
+                self.finish(counts=False)
+            self._loads.clear()
+            self._steps += phase == "training"
+        self._judge(phase, (phase, callee), batch, self._steps, is_wary=True)
+
+    def _judge(self, phase: Phase, kind: Hashable, batch: Batch, step: int, is_wary: bool) -> None:
+        self.is_in_step = True
         try:
-            risk, load = self._risks[phase], _ARRAYS.load(batch) or 1
+            risk = self._risks[kind]
+            load = self._loads[risk] = self._loads.get(risk, 0) + (_ARRAYS.load(batch) or 1)
             circumstances: Hashable = self._survey() if self._trainable is None else self._trainable
             if phase == "training":
-                circumstances = circumstances, self.optimizers.stage(self._steps + 1)
-                self._steps += not is_early
+                circumstances = circumstances, self.optimizers.stage(step)
             is_at_risk = (is_wary and risk.threatens(load, circumstances)) or risk.is_short(load)
-            if (is_at_risk or self._watch or self.optimizers.is_parked) and not self.is_active:
-                self._open(phase, risk, load, rows_of(batch))
+            if (is_at_risk or self.watch or self.optimizers.is_parked) and not self.is_active:
+                self._open(phase, risk.is_short(load), rows_of(batch))
         except Exception as error:
             self._attempts.run.turn_off("the retry", error)
-        return self.is_active
 
     def begin_after_failure(self, phase: Phase, batch: Batch, error: BaseException) -> None:
         """Watch, and keep to a budget, a step that has failed unwatched and has been undone."""
@@ -101,8 +118,9 @@ class Protection:
         try:
             stage = self._trainable, self.optimizers.count_update(optimizer)
             is_at_risk = is_loading or risk.threatens(1, stage) or risk.is_short(1)
-            if not is_in_step and (is_at_risk or self._watch or self.optimizers.is_parked):
-                self._open("training", risk, 1, None)
+            if not is_in_step and (is_at_risk or self.watch or self.optimizers.is_parked):
+                self._loads = {risk: 1}
+                self._open("training", risk.is_short(1), None)
         except Exception as error:
             self._attempts.run.turn_off("the retry", error)
         try:
@@ -128,16 +146,18 @@ class Protection:
         Args:
             counts: Add it to the run's recovered steps, if it has needed a remedy.
         """
-        watch, was_active, self.is_active = self._watch, self.is_active, False
+        watch, was_active, self.is_active = self.watch, self.is_active, False
+        self.is_in_step = False
         if watch is None or not was_active:
             return
         remedies = watch.pager.remedies
-        self._risk.note_need(self._load, watch.tape.peak)
         self._lessons.error = error = remedies.error or self._lessons.error
+        for risk, load in self._loads.items():
+            risk.note_need(load, watch.tape.peak)
+            (risk.note_failed if remedies and error else risk.note_fitted)(load)
         if remedies and error:
             if counts:
                 self._attempts.run.count_recovered(self._phase)
-            self._risk.note_failed(self._load)
             self._has_pinned |= bool(remedies.offloaded)
             with contained("reporting a recovery"):
                 resource = self._attempts.ran_out(error) or "device_memory"
@@ -145,17 +165,22 @@ class Protection:
                 announce(
                     run, remedies, trainer, phase=self._phase, resource=resource, rows=self._rows
                 )
-        else:
-            self._risk.note_fitted(self._load)
+        self.close_if_idle()
+
+    def close_if_idle(self) -> None:
+        """Close the watch between steps, unless some tensor has to stay evicted."""
+        if (watch := self.watch) is None or self.is_active:
+            return
         if not leftovers.load_leftovers(watch):
             self.optimizers.park(watch)
         if watch.may_close_here and (leftovers.load_leftovers(watch) or not watch.can_linger):
-            self._watch = None
+            self.watch = None
             leftovers.close(watch)
 
     def abandon(self) -> None:
         """End a step that has failed. Free its graph first, or its activations are loaded."""
-        watch, self._watch, self.is_active = self._watch, None, False
+        watch, self.watch, self.is_active = self.watch, None, False
+        self.is_in_step = False
         if watch:
             self._lessons.error = watch.pager.remedies.error or self._lessons.error
             self.optimizers.park(watch)
@@ -163,13 +188,13 @@ class Protection:
 
     def shortfall(self) -> str:
         """Return why the step under way, which has run out of memory, could not be helped."""
-        if not self.is_active or self._watch is None:
+        if not self.is_active or self.watch is None:
             return NOT_READY
-        return self._watch.obstacle or _OUTSIDE_OPERATORS
+        return self.watch.obstacle or _OUTSIDE_OPERATORS
 
     def refusal_behind(self, error: BaseException) -> BaseException | None:
         """Return the refused allocation that is the cause of a step's error, if one is."""
-        watch = self._watch
+        watch = self.watch
         if watch and watch.tape.evicted and any(words in str(error) for words in _NO_DATA):
             watch.obstacle = "native code asked for a tensor's memory while that was evicted."
             return watch.pager.remedies.error or self._lessons.error
@@ -179,21 +204,21 @@ class Protection:
         """Callbacks may add layers or unfreeze them between epochs."""
         self._trainable = None
 
-    def _open(self, phase: Phase, risk: Risk, load: int, rows: int | None) -> None:
-        if self._watch is None:
+    def _open(self, phase: Phase, is_short: bool, rows: int | None) -> None:
+        if self.watch is None:
             if open_watch():  # That of an outer guard sees these operators.
                 return
             watch = Watch(self._attempts, self._lessons, self._trainer.device, self._older_tensors)
             watch.open()
-            self._watch = watch
+            self.watch = watch
         collector.begin_attempt()
-        watch, least_rows = self._watch, self._attempts.run.settings.min_batch_size
+        watch, least_rows = self.watch, self._attempts.run.settings.min_batch_size
         watch.obstacle = None
-        watch.pager.begin_step(keeps_budget=risk.is_short(load) and self._lessons.error is not None)
+        watch.pager.begin_step(keeps_budget=is_short and self._lessons.error is not None)
         watch.executor.chunker.most_chunks = (
             rows / least_rows if rows and least_rows > 1 else MOST_CHUNKS
         )
-        self._phase, self._risk, self._load, self._rows = phase, risk, load, rows
+        self._phase, self._rows = phase, rows
         self.is_active = True
         self.optimizers.unpark(watch)
 
@@ -220,8 +245,8 @@ class Protection:
     def _close(self) -> None:
         if self._attempts.run.error:
             self.abandon()
-        elif watch := self._watch:
-            self._watch, self.is_active = None, False
+        elif watch := self.watch:
+            self.watch, self.is_active = None, False
             self.optimizers.park(watch)
             leftovers.close(watch)
         remove_closed_watches()

@@ -1,7 +1,7 @@
 """The one way in for every torch trainer: its steps, backward passes and updates."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NoReturn, TypeVar
 
 import torch
@@ -31,23 +31,35 @@ from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
 
 T = TypeVar("T")
 Step = Callable[[Batch], Output]
+_open_runners: list["StepRunner"] = []
 
 
 class StepRunner:
     """Runs the steps of one run. The user's code runs once, unless `split_step` allows more.
 
     A step that runs out of memory and can't be helped raises its original error, with the reason.
+
+    Args:
+        give_way: For a run that only `protect` has opened: ends it, as a trainer's run begins.
     """
 
-    def __init__(self, attempts: Attempts, trainer: TorchTrainer) -> None:
+    def __init__(
+        self, attempts: Attempts, trainer: TorchTrainer, give_way: Callable[[], None] | None = None
+    ) -> None:
+        for other in () if give_way else tuple(_open_runners):
+            if other.give_way:
+                other.give_way()
+        _open_runners.append(self)
+        attempts.run.cleanup.callback(_open_runners.remove, self)
         self.attempts = attempts
+        self.give_way: Callable[[], None] | None = give_way
         is_lazy = trainer.device.type == "xla"
         self.protection = (LazyProtection if is_lazy else Protection)(trainer, attempts)
         self._trainer = trainer
         self._repeats: RepeatedSteps | None = None
         if attempts.run.settings.split_step != "never":
             self._repeats = RepeatedSteps(attempts, trainer, self.protection)
-        self._is_repeatable = False
+        self._is_repeatable = self._has_unguarded_steps = False
         self._obstacle: str | None = None
 
     def forget_model(self) -> None:
@@ -111,9 +123,23 @@ class StepRunner:
         self.protection.finish()
         return output
 
+    def run_part(self, call: Callable[[], T], obstacle: str) -> T:
+        """Run a call or a backward pass of a step whose beginning and end the caller decides."""
+        self._obstacle = obstacle
+        return self._guarded(nullcontext, call)
+
+    def run_between_steps(self, batch: Batch, call: Callable[[], T]) -> T:
+        """Run a protected model's call as a step of its own, unless it is within one."""
+        protection = self.protection
+        if self._repeats or self._has_unguarded_steps or not isinstance(protection, Protection):
+            return call()
+        if protection.is_in_step or protection.is_active:
+            return call()
+        return self.run("prediction", batch, call, "of a model's call outside the trainer's steps")
+
     def run_unguarded(self, step: Callable[[], T], obstacle: str | None) -> T:
         """Run a step that gets no remedy: for an `obstacle`, or because the retry is off."""
-        attempts = self.attempts
+        attempts, self._has_unguarded_steps = self.attempts, True
         with attempts.limit:
             if obstacle is None or not attempts.run.settings.retry_oom:
                 return step()
@@ -132,6 +158,23 @@ class StepRunner:
                     raise
                 self._refuse_update(optimizer, error)
             raise
+
+    def update(
+        self,
+        optimizer: torch.optim.Optimizer,
+        step: Callable[[Callable[[], object]], T],
+        closure: Callable[[], object],
+    ) -> T:
+        """Call `step(closure)`, and guard as an update what follows each call of the closure."""
+        with ExitStack() as update:
+
+            def then_update() -> object:
+                update.close()
+                loss = closure()
+                update.enter_context(self.updating(optimizer))
+                return loss
+
+            return step(then_update)
 
     def loading_state(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
         """Give the context for loading an optimizer's state, which may not fit on the device."""
@@ -161,9 +204,9 @@ class StepRunner:
             if refused is None or has_reason(refused):
                 self.protection.abandon()
                 raise
-        self._refuse(refused)
+        self.refuse(refused)
 
-    def _refuse(self, error: BaseException) -> NoReturn:
+    def refuse(self, error: BaseException) -> NoReturn:
         """End the step under way, which has run out of memory, and raise its error."""
         reason, run = self.protection.shortfall(), self.attempts.run
         optimizer = self._trainer.update_that_raised(error)
@@ -181,6 +224,14 @@ class StepRunner:
         if self._obstacle and self._repeats:
             advice = f"split_step doesn't serve a step {self._obstacle}. {advice}"
         self.attempts.refuse(error, f"{reason} {advice}")
+
+
+def trainers_runner() -> StepRunner | None:
+    """Return the runner of the guarded trainer or `guard.loop` that is running, if one is."""
+    for runner in reversed(_open_runners):
+        if runner.give_way is None:
+            return runner
+    return None
 
 
 def detached(output: Output) -> Output:

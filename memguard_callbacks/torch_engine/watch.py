@@ -13,6 +13,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from memguard_callbacks.aliases import Nest
+from memguard_callbacks.events import note_fault
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
@@ -25,15 +26,20 @@ from memguard_callbacks.torch_engine.operators import (
     Arguments,
     Operator,
     OperatorMode,
+    hide_from_compiler,
+    is_compiling,
+    is_in_backward,
     schema_of,
     tensors_of,
     unwatched,
+    without_modes,
 )
 from memguard_callbacks.torch_engine.pager import PATIENCE, MustBeWhole, OutOfRoom, Pager
 from memguard_callbacks.torch_engine.raw_access import RawAccess
 from memguard_callbacks.torch_engine.tape import Tape
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_AMPLE = 10
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -48,6 +54,8 @@ class Watch(OperatorMode):
 
     Attributes:
         obstacle: Why the latest operator that ran out could not be made to fit.
+        around_operator: Given each operator that the user's code calls, as a function to call.
+        patches: They end when it closes.
     """
 
     def __init__(
@@ -62,16 +70,18 @@ class Watch(OperatorMode):
         self.pager = Pager(self.tape, attempts, lessons.workspaces, older)
         self.executor = Executor(self.pager, lessons, self._watched, self._on_fault)
         self.obstacle: str | None = None
-        self.is_off = self.is_closed = False
+        self.around_operator: Callable[[Callable[[], Nest]], Nest] | None = None
+        self.is_off = self.is_closed = self.is_removed = False
         self._attempts, self._lessons = attempts, lessons
         self.raw_access = RawAccess(self.pager, self.in_engine)
         self._backward = BackwardPasses(lambda: self.pager.keeps_budget)
-        self._patches = ExitStack()
+        self.patches = ExitStack()
         self._interrupts: list[type[BaseException]] = []
         self._lock = threading.RLock()
         self._owner, self._depth = 0, 0
         self._process, self._has_streams = os.getpid(), device.type not in ("cpu", "mps")
         self._is_inference = torch.is_inference_mode_enabled()
+        self._thread = threading.get_ident()
 
     # Opening and closing
 
@@ -88,7 +98,7 @@ class Watch(OperatorMode):
             # `torch.tensor(data, device=...)` would copy to the device unseen by any mode.
             patches.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
             torch._C._set_only_lift_cpu_tensors(True)
-            self._patches = patches.pop_all()
+            self.patches = patches.pop_all()
         torch._C._push_on_torch_dispatch_stack(self)
 
     @property
@@ -107,8 +117,56 @@ class Watch(OperatorMode):
         self.tape.clear()
         self.pager.close()
         loosen_heap_after_pieces()
+        if self not in _stack():  # It is closed from within one of its operators.
+            self.after_operator(remove_closed_watches)
         remove_closed_watches()
-        self._patches.close()
+        self.around_operator = None
+        self.patches.close()
+
+    def after_operator(self, function: Callable[[], None]) -> None:
+        """Call a function as soon as this thread is outside any operator and backward pass.
+
+        Only then can a mode be taken off its stack. Under a profiler it is never called.
+        """
+        earlier = sys.getprofile()
+
+        def look(*_: object) -> None:
+            if self.is_removed:
+                sys.setprofile(None)
+            elif not (self.is_busy or is_in_backward() or is_compiling()):
+                sys.setprofile(None if self.is_closed else earlier)
+                function()
+
+        is_free = earlier is None or getattr(earlier, "__self__", None) is self.raw_access
+        if is_free and threading.get_ident() == self._thread:
+            hide_from_compiler(look)
+            sys.setprofile(look)
+
+    def follow_inference_mode(self, on_end: Callable[[], None]) -> None:
+        """Stay on after `inference_mode`, whose end switches off the modes entered within it."""
+
+        def leave(original: Function, /, *args: Nest) -> None:
+            original(*args)
+            if not (self.is_busy or torch.is_inference_mode_enabled()):
+                if self._is_inference:
+                    self._is_inference = False
+                    with without_modes():
+                        pass
+                on_end()
+
+        block = patch(torch._C._InferenceMode, "__exit__", leave, this_thread=True)
+        self.patches.enter_context(block)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether an operator or the engine's own work is under way."""
+        return bool(self._depth) or self not in _stack()
+
+    def has_ample_room(self) -> bool:
+        """Return whether the step so far would fit many times over in what is left."""
+        needs = self.tape.peak.items()
+        is_ample = all(_AMPLE * need < self.pager.room(device).left() for device, need in needs)
+        return is_ample and not self.pager.keeps_budget
 
     # Operators
 
@@ -152,6 +210,11 @@ class Watch(OperatorMode):
     def _run(self, operator: Operator, args: Nest, kwargs: Arguments) -> Nest:
         if self.is_off or self._process != os.getpid():  # In a loader's worker.
             return operator(*args, **kwargs)
+        if self.around_operator and not self._depth:
+            return self.around_operator(functools.partial(self._execute, operator, args, kwargs))
+        return self._execute(operator, args, kwargs)
+
+    def _execute(self, operator: Operator, args: Nest, kwargs: Arguments) -> Nest:
         if self._interrupts:  # It has landed in the tape's note of a storage's death.
             self.tape.forget_the_dead()
             raise self._interrupts.pop()
@@ -207,6 +270,7 @@ class Watch(OperatorMode):
         if not is_out_of_room and (id(error) == self.executor.own_error or not pager.keeps_budget):
             raise error
         if not is_out_of_room:
+            note_fault("a remedy", error)
             self.obstacle = f"running the step in less memory failed ({quoted(error)})."
         elif pager.lacks_offload_room:
             self.obstacle = (
@@ -276,8 +340,10 @@ def remove_closed_watches() -> None:
     stack = _stack()
     kept = [m for m in stack if not (isinstance(m, Watch) and m.is_closed and m.may_close_here)]
     if len(kept) < len(stack):
-        for _ in stack:
+        for mode in stack:
             torch._C._pop_torch_dispatch_stack(None)
+            if mode not in kept:
+                mode.is_removed = True
         for mode in kept:
             torch._C._push_on_torch_dispatch_stack(mode)
 

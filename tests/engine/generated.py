@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 WORDS, WIDTH = 48, 16
-TRAINERS = ("loop", "lightning", "transformers")
+TRAINERS = ("loop", "lightning", "transformers", "protect")
 
 
 class Mlp(nn.Module):
@@ -215,6 +215,20 @@ def _in_loop(model, optimizer, data, rows, accumulation, guards):
             if step % accumulation == 0:
                 optimizer.step()
                 optimizer.zero_grad()
+    return losses
+
+
+def _in_protect(model, optimizer, data, rows, accumulation, guards):
+    for guard in guards:
+        guard.protect(model)
+    losses = []
+    for index, batch in enumerate(torch.utils.data.DataLoader(data, rows), 1):
+        loss = model(**{name: x.to("sim:0") for name, x in batch.items()})["loss"] / accumulation
+        loss.backward()
+        losses.append(loss.item())
+        if index % accumulation == 0:
+            optimizer.step()
+            optimizer.zero_grad()
     return losses
 
 

@@ -32,6 +32,7 @@ def is_recovered(run, on_start):
         guard = run.assert_same(on_start)
     except torch.OutOfMemoryError as error:
         assert "MemGuard: " in full_text(error)  # noqa: PT017
+        assert "in less memory failed" not in full_text(error)  # noqa: PT017
         print(full_text(error))
         return False
     return guard

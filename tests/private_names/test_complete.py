@@ -13,6 +13,7 @@ PACKAGE = ROOT / "memguard_callbacks"
 HOMES = (
     "adapters/keras",
     "adapters/lightning",
+    "adapters/loop",
     "adapters/transformers",
     "graph_engine",
     "torch_engine",

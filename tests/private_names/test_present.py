@@ -152,7 +152,7 @@ def test_lightning_and_the_torch_engine(stack):
     trainer.validate(module, loader, verbose=False)
     list(loader)  # Lightning has stopped the workers that it started.
     check_features(
-        ["adapters.lightning", "torch_engine"],
+        ["adapters.lightning", "adapters.loop", "torch_engine"],
         None,
         trainer=trainer,
         strategy=trainer.strategy,

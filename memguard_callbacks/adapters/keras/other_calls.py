@@ -18,7 +18,7 @@ from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Logs
 from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.events import contained
-from memguard_callbacks.frameworks.keras import library_of, loaded_keras, loaded_libraries
+from memguard_callbacks.frameworks.keras import library_of, loaded_keras
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import Run
 
@@ -40,12 +40,7 @@ def join_keras() -> None:
             importlib.import_module(f"{__package__}.tensorflow.large_arrays").install()
 
 
-def protect(model: object, guard: DualCallback) -> None:
-    if not isinstance(model, tuple(library.Model for library in loaded_libraries())):
-        raise TypeError(
-            "protect takes a Keras model. A Lightning Trainer(callbacks=[guard]) already guards "
-            f"all its calls. Received: an object of type {type(model).__name__}"
-        )
+def protect(model: keras.Model, guard: DualCallback) -> None:
     if (kind := library_of(model).callbacks.CallbackList) not in _patched_lists:
         _lasting_patches.enter_context(patch(kind, "set_model", _add_guard))
         _patched_lists.add(kind)

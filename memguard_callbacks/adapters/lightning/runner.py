@@ -103,15 +103,9 @@ class LightningRunner:
     ) -> object:
         if not self._is_guarded("training"):
             return original(optimizer, closure, *args, **kwargs)
-        with ExitStack() as update:
-
-            def then_update() -> object:  # The step itself runs inside the closure.
-                update.close()
-                loss = closure()
-                update.enter_context(self._runner.updating(optimizer))
-                return loss
-
-            return original(optimizer, then_update, *args, **kwargs)
+        return self._runner.update(
+            optimizer, lambda closure: original(optimizer, closure, *args, **kwargs), closure
+        )
 
     def _load_optimizers(self, original: Function, *args: Any, **kwargs: Any) -> None:
         optimizers = self._trainer.optimizers

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
+from memguard_callbacks.adapters.loop.protected import ProtectedModels
 from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 from memguard_callbacks.causes.stack import callers
@@ -40,7 +41,12 @@ class Epochs:
     """
 
     def __init__(
-        self, new_run: NewRun, count: int, state: tuple[object, ...], caller: FrameType
+        self,
+        new_run: NewRun,
+        protected: ProtectedModels,
+        count: int,
+        state: tuple[object, ...],
+        caller: FrameType,
     ) -> None:
         expected = f"guard.epochs takes a number of epochs, 0 or more. Received: {count!r}"
         if isinstance(count, bool) or not isinstance(count, numbers.Integral):
@@ -50,6 +56,7 @@ class Epochs:
         for each in state:
             _check(each)
         self._new_run: NewRun = new_run
+        self._protected: ProtectedModels = protected
         self._count: int = int(count)
         self._given: tuple[tuple[Any, ...], list[DataLoader]] | None = state, _loaders_of(caller)
 
@@ -60,9 +67,9 @@ class Epochs:
         if self._given is None:
             raise RuntimeError("These epochs have been used. Call guard.epochs for each loop.")
         given, self._given = self._given, None  # So that a fold's model can go.
-        return self._walk(_Loop(self._count, *given))
+        return self._walk(EpochLoop(self._count, *given))
 
-    def _walk(self, loop: "_Loop") -> Iterator[int]:
+    def _walk(self, loop: "EpochLoop") -> Iterator[int]:
         run = self._new_run(loop, "fit")
         try:
             rescue = loop.attach(run)
@@ -71,7 +78,8 @@ class Epochs:
                 run.begin_step()
                 loop.epoch += 1
                 try:
-                    yield run.epoch
+                    with self._protected.in_epoch(run.epoch):
+                        yield run.epoch
                 except GeneratorExit:
                     if not _is_leaving_by_break():
                         return run.close(status="interrupted")
@@ -82,10 +90,12 @@ class Epochs:
         except BaseException as error:
             run.close(error)
             raise
+        finally:
+            self._protected.end_run()
         return run.close()
 
 
-class _Loop(TrainerView, ResumableFit):
+class EpochLoop(TrainerView, ResumableFit):
     """The user's loop. To the guard each epoch is one step, with a pause before it."""
 
     name = "a loop's epochs"

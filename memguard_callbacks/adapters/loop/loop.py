@@ -3,37 +3,25 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
+from memguard_callbacks.adapters.loop.runs import LoopRun
 from memguard_callbacks.adapters.loop.trainer import Accelerator, LoopTrainer, LoopView, Scaler
 from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.aliases import Batch, Output, Phase
-from memguard_callbacks.causes import Scene
-from memguard_callbacks.causes.activities import loading, reading_data, saving
 from memguard_callbacks.events import contained
-from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.run import NewRun, Run
+from memguard_callbacks.run import NewRun
 from memguard_callbacks.torch_engine.distributed import alarm
 from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
-from memguard_callbacks.torch_engine.obstacles import obstacle_in
+from memguard_callbacks.torch_engine.obstacles import ddp_in
 from memguard_callbacks.torch_engine.runner import StepRunner, detached
 
 T = TypeVar("T")
 _Given: TypeAlias = tuple[torch.nn.Module, Scaler | None, Accelerator | None]
 _REST = "the rest of its tuple"
 _AMONG_RANKS = "of a plain loop under DDP, whose calls of the model the other ranks wait for"
-# Nothing says when the user unfreezes a layer, and walking the model on every step is too slow.
-_STEPS_BETWEEN_SURVEYS = 500
-
-
-class _Open(NamedTuple):
-    run: Run
-    view: LoopView
-    trainer: LoopTrainer
-    runner: StepRunner
-    obstacle: str | None
 
 
 class Loop:
@@ -48,31 +36,33 @@ class Loop:
     ) -> None:
         self._new_run = new_run
         self._given: _Given | None = _one_module(model), *_checked_helpers(scaler, accelerator)
-        self._open: _Open | None = None
+        self._open: LoopRun | None = None
 
     def __enter__(self) -> "Loop":
         if self._given is None:
             raise RuntimeError("This loop has been used. Call guard.loop for each `with` block.")
         (model, scaler, accelerator), self._given = self._given, None
-        run = self._new_run(view := LoopView(model), "fit")
-        owners = functools.partial(model.named_modules, prefix="model")
-        run.causes.scene = Scene((reading_data, saving(), loading()), owners)
-        trainer = LoopTrainer(model, scaler, accelerator)
+        ddp = ddp_in(model)  # Its own forward communicates, so the remedies start within it.
+        trainer = LoopTrainer(ddp.module if ddp else model, ddp is not None, scaler, accelerator)
+        self._open = loop = LoopRun(self._new_run, LoopView(model), trainer)
+
+        def update(optimizer: torch.optim.Optimizer, call: Callable[[StepRunner], T]) -> T:
+            return call(loop.runner) if trainer.adopt(optimizer) else NotImplemented
+
         if trainer.has_peers:
             with contained("listening to the other ranks"):
-                alarm.attach(run)
-        runner, obstacle = StepRunner(Attempts(run), trainer), obstacle_in(model)
-        if run.settings.retry_oom and not obstacle:
-            with run.feature("the retry of updates"):
-                run.cleanup.enter_context(guarding_updates(trainer.adopt, runner))
-        self._open = _Open(run, view, trainer, runner, obstacle)
-        run.start()
+                alarm.attach(loop.run)
+        if loop.retries:
+            with loop.run.feature("the retry of updates"):
+                loop.run.cleanup.enter_context(guarding_updates(update))
+        loop.run.start()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, frames: TracebackType | None
     ) -> None:
-        (run, _, _, runner, _), self._open = self._opened(), None
+        loop, self._open = self._opened(), None
+        run, runner = loop.run, loop.runner
         try:
             if error is None and isinstance(runner.protection, LazyProtection):
                 runner.protection.syncs.check()  # The last steps may have failed unheard.
@@ -99,18 +89,12 @@ class Loop:
 
     def end_epoch(self) -> dict[str, float]:
         """Mark an epoch in the journal, and return its memory values. It is optional."""
-        run, _, _, runner, _ = self._opened()
-        runner.forget_model()
-        logs = run.end_epoch().logs()
-        run.epoch += 1
-        return logs
+        return self._opened().end_epoch()
 
     def _step(self, phase: Phase, step: Callable[[Batch], Output], batch: Batch) -> Output:
-        run, view, trainer, runner, obstacle = self._opened()
-        view.trains = training = phase == "training"
-        if run.all_steps % _STEPS_BETWEEN_SURVEYS == 0:
-            runner.forget_model()
-        run.begin_step(counted=training)
+        loop, training = self._opened(), phase == "training"
+        trainer, runner = loop.trainer, loop.runner
+        loop.begin_step(training)
 
         def whole() -> Output:
             output = step(batch)
@@ -118,14 +102,14 @@ class Loop:
                 trainer.backward(output["loss"] if isinstance(output, Mapping) else output)
             return detached(output) if training else output
 
-        if obstacle or not run.settings.retry_oom:
-            return runner.run_unguarded(whole, obstacle)
+        if not loop.retries:
+            return runner.run_unguarded(whole, loop.obstacle)
         unrepeatable = _AMONG_RANKS if trainer.has_peers else None
         if training:
             return runner.train(batch, step, unrepeatable)
         return runner.forward(phase, batch, step, unrepeatable)
 
-    def _opened(self) -> _Open:
+    def _opened(self) -> LoopRun:
         if self._open is None:
             raise RuntimeError("Use the loop within `with guard.loop(model) as loop:`.")
         return self._open

@@ -1,15 +1,17 @@
 """A plain loop, as the guard and the torch engine see it."""
 
+import itertools
 import weakref
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol, cast
 
 import torch
+from torch.optim import Optimizer
 
 from memguard_callbacks.frameworks import torch_xla
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.recovery.refusal import Refusal
-from memguard_callbacks.torch_engine.obstacles import ddp_in, device_of
+from memguard_callbacks.torch_engine.obstacles import device_of
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.graphs import leaf_of, nodes_from
 from memguard_callbacks.trainer_view import FitLength, Place, TrainerView
@@ -35,6 +37,44 @@ class Accelerator(Protocol):
     def backward(self, loss: torch.Tensor, /) -> None: ...
 
 
+class Models(torch.nn.Module):
+    """The protected models as one module, which doesn't keep them alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._modules = cast(dict[str, torch.nn.Module | None], weakref.WeakValueDictionary())
+        self._numbers = itertools.count()
+        self._verdicts: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+
+    def add(self, model: torch.nn.Module) -> None:
+        if model not in self.alive():
+            self._modules[str(next(self._numbers))] = model
+            self._verdicts = weakref.WeakKeyDictionary(dict.fromkeys(self.optimizers(), True))
+
+    def remove(self, model: torch.nn.Module) -> None:
+        for name in [name for name, other in self._modules.items() if other is model]:
+            del self._modules[name]
+        self._verdicts.clear()
+
+    def alive(self) -> list[torch.nn.Module]:
+        return [model for model in self._modules.values() if model is not None]
+
+    def optimizers(self) -> list[Optimizer]:
+        """Return those that have been seen to update a model."""
+        return [optimizer for optimizer, is_ours in self._verdicts.items() if is_ours]
+
+    def are_updated_by(self, optimizer: Optimizer) -> bool:
+        if (verdict := self._verdicts.get(optimizer)) is None:
+            verdict = self._verdicts[optimizer] = updates(optimizer, self)
+        return verdict
+
+
+def updates(optimizer: Optimizer, model: torch.nn.Module) -> bool:
+    """Return whether any of an optimizer's parameters is the model's."""
+    own = set(map(id, model.parameters()))
+    return any(id(p) in own for group in optimizer.param_groups for p in group["params"])
+
+
 class LoopView(TrainerView):
     name = "a torch loop"
     framework = "loop"
@@ -42,13 +82,17 @@ class LoopView(TrainerView):
     first_epoch_number = 0
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.model = self._module = model
+        self._module = model
         self.trains = True
         if in_process_group() and torch.distributed.get_world_size() > 1:
             self.place = Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
 
+    @property
+    def model(self) -> torch.nn.Module:  # type: ignore[override]
+        return _latest(self._module)
+
     def platform(self) -> str:
-        device = device_of(self._module).type
+        device = device_of(self.model).type
         return torch_xla.platform() if device == "xla" else device
 
     def planned_length(self, steps_done: int) -> FitLength:
@@ -58,35 +102,43 @@ class LoopView(TrainerView):
         return self.trains
 
     def obstacle_to_stopping(self) -> str:
-        return "a loop of your own saves and stops by itself; use guarded_save for its checkpoints"
+        return "a loop of your own gets them through `for epoch in guard.epochs(count, model, ...)`"
 
 
 class LoopTrainer(TorchTrainer):
     def __init__(
-        self, model: torch.nn.Module, scaler: Scaler | None, accelerator: Accelerator | None
+        self,
+        model: torch.nn.Module,
+        has_peers: bool,
+        scaler: Scaler | None = None,
+        accelerator: Accelerator | None = None,
     ) -> None:
-        ddp = ddp_in(model)
-        # DDP's own forward communicates, so the remedies start within it.
-        super().__init__(ddp.module if ddp else model, has_peers=ddp is not None)
+        super().__init__(model, has_peers)
         self._scaler, self._accelerator = scaler, accelerator
-        self._device = device_of(model)
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._device = self.device
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
-    def adopt(self, optimizer: torch.optim.Optimizer) -> bool:
+    def adopt(self, optimizer: Optimizer) -> bool:
         """Return whether an optimizer updates the model, and if so count it as one of its own."""
-        if optimizer not in self._optimizers:
-            own = set(map(id, self.module.parameters()))
-            if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
-                self._optimizers.add(optimizer)
+        if optimizer not in self._optimizers and updates(optimizer, self.module):
+            self._optimizers.add(optimizer)
         return optimizer in self._optimizers
+
+    def named_parts(self, prefix: str) -> Iterator[tuple[str, torch.nn.Module]]:
+        """Yield the model and its modules, with their paths from `prefix`."""
+        for model in self.module.alive() if isinstance(self.module, Models) else [self.module]:
+            yield from model.named_modules(prefix=prefix)
+
+    def name_of(self, module: torch.nn.Module, path: str) -> str:
+        return path.partition(".")[2] if isinstance(self.module, Models) else path
 
     @property
     def device(self) -> torch.device:
-        return self._device
+        return device_of(_latest(self.module))
 
     @property
-    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
-        return list(self._optimizers)
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.module.optimizers() if isinstance(self.module, Models) else [*self._optimizers]
 
     def backward(self, loss: torch.Tensor) -> None:
         if self.gradients.is_collecting:
@@ -107,10 +159,15 @@ class LoopTrainer(TorchTrainer):
 
     def forget_model(self) -> None:
         super().forget_model()
-        self._device = device_of(self.module)
+        self._device = self.device
 
     def _refuse_strangers(self, loss: torch.Tensor) -> None:
         known = set(map(id, self.gradients.parameters))
         leaves = map(leaf_of, nodes_from([loss.grad_fn]))
         if any(isinstance(leaf, torch.nn.Parameter) and id(leaf) not in known for leaf in leaves):
             raise Refusal(_STRANGERS)
+
+
+def _latest(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the model that was protected last, or `module` itself if it is no `Models`."""
+    return [module, *module.alive()][-1] if isinstance(module, Models) else module

@@ -7,29 +7,51 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 from torch.optim import Optimizer
 
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.torch_engine.operators import is_compiling
 from memguard_callbacks.torch_engine.runner import StepRunner
+
+Guard = Callable[[Optimizer, Callable[[StepRunner], Nest]], Nest]
+"""Calls the function with a runner if the optimizer is its own, and else returns NotImplemented."""
 
 
 @contextmanager
-def guarding_updates(is_ours: Callable[[Optimizer], bool], runner: StepRunner) -> Iterator[None]:
-    """Send the steps of all optimizers, present and future, through `runner` if they are ours."""
+def guarding_updates(guard: Guard) -> Iterator[None]:
+    """Offer the steps and loads of all optimizers, present and future, to `guard`."""
     classes: set[type] = set()
 
     def step(original: Function, optimizer: Optimizer, /, *args: Nest, **kwargs: Nest) -> Nest:
-        if not is_ours(optimizer):
-            return original(optimizer, *args, **kwargs)
-        with runner.updating(optimizer):
+        if is_compiling():
             return original(optimizer, *args, **kwargs)
 
-    def load(original: Function, optimizer: Optimizer, state: Nest) -> None:
-        with runner.loading_state(optimizer) if is_ours(optimizer) else nullcontext():
-            original(optimizer, state)
+        def guarded(runner: StepRunner) -> Nest:
+            if closure := kwargs.pop("closure", None):
+                return runner.update(optimizer, lambda c: plain(closure=c), closure)
+            if args and callable(args[0]):
+                return runner.update(
+                    optimizer, lambda c: original(optimizer, c, *args[1:], **kwargs), args[0]
+                )
+            with runner.updating(optimizer):
+                return plain()
+
+        def plain(**closure: Function) -> Nest:
+            return original(optimizer, *args, **kwargs, **closure)
+
+        result = guard(optimizer, guarded)
+        return plain() if result is NotImplemented else result
+
+    def load(original: Function, optimizer: Optimizer, state_dict: Nest) -> None:
+        def guarded(runner: StepRunner) -> None:
+            with runner.loading_state(optimizer):
+                original(optimizer, state_dict)
+
+        if guard(optimizer, guarded) is NotImplemented:
+            original(optimizer, state_dict)
 
     def follow(optimizer: Optimizer) -> None:
         if type(optimizer) not in classes:

@@ -1,0 +1,361 @@
+"""`MemGuard.protect` for torch modules: finding the steps in code that the guard is not given.
+
+A step begins with a call of a protected model. It takes in the further calls and the loss, and ends
+with its backward pass. One without a graph ends with its `no_grad` block, or at the next call.
+"""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from memguard_callbacks import nests
+from memguard_callbacks.adapters.loop import entries
+from memguard_callbacks.adapters.loop.private_names import PRIVATE_NAMES
+from memguard_callbacks.adapters.loop.runs import LoopRun
+from memguard_callbacks.adapters.loop.saves import guarding_saves
+from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView, Models
+from memguard_callbacks.adapters.loop.updates import guarding_updates
+from memguard_callbacks.aliases import Nest, Output, Phase
+from memguard_callbacks.events import EventLog, in_brief
+from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.frameworks.torch import in_process_group
+from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.run import NewRun
+from memguard_callbacks.settings import Settings
+from memguard_callbacks.torch_engine.operators import is_compiling, is_in_backward
+from memguard_callbacks.torch_engine.protection import Protection
+from memguard_callbacks.torch_engine.runner import StepRunner, trainers_runner
+from memguard_callbacks.torch_engine.watch import Watch
+
+_NOT_A_FUNCTION = "of a protected model, whose code only guard.loop can run again"
+_ON_XLA = "of a protected model on torch_xla, where only guard.loop can"
+# Beyond these, the graph that an earlier call has left is not waiting for a backward pass.
+_MOST_CALLS_WITHOUT_A_GRAPH, _MOST_OPERATORS_AFTER_A_CALL = 8, 256
+
+
+class Folds(Protocol):
+    """What this needs of `folds.Folds`."""
+
+    before_reset: list[Callable[[], None]]
+
+    @property
+    def fold(self) -> int | None: ...
+
+
+class _Graph:
+    """Lives as long as the autograd graph of one call does."""
+
+
+class ProtectedModels:
+    """One for each guard. It opens a run at the first call, and holds no model."""
+
+    def __init__(self, new_run: NewRun, settings: Settings, log: EventLog, folds: Folds) -> None:
+        self._new_run, self._settings, self._log, self._folds = new_run, settings, log, folds
+        folds.before_reset.append(self.end_run)
+        self._models = Models()
+        self._patches: ExitStack | None = None
+        self._loop: LoopRun | None = None
+        self._lock = threading.Lock()
+        """Held within a call. Those within it, and those of other threads, pass by."""
+        self._process, self._thread = os.getpid(), 0
+        self._epoch: int | None = None
+        self._is_off = self._is_in_step = False
+        self._graphs: list[weakref.ref[_Graph]] = []
+        self._calls_without_a_graph = self._operators_after_call = 0
+
+    def add(self, model: nn.Module) -> None:
+        """Guard a model from now on."""
+        try:
+            PRIVATE_NAMES.check("protect", module=model)
+        except (AttributeError, ImportError) as error:
+            return self._turn_off(error)
+        if self._loop:
+            self._loop.run.close_if_abandoned()
+        if self._patches is None:
+            self._patches = self._install()
+        # As when a notebook's cell is run again.
+        if (earlier := getattr(entries.listener_of(model), "__self__", self)) is not self:
+            earlier.remove(model)
+        entries.listen(model, self._on_call)
+        self._models.add(model)
+        weakref.finalize(model, self._forget_if_all_are_gone).atexit = False
+        if self._loop:
+            self._loop.runner.forget_model()
+
+    def remove(self, model: nn.Module) -> None:
+        """Leave a model to another guard."""
+        self.end_run()
+        self._models.remove(model)
+        self._forget_if_all_are_gone()
+
+    @contextmanager
+    def in_epoch(self, epoch: int) -> Iterator[None]:
+        """Count the steps of a block as those of one epoch."""
+        self._epoch = epoch
+        if self._loop:
+            self._loop.run.epoch = epoch
+        try:
+            yield
+        finally:
+            self._epoch = None
+            if loop := self._open_loop():
+                self._end_step()
+                loop.end_epoch()
+
+    def end_run(self, error: BaseException | None = None) -> None:
+        """End the run, if there is one. The next call begins another."""
+        if loop := self._open_loop():
+            if error is None:
+                self._end_step()
+            self._loop, self._graphs, self._is_in_step = None, [], False
+            loop.run.close(error)
+
+    def _install(self) -> ExitStack:
+        with ExitStack() as patches:
+            enter = patches.enter_context
+            enter(entries.following_wrappers(self._on_call))
+            enter(patch(torch.autograd, "_engine_run_backward", self._on_backward))
+            if self._settings.retry_oom:
+                enter(patch(torch.no_grad, "__exit__", self._on_no_grads_end))
+                enter(guarding_updates(self._update))
+            if self._settings.check_disk:
+                enter(guarding_saves(self._models, self._settings, self._log))
+            return patches.pop_all()
+
+    def _forget_if_all_are_gone(self) -> None:
+        if self._patches and not self._models.alive():
+            patches, self._patches = self._patches, None
+            patches.close()
+
+    # The run
+
+    def _open_loop(self) -> LoopRun | None:
+        if self._loop and (self._loop.run.status != "running" or self._process != os.getpid()):
+            self._loop, self._graphs, self._is_in_step = None, [], False
+        return self._loop
+
+    def _loop_for(self, trains: bool) -> LoopRun | None:
+        """Return the run for a step, which is opened if need be. None after a fault in that."""
+        if loop := self._open_loop():
+            if loop.run.fold == self._folds.fold and (loop.run.task == "fit" or not trains):
+                return loop
+            self.end_run()
+        try:
+            self._loop = None if self._is_off else self._open(trains)
+        except Exception as error:
+            self._turn_off(error)
+        return self._loop
+
+    def _turn_off(self, error: Exception) -> None:
+        self._is_off = True
+        message = f"protect is off: it failed with this torch ({in_brief(error)}). The run goes on."
+        self._log.record("unguarded", message, features=["protect"])
+
+    def _open(self, trains: bool) -> LoopRun:
+        view, trainer = LoopView(self._models), LoopTrainer(self._models, in_process_group())
+        loop = LoopRun(self._new_run, view, trainer, "fit" if trains else "predict", self.end_run)
+        run, self._process = loop.run, os.getpid()
+        if not isinstance(loop.runner.protection, Protection):
+            loop.obstacle = _ON_XLA
+        run.epoch, run.status_if_abandoned = self._epoch or 0, "finished"
+        atexit.register(self._on_exit)
+        run.cleanup.callback(atexit.unregister, self._on_exit)
+        if shell := loaded("IPython") and loaded("IPython").get_ipython():
+            shell.events.register("post_run_cell", self._on_cell_end)
+            run.cleanup.callback(shell.events.unregister, "post_run_cell", self._on_cell_end)
+        run.start(lambda: bool(self._models.alive() or self._watch))
+        return loop
+
+    def _on_exit(self) -> None:
+        self.end_run(getattr(sys, "last_value", None))
+
+    def _on_cell_end(self, result: Nest) -> None:
+        """Leave the next cell alone, unless it may need a graph whose tensors are evicted."""
+        error, watch = result and result.error_in_exec, self._watch
+        if error or not (watch and watch.tape.evicted and self._has_graph()):
+            self.end_run(error)
+
+    @property
+    def _watch(self) -> Watch | None:
+        protection = self._loop and self._loop.runner.protection
+        return protection.watch if isinstance(protection, Protection) else None
+
+    def _take_turn(self) -> bool:
+        """Take the lock, unless this is within a call, or another thread has a watch open."""
+        if is_in_backward() or not self._lock.acquire(blocking=False):
+            return False
+        if (thread := threading.get_ident()) != self._thread and self._watch:
+            self._lock.release()
+            return False
+        self._thread = thread
+        return True
+
+    # Calls, backward passes and updates
+
+    def _on_call(
+        self, module: nn.Module, call: Function, args: tuple[Nest, ...], kwargs: dict[str, Nest]
+    ) -> Output:
+        if torch.jit.is_tracing() or torch.compiler.is_compiling() or not self._take_turn():
+            return call(*args, **kwargs)
+        try:
+            whole = functools.partial(call, *args, **kwargs)
+            batch = [*args, *kwargs.values()]
+            if runner := trainers_runner():
+                return runner.run_between_steps(batch, whole)
+            if torch.utils.data.get_worker_info():
+                return whole()
+            return self._call(module, batch, whole)
+        finally:
+            self._lock.release()
+
+    def _call(self, module: nn.Module, batch: Nest, call: Callable[[], Output]) -> Output:
+        trains = torch.is_grad_enabled()
+        if (loop := self._loop_for(trains)) is None:
+            return call()
+        if not self._goes_on():
+            self._end_step()
+            loop.begin_step(trains)
+        if not loop.retries:
+            return self._guarded(loop, loop.runner.run_unguarded, call, loop.obstacle)
+        phase: Phase = "training" if trains else "prediction"
+        is_first, self._is_in_step = not self._is_in_step, True
+        loop.runner.protection.add_call(phase, id(module), batch, is_first)  # type: ignore[union-attr]
+        if watch := self._watch:
+            self._follow(watch)
+        output = self._guarded(loop, loop.runner.run_part, call, _NOT_A_FUNCTION)
+        self._operators_after_call = 0
+        if not (trains and self._note_graph(output)):
+            self._calls_without_a_graph += 1
+            if not self._graphs and not loop.runner.protection.is_active:
+                self._end_step()
+        return output
+
+    def _on_backward(self, original: Function, /, *args: Nest, **kwargs: Nest) -> Nest:
+        is_ours = self._is_in_step and (not self._graphs or self._has_graph())
+        if is_compiling() or not is_ours or not self._take_turn():
+            return original(*args, **kwargs)
+        try:
+            backward = functools.partial(original, *args, **kwargs)
+            if (loop := self._open_loop()) is None:
+                return backward()
+            gradients = self._guarded(loop, loop.runner.run_part, backward, _NOT_A_FUNCTION)
+            self._operators_after_call = 0
+            if not args[2]:  # `retain_graph`
+                self._end_step()
+            return gradients
+        finally:
+            self._lock.release()
+
+    def _update(
+        self, optimizer: torch.optim.Optimizer, update: Callable[[StepRunner], Nest]
+    ) -> Nest:
+        """Run an optimizer's step or load through the runner, if it is a protected model's."""
+        if trainers_runner() or not self._models.are_updated_by(optimizer) or not self._take_turn():
+            return NotImplemented
+        try:
+            self._end_step()
+            loop = self._loop_for(trains=True)
+        finally:
+            self._lock.release()  # Its closure may call the model.
+        if loop is None or not loop.retries:
+            return NotImplemented
+        return self._guarded(loop, update, loop.runner)
+
+    def _guarded(self, loop: LoopRun, function: Function, /, *args: Nest) -> Nest:
+        """End the step on any error, and the run on one that it must explain."""
+        try:
+            return function(*args)
+        except BaseException as error:
+            self._graphs, self._is_in_step = [], False
+            if not isinstance(error, Exception) or loop.runner.attempts.ran_out(error):
+                self.end_run(error)
+            raise
+
+    # The step's end
+
+    def _note_graph(self, output: Output) -> bool:
+        graph, is_tensor = _Graph(), isinstance(output, torch.Tensor)
+        leaves = [output] if is_tensor else (leaf for _, leaf in nests.leaves(output))
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor) and (node := leaf.grad_fn):
+                node.metadata[id(graph)] = graph
+        self._graphs.append(weakref.ref(graph, self._on_graphs_death))
+        del graph
+        if self._graphs[-1]() is None:
+            self._graphs.pop()
+            return False
+        return True
+
+    def _has_graph(self) -> bool:
+        return any(graph() for graph in self._graphs)
+
+    def _goes_on(self) -> bool:
+        """Return whether the step under way waits for a backward pass through all its calls."""
+        if not self._graphs or self._calls_without_a_graph >= _MOST_CALLS_WITHOUT_A_GRAPH:
+            return False
+        return self._graphs[0]() is not None and self._graphs[-1]() is not None
+
+    def _end_step(self) -> None:
+        self._graphs, self._calls_without_a_graph = [], 0
+        if self._is_in_step and self._loop:
+            self._is_in_step = False
+            self._loop.runner.protection.finish()
+
+    def _end_step_between_calls(self) -> None:
+        if not (self._watch and self._watch.is_busy) and self._take_turn():
+            try:
+                self._end_step()
+                if self._watch:
+                    self._loop.runner.protection.close_if_idle()  # type: ignore[union-attr]
+            finally:
+                self._lock.release()
+
+    # While a watch is open
+
+    def _follow(self, watch: Watch) -> None:
+        """Hear of the operators between the calls, and of the end of a block without gradients."""
+        if watch.around_operator is None:
+            watch.around_operator = self._on_operator
+            watch.follow_inference_mode(self._after_block)
+
+    def _on_operator(self, operator: Callable[[], Nest]) -> Nest:
+        loop, watch = self._loop, self._watch
+        if not (loop and watch and self._is_in_step) or self._lock.locked() or is_in_backward():
+            return operator()
+        try:
+            results = loop.runner.attempts.limited(operator)
+        except Exception as error:
+            if loop.runner.attempts.ran_out(error):
+                with self._lock, suppress(Exception):  # That is this error, with its reason.
+                    self._guarded(loop, loop.runner.refuse, error)
+            elif not watch.tape.evicted:
+                watch.after_operator(self._end_step_between_calls)
+            raise
+        self._operators_after_call += 1
+        if self._operators_after_call == _MOST_OPERATORS_AFTER_A_CALL and watch.has_ample_room():
+            watch.after_operator(self._end_step_between_calls)
+        return results
+
+    def _on_no_grads_end(self, original: Function, block: object, /, *error: Nest) -> None:
+        original(block, *error)
+        if self._loop and not is_compiling():
+            self._after_block()
+
+    def _after_block(self) -> None:
+        if self._watch and torch.is_grad_enabled() and not self._graphs:
+            self._end_step_between_calls()
+
+    def _on_graphs_death(self, _: object) -> None:
+        """Runs at any point, and on any thread."""
+        is_own_thread = self._thread == threading.get_ident() and not self._lock.locked()
+        if is_own_thread and (watch := self._watch) and not self._has_graph():
+            watch.after_operator(self._end_step_between_calls)

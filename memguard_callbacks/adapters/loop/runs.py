@@ -1,0 +1,75 @@
+"""The run of a torch loop that the user writes, for both `protect` and `loop`."""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView
+from memguard_callbacks.causes import Scene
+from memguard_callbacks.causes.activities import loading, reading_data, saving
+from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.run import NewRun
+from memguard_callbacks.torch_engine.obstacles import obstacle_in
+from memguard_callbacks.torch_engine.runner import StepRunner
+from memguard_callbacks.trainer_view import Task
+
+# Nothing says when the user adds a layer, and walking the model on every step is too slow.
+_STEPS_BETWEEN_SURVEYS = 500
+_FROZEN_FOLLOWED = 32
+
+
+class LoopRun:
+    """A run with its step runner. The caller starts `run`, and closes it.
+
+    Args:
+        give_way: See `StepRunner`.
+
+    Attributes:
+        obstacle: Why its steps get no remedy, if they don't.
+    """
+
+    def __init__(
+        self,
+        new_run: NewRun,
+        view: LoopView,
+        trainer: LoopTrainer,
+        task: Task = "fit",
+        give_way: Callable[[], None] | None = None,
+    ) -> None:
+        self.view, self.trainer = view, trainer
+        self.run = run = new_run(view, task)
+        owners = functools.partial(trainer.named_parts, "model")
+        run.causes.scene = Scene((reading_data, saving(), loading()), owners)
+        self.runner = StepRunner(Attempts(run), trainer, give_way)
+        self.obstacle = obstacle_in(trainer.module)
+        self._survey()
+
+    @property
+    def retries(self) -> bool:
+        return self.run.settings.retry_oom and not self.obstacle
+
+    def begin_step(self, trains: bool) -> None:
+        """Count a step, and look at the model anew if layers may have been unfrozen."""
+        run, self.view.trains = self.run, trains
+        if run.all_steps % _STEPS_BETWEEN_SURVEYS == 0 or (self._frozen and self._has_thawed()):
+            self._survey()
+        run.begin_step(counted=trains or run.task != "fit")
+
+    def end_epoch(self) -> dict[str, float]:
+        """Mark an epoch in the journal, and return its memory values."""
+        self._survey()
+        logs = self.run.end_epoch().logs()
+        self.run.epoch += 1
+        return logs
+
+    def _survey(self) -> None:
+        self.runner.forget_model()
+        frozen = [p for p in self.trainer.module.parameters() if not p.requires_grad]
+        stride = -(len(frozen) // _FROZEN_FOLLOWED + 1)  # The last are usually unfrozen first.
+        self._frozen = list(map(weakref.ref, frozen[::stride]))
+
+    def _has_thawed(self) -> bool:
+        for reference in self._frozen if self.view.trains else ():
+            if (parameter := reference()) is None or parameter.requires_grad:
+                return True
+        return False
