@@ -98,6 +98,8 @@ class Planner:
         self._program = program = program.pruned()
         self._rows = BatchAxes(self.rows, seeds).propagate(program.nodes)
         _follow_other_rows(program, self._rows, weights)
+        for value in set(program.inputs).difference(batch):
+            value.is_light = True
         _mark_light_values(program, self._rows, weights)
         self._head, self._tail = _head_and_tail(program, self._rows)
         self._writes_seen = dict(_writes_seen(program))

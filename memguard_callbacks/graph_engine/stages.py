@@ -15,6 +15,7 @@ from memguard_callbacks.recovery.host_limit import DoesNotFit, HostLimit
 from memguard_callbacks.recovery.refusal import Obstacle
 from memguard_callbacks.recovery.split import sizing
 from memguard_callbacks.sizes import MIB
+from memguard_callbacks.tracebacks import clear_frames
 
 Compiled: TypeAlias = Callable[[int, list[Array]], list[Array]]
 """Takes the first row of the chunk, or 0 outside a loop, and the stage's inputs."""
@@ -115,20 +116,29 @@ class Schedule:
             if self._need > self._room:
                 limit.require(self._need - self._traced.idle_bytes())
         with limit.loosened() if self.runs else limit.lifted():
-            outputs = self._run(0, inputs)
+            try:
+                outputs = self._run(0, inputs)
+            except Exception as error:
+                clear_frames(error)  # Or its arrays would pass for the compiler's.
+                raise
         self.runs += 1
         return outputs
 
     def _staged(self, program: Program, rows: int, is_outermost: bool = False) -> Compiled:
-        needed, given = set(program.outputs), set(program.inputs)
+        given, results = (
+            {v: at for at, v in enumerate(x)} for x in (program.inputs, program.outputs)
+        )
+        needed = set(results)
         stages: list[tuple[Compiled, list[Value], list[Value], list[Value], float]] = []
         for span in reversed(list(program.stages())):
             nodes = program.nodes[span.start : span.stop]
             if isinstance(loop := nodes[0].operation, Loop):
                 run, inputs, outputs = self._loop(loop), nodes[0].inputs, nodes[0].outputs
             else:
-                inputs = _arrays(needed_by(nodes))
-                outputs = _arrays([v for node in nodes for v in node.outputs if v in needed])
+                # In the program's order, in which JAX pairs the old state's buffers with the new.
+                made = [value for node in nodes for value in node.outputs if value in needed]
+                inputs = _arrays(sorted(needed_by(nodes), key=lambda v: given.get(v, -1)))
+                outputs = _arrays(sorted(made, key=lambda v: results.get(v, -1)))
                 stage = Stage(
                     Program(inputs, nodes, outputs),
                     rows,

@@ -89,6 +89,9 @@ class HostProbe:
         own, (limit, room) = own_memory(), limit_and_available(self._cgroup)
         return HostMemory(own, workers, limit, room, self._process_limits)
 
+    def set_host_limit(self, limit: int) -> None:
+        self._process_limits = self._process_limits._replace(resident=limit)
+
     def follow_workers(self) -> None:
         """Measure them if that is due. Too slow for the training thread."""
         if time.monotonic() < self._workers_due:

@@ -52,6 +52,7 @@ class HostLimit:
 
     Attributes:
         ignored: What to tell the user if the limit that they asked for can't work here.
+        on_raised: Is told the new limit when `lifted` has added to it.
         is_set: The user has given a limit, and it works here.
     """
 
@@ -63,6 +64,7 @@ class HostLimit:
         self._look_due = 0.0
         self._told_exceeded = False
         self.ignored: str | None = None
+        self.on_raised: Callable[[int], None] = lambda limit: None
         with contained("trying host_limit"):
             if limit is not None and not _is_enforced():
                 self._limit, self.ignored = None, _NOT_ENFORCED
@@ -111,6 +113,7 @@ class HostLimit:
                 self._limit += int(max(kept, 0))
                 if depth:
                     self._impose(self._limit, getrlimit(RLIMIT_DATA))
+                self.on_raised(self._limit)
 
     @contextmanager
     def loosened(self) -> Iterator[None]:

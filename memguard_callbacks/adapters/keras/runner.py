@@ -42,6 +42,7 @@ class Runner(StandIns, Generic[EngineT]):
         super().__init__(run, model)
         self.arrays = arrays
         self.attempts = Attempts(run, self.ran_out)
+        self.attempts.limit.on_raised = lambda limit: run.sampler.host.set_host_limit(limit)
         self._recovery = Recovery(self.attempts, arrays, self._ladder)
         self._engines: dict[StepKind, EngineT] = {}
         self._phases: dict[StepKind, Phase] = {
