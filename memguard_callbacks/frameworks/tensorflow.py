@@ -30,7 +30,7 @@ def memory() -> list[DeviceMemory]:
 
 
 def idle_host_pool() -> int:
-    """Bytes that oneDNN's allocator has freed and keeps. To the system they are still in use."""
+    """Return the bytes that oneDNN's allocator has freed, and keeps from the system."""
     with suppress(ValueError):  # Another allocator keeps no figures, and no pool.
         figures = loaded("tensorflow").config.experimental.get_memory_info("CPU:0")
         return figures["peak"] - figures["current"]
@@ -47,7 +47,7 @@ def buffer(tensor: Array) -> Buffer:
 
 
 def tpu_resolver(strategy: tf.distribute.Strategy) -> Any:
-    """The resolver of a strategy that runs on a TPU; None for any other strategy."""
+    """Return the resolver of a strategy that runs on a TPU, or None for any other strategy."""
     distribute = loaded("tensorflow").distribute
     resolver = strategy.cluster_resolver
     is_tpu = isinstance(strategy, (distribute.TPUStrategy, distribute.experimental.TPUStrategy))
@@ -68,7 +68,7 @@ def is_on_tpu(tensor: Array) -> bool:
 
 @contextmanager
 def user_state_kept() -> Iterator[None]:
-    """Within this, Keras's `clear_session` spares what the user's program depends on."""
+    """Have Keras's `clear_session` spare what the user's program depends on."""
     tf = loaded("tensorflow")
     with ExitStack() as spared:
         # A seeded random op keeps its position in its cached kernel, and would start over.

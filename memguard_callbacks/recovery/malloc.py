@@ -30,12 +30,12 @@ _in_force: set[_Thresholds] = set()
 
 
 def tighten_heap() -> None:
-    """Tighter thresholds of the user's own stay."""
+    """Map each large block on its own. Tighter thresholds of the user's own stay."""
     _tighten_to(_TIGHT)
 
 
 def tighten_heap_for_pieces() -> None:
-    """If it is tight. A graph outlives its small tensors, and pins the holes that they leave."""
+    """Tighten a tight heap further. A graph outlives its small tensors, and pins their holes."""
     if _in_force:
         _tighten_to(_FOR_PIECES)
 
@@ -59,7 +59,7 @@ def _tighten_to(thresholds: _Thresholds) -> None:
 
 
 def _usual() -> _Thresholds:
-    """What the environment asks for, or else where glibc's own adjustment ends up."""
+    """Return what the environment asks for, or else where glibc's own adjustment ends up."""
     given = {name: os.environ.get(f"MALLOC_{name.upper()}_") for name in _FIXING}
     given.update(re.findall(r"glibc\.malloc\.(\w+)=(\w+)", os.environ.get("GLIBC_TUNABLES", "")))
     if not any(given[name] for name in _FIXING):

@@ -36,7 +36,7 @@ class _Outcome:
 
 
 def checks(new_guard: Callable[[], Guard], room: int | None = None) -> Iterator[tuple[str, bool]]:
-    """`room` is the bytes of all devices together, for those that don't report it."""
+    """List the checks. `room` is the bytes of all devices, for those that don't report it."""
     import jax
 
     room = room or sum(device.limit or 0 for device in device_memory("jax"))
@@ -57,7 +57,7 @@ def checks(new_guard: Callable[[], Guard], room: int | None = None) -> Iterator[
 
 
 def _distributions() -> Iterator[tuple[str, int, Connection]]:
-    """Each with its name and its number of replicas."""
+    """List the distributions to try, each with its name and its number of replicas."""
     from keras import distribution
 
     count = len(devices := distribution.list_devices())

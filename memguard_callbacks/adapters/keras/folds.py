@@ -13,7 +13,7 @@ from memguard_callbacks.frameworks import Buffer, tensorflow, torch
 
 
 def clear_session(live_operations: Iterable[keras.Operation]) -> None:
-    """Keras's own reset, less its side effects: settings, seeds and open scopes stay.
+    """Do Keras's own reset, but keep settings, seeds and open scopes.
 
     Automatic names start over, so that each fold's metric is "auc" and not "auc_1". Names of
     layers still alive don't, or a kept layer could not join a later model.
@@ -35,7 +35,7 @@ def clear_session(live_operations: Iterable[keras.Operation]) -> None:
 
 
 def buffers_of(thing: keras.Variable | keras.Layer) -> list[Buffer]:
-    """For a variable, layer or model. Reads no values."""
+    """List the buffers of a variable, layer or model, without reading their values."""
     if isinstance(thing, keras.Variable):
         itemsize = 0 if thing.dtype == "string" else np.dtype(thing.dtype).itemsize
         return [Buffer(id(thing), math.prod(size or 0 for size in thing.shape) * itemsize)]

@@ -21,7 +21,7 @@ def is_keras_own(loop: FrameType) -> bool:
 
 
 def watch_for_errors(run: Run, loop: FrameType) -> None:
-    """Keras tidies the traceback of every error that leaves its loop, unless told not to."""
+    """Close the run when Keras tidies the traceback of an error that leaves its loop."""
     utils = sys.modules[f"{Call(loop).package}.src.utils.traceback_utils"]
     handler = loop.f_back
 
@@ -58,7 +58,7 @@ def follow_join(run: Run, loop: FrameType, then: Callable[[BaseException | None]
 
 
 def _joining_calls(loop: FrameType, backend: str) -> list[tuple[object, str]]:
-    """What `predict` calls after its last hook, in order."""
+    """List what `predict` calls after its last hook, in order."""
     names = loop.f_globals
     if Call(loop).package == "tf_keras":
         nest = names["tf"].__internal__.nest

@@ -23,7 +23,7 @@ _TRIM_BYTES = 32 * MIB
 
 
 def frugal(run: Run, name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments for one of the two calls with which `predict` ends."""
+    """Return arguments that need less memory, for one of the two calls that end `predict`."""
     if name == "map_structure_up_to":
         structure, concatenate, *others = arguments
         return structure, functools.partial(_joined, run, concatenate), *others
@@ -34,7 +34,7 @@ def frugal(run: Run, name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _as_numpy(backend: str, to_numpy: Function, array: Array) -> Array:
-    """TensorFlow gets here after the join. torch does before it, and need not copy twice."""
+    """Convert without a second copy. TensorFlow gets here after the join, and torch before it."""
     if backend == "torch":
         with suppress(TypeError, RuntimeError, AttributeError):  # NumPy can't share its memory.
             return array.numpy()
@@ -65,7 +65,7 @@ def _joined(run: Run, concatenate: Function, batches: list[Array]) -> Array:
 
 
 def _size_if_too_large(run: Run, batches: list[Array]) -> int:
-    """0 too for ragged, sparse and text outputs."""
+    """Return the joined bytes if Keras's copies would not fit, or else 0."""
     first = batches[0]
     if not hasattr(first, "__array__") or hasattr(first, "row_splits") or not len(first.shape):
         return 0
@@ -84,7 +84,7 @@ def _size_if_too_large(run: Run, batches: list[Array]) -> int:
 
 
 def _emptying(batches: list[Array]) -> Iterator[np.ndarray]:
-    """This list is the only place where Keras holds them."""
+    """Yield the batches and drop them from the list, the only place where Keras holds them."""
     batches.reverse()
     freed = 0
     while batches:

@@ -55,17 +55,17 @@ class StandIns(abc.ABC):
 
     @abc.abstractmethod
     def caller_of(self, kind: StepKind, function: Function) -> Function:
-        """What to call as `caller(function, *args)` in place of `function(*args)`."""
+        """Return what to call as `caller(function, *args)` in place of `function(*args)`."""
 
     def ends_epoch(self, error: BaseException) -> bool:
-        """Whether Keras takes this error as the end of the data, as it does `StopIteration`."""
+        """Tell whether Keras takes this error as the end of the data, like `StopIteration`."""
         return False
 
     def check_finished_steps(self) -> None:  # noqa: B027
         """Raise the error of a step that failed in the background."""
 
     def close_run_after(self, error: BaseException) -> None:
-        """Keras has no hook for an error in a step."""
+        """Close the run after a step's error, for which Keras has no hook."""
         if not isinstance(error, StopIteration) and not self.ends_epoch(error):
             self._run.close(error)
 

@@ -20,7 +20,7 @@ def is_stock(model: "keras.Model", kind: StepKind) -> bool:
 
 
 def users_own(model: "keras.Model", kind: StepKind) -> list[str]:
-    """The user's code around the network, as in "the metric f1"."""
+    """Name the user's code around the network, as in "the metric f1"."""
     methods = [f"{kind}_step", *(() if kind == "predict" else ("compute_loss", "compute_metrics"))]
     found = [name for name in methods if not _is_keras_own(getattr(model, name))]
     if kind != "predict":

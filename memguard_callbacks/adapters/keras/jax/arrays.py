@@ -1,7 +1,8 @@
-"""Cutting and joining JAX's arrays, and the batches of one execution."""
+"""The arrays that Keras hands to a step on JAX: its state, and the batches of one execution."""
 
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,15 @@ from memguard_callbacks.adapters.keras.engine import signature
 from memguard_callbacks.aliases import Array, Batch
 from memguard_callbacks.graph_engine.jax import devices
 from memguard_callbacks.recovery.arrays import Arrays
+
+State: TypeAlias = Sequence[list[jax.Array]]
+"""A list for each of the step's `GROUPS` of variables."""
+
+GROUPS = {
+    "train": ("trainable", "non_trainable", "optimizer", "metrics"),
+    "test": ("trainable", "non_trainable", "metrics"),
+    "predict": ("trainable", "non_trainable"),
+}
 
 # Where this exists, the batches of one execution arrive stacked, or in a list of this type.
 BatchList = getattr(data_adapter_utils, "PartialBatchList", None)
@@ -40,7 +50,7 @@ class JaxArrays(Arrays):
 
 
 def quick_signature(batch: Batch) -> Hashable:
-    """Like `signature`, for every step."""
+    """Do what `signature` does, quickly enough for every step."""
     leaves, structure = jax.tree_util.tree_flatten(batch)
     try:
         return structure, *map(_SHAPE_AND_TYPE, leaves)

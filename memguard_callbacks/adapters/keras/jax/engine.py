@@ -1,4 +1,4 @@
-"""Running and undoing Keras steps on JAX, whose compiled steps consume their state."""
+"""Runs and undoes Keras steps on JAX, whose compiled steps consume their state."""
 
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -12,9 +12,8 @@ import keras
 import numpy as np
 
 from memguard_callbacks.adapters.keras.engine import signature
-from memguard_callbacks.adapters.keras.jax.arrays import BatchList, quick_signature
+from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, BatchList, State, quick_signature
 from memguard_callbacks.adapters.keras.jax.piece import CompiledPiece
-from memguard_callbacks.adapters.keras.jax.state import GROUPS, State
 from memguard_callbacks.adapters.keras.split.engine import Mode, PieceEngine, PieceRun
 from memguard_callbacks.adapters.keras.split.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
@@ -45,7 +44,7 @@ class JaxEngine(PieceEngine[State]):
         arrays: Arrays,
         go_back: Callable[[], str],
     ) -> None:
-        """`go_back` is for when the state is lost. It mends the model, and gives the reason."""
+        """Take `go_back`, which mends a model whose state is lost and returns the reason."""
         super().__init__(model, kind, attempts, arrays)
         self._go_back = go_back
         self.state: State = ()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from memguard_callbacks.adapters.keras.jax.state import GROUPS, State
+from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, State
 from memguard_callbacks.adapters.keras.split.engine import AnyPieceEngine, Mode
 from memguard_callbacks.adapters.keras.split.loss_tracer import Facts, LossTracer, patched
 from memguard_callbacks.adapters.keras.split.terms import TERM_SLOTS, Readings
@@ -59,7 +59,7 @@ class CompiledPiece:
         return outputs, total, changes, {at: Reading(*pairs[at].tolist()) for at in self._slots}
 
     def intercepting(self, divide: Around, average: Around) -> AbstractContextManager[None]:
-        """No mean is of a selection, since shapes never depend on the data."""
+        """Patch the divisions. Means need none, since shapes never depend on the data."""
         return patched((*site, divide) for site in _DIVISIONS)
 
     def reachable(self) -> bool:
@@ -99,7 +99,7 @@ class CompiledPiece:
         return outputs, total, self._changes(state, after), exported
 
     def _changes(self, before: State, after: State) -> Changes:
-        """Only what the step changed: returning the rest would copy it."""
+        """Pick out what the step changed. Returning the rest would copy it."""
         changes = {}
         for g, name in enumerate(GROUPS[self._engine.kind]):
             if name == "optimizer":

@@ -16,13 +16,13 @@ import keras
 from keras.src.backend.jax import trainer
 
 from memguard_callbacks.adapters.keras.jax.arrays import (
+    GROUPS,
     BatchList,
     JaxArrays,
     quick_signature,
     unstacked,
 )
 from memguard_callbacks.adapters.keras.jax.engine import JaxEngine
-from memguard_callbacks.adapters.keras.jax.state import GROUPS
 from memguard_callbacks.adapters.keras.runner import INPUT_PIPELINE, Runner
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Batch, Output

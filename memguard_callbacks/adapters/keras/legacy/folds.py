@@ -14,7 +14,7 @@ from memguard_callbacks.patching import Function, patch
 
 
 def clear_session(live_layers: Iterable[tf_keras.layers.Layer]) -> None:
-    """tf-keras's own reset, less its side effects: settings, seeds and open scopes stay.
+    """Do tf-keras's own reset, but keep settings, seeds and open scopes.
 
     Automatic names start over, but for those of layers still alive, as on Keras 3.
     """
@@ -48,7 +48,7 @@ def _reset_default_graph(original: Function) -> None:
 
 
 def variables_of(layer: tf_keras.layers.Layer) -> list[tf.Variable]:
-    """With its optimizer's, and each shard by itself."""
+    """List a model's variables and its optimizer's, each shard by itself."""
     optimizer = getattr(layer, "optimizer", None)
     is_compiled = optimizer_state.is_optimizer(optimizer)
     state = optimizer_state.variables_of(optimizer) if is_compiled else []
@@ -60,5 +60,5 @@ def variables_of(layer: tf_keras.layers.Layer) -> list[tf.Variable]:
 
 
 def buffers_of(layer: tf_keras.layers.Layer) -> list[Buffer]:
-    """Reads no values."""
+    """List the buffers of a variable, layer or model, without reading their values."""
     return [tensorflow.buffer(v) for v in variables_of(layer) if isinstance(v, tf.Variable)]

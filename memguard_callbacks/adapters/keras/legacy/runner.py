@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tf_keras
 
 from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.adapters.keras.tensorflow.graph_engine import GraphEngine
+from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.graph_runner import GraphRunner
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import GraphStep
 from memguard_callbacks.aliases import Batch, Output

@@ -47,7 +47,7 @@ class PieceEngine(Engine, Generic[Saved]):
 
     @abc.abstractmethod
     def save(self) -> Saved:
-        """All that running pieces can change."""
+        """Save all that running microbatches can change."""
 
     @abc.abstractmethod
     def restore(self, saved: Saved) -> None: ...
@@ -66,7 +66,7 @@ class PieceEngine(Engine, Generic[Saved]):
         """Apply the gradients. If memory runs out, raise `Refusal`."""
 
     def merged(self, outputs: list[Output]) -> Output:
-        """What Keras makes of the shards' outputs."""
+        """Combine the shards' outputs as Keras does."""
         return outputs[0]
 
     def has_stock_step(self) -> bool:
@@ -75,14 +75,14 @@ class PieceEngine(Engine, Generic[Saved]):
         return all(a is getattr(keras.Model, name) for a, name in zip(own, names, strict=True))
 
     def skips_backward(self, mode: Mode) -> bool:
-        """A step of the user's own may need its gradients for more than the update."""
+        """Tell whether backward can be left out. The user's own step may need its gradients."""
         return not mode.gradients and self.kind == "train" and self.has_stock_step()
 
     def to_numpy(self, tensor: Array) -> np.ndarray:
         return keras.ops.convert_to_numpy(tensor)
 
     def sketch(self, tensors: Nest) -> np.ndarray:
-        """A few hundred elements of each tensor, as one vector."""
+        """Sample a few hundred elements of each tensor, as one vector."""
         picked = [np.zeros(0)]
         for tensor in keras.tree.flatten(tensors):
             if tensor is not None and (flat := np.ravel(self.to_numpy(tensor))).dtype != object:

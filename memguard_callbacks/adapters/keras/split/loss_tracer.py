@@ -46,7 +46,7 @@ class Tracing(Protocol):
         """Send its own divisions and means through these. A mean may be of the valid targets."""
 
     def reachable(self) -> bool:
-        """False inside a nested graph, such as a loop's body, whose values can't leave it."""
+        """Tell whether values can leave here. Those in a nested graph, such as a loop's, can't."""
 
     def export(self, slot: int, value: Array, count: Array) -> None:
         """Hand two scalars to the host."""
@@ -138,7 +138,7 @@ class LossTracer:
             }
 
     def gradients(self) -> tuple[list[Array], Array]:
-        """What the step gave its optimizer, and the weight that is still to be applied."""
+        """Return what the step gave its optimizer, and the weight that is still to be applied."""
         if self._gradients is None:
             if self._model.trainable_weights:
                 raise Obstacle(unsupported("whose train_step doesn't call a Keras optimizer"))
@@ -221,7 +221,7 @@ class LossTracer:
         )
 
     def _divide(self, original: Function, *args: Any, **kwargs: Any) -> Array:
-        """A masked mean written by hand shows its denominator here."""
+        """Weigh a quotient by its denominator, as for a masked mean written by hand."""
         quotient = original(*args, **kwargs)
         if len(args) != 2 or not (place := self._users_scalar(quotient)):
             return quotient
@@ -240,7 +240,7 @@ class LossTracer:
         return self._weigh(Kind.QUOTIENT, place, mean, ops.size(args[0]))
 
     def _users_scalar(self, value: Array) -> str | None:
-        """The line of the user's code that has just computed this scalar, if it is one."""
+        """Name the line of the user's code that has just computed this scalar, if it is one."""
         if self._in_metric or not ops.is_tensor(value) or not _is_scalar(value):
             return None
         caller = sys._getframe(3)
@@ -337,12 +337,12 @@ class LossTracer:
 
 
 def _only_passes_on(frame: FrameType) -> bool:
-    """As do another replica's tracer and torch's function modes."""
+    """Tell whether a frame only forwards a call, as patches and torch's function modes do."""
     return frame.f_globals is vars(patching) or frame.f_code.co_name == "__torch_function__"
 
 
 def _divide_with_finite_gradient(original: Function, x: Array, y: Array) -> Array:
-    """Keras 3.13's has a NaN gradient at 0 on torch and JAX, as for a piece without weight."""
+    """Divide safely. Keras 3.13's gradient is NaN at 0, as for a microbatch without weight."""
     is_zero = ops.equal(y, 0)
     quotient = original(x, ops.where(is_zero, ops.ones_like(y), y))
     return ops.where(is_zero, ops.zeros_like(quotient), quotient)

@@ -79,7 +79,7 @@ class Terms:
         readings: Sequence[Readings] | None = None,
         users_shares: Sequence[float] | None = None,
     ) -> np.ndarray:
-        """A vector for each piece. Without readings, counts are taken to follow the rows."""
+        """Return a vector for each microbatch. Without readings, counts follow the rows."""
         # A replica without any row still has its share of the regularisers.
         rows = rows if any(rows) else [1] * len(rows)
         by_rows = np.array(shares(Rule.MEAN, rows))
@@ -102,7 +102,7 @@ class Terms:
         return term_weights
 
     def without_writes(self, term_weights: np.ndarray) -> np.ndarray:
-        """The same weights, for a pass that will be undone."""
+        """Return the same weights, for a pass that will be undone."""
         muted = term_weights.copy()
         muted[..., [term.slot for term in self._terms.values() if term.kind is Kind.WRITE]] = 0
         return muted

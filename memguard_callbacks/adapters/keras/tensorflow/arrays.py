@@ -1,4 +1,4 @@
-"""Cutting and joining TensorFlow's tensors: dense, ragged and sparse."""
+"""Cuts and joins TensorFlow's tensors: dense, ragged and sparse."""
 
 from collections.abc import Sequence
 

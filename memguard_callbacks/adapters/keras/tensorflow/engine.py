@@ -13,7 +13,7 @@ import tensorflow as tf
 from memguard_callbacks.adapters.keras.split.engine import Mode, PieceEngine, PieceRun
 from memguard_callbacks.adapters.keras.split.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.adapters.keras.tensorflow.graph_engine import GraphEngine
+from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
     GraphStep,
     TracedFunction,
@@ -109,7 +109,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
             return self.replicas.reduced(self.replicas.run(step, batch), self.kind)
 
     def save(self) -> _Saved:
-        """Where a piece's graph shows what it writes, `run_piece` adds that before it runs."""
+        """Save what a microbatch may write. Where its graph shows that, `run_piece` adds it."""
         saved, model = _Saved(), self.model
         self._saves[id(saved)] = saved
         if self.is_eager or self.replicas.on_tpu:
@@ -129,7 +129,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
     def run_piece(
         self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[Gradients] | None
     ) -> PieceRun:
-        """The gradients are a list for each replica: Keras clips them before it adds them up."""
+        """Run a microbatch. Each replica keeps its gradients: Keras clips before it adds them."""
         if mode not in self._pieces:
             self._pieces[mode] = PieceFunction(self, self.replicas, mode, self.is_eager)
         function, term_weights = self._pieces[mode], list(map(tf.constant, term_weights))
@@ -182,13 +182,13 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
 
 
 def _compiled_step(function: Function) -> TracedFunction:
-    """Keras holds it only in a closure."""
+    """Find the step's `tf.function`, which Keras holds only in a closure."""
     step = inspect.getclosurevars(function).nonlocals["one_step_on_data"]
     return inspect.unwrap(step, stop=lambda inner: hasattr(inner, "get_concrete_function"))
 
 
 def _fetches_inside_graph(function: Function) -> bool:
-    """Keras 3.13 does, so it traces the step for the iterator's shapes and not the batch's."""
+    """Tell whether the step is traced for the iterator's shapes, as in Keras 3.13."""
     return "get_next_as_optional" not in function.__code__.co_names
 
 

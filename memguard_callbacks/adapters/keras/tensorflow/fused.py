@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from memguard_callbacks.adapters.keras.tensorflow.arrays import without_optionals
-from memguard_callbacks.adapters.keras.tensorflow.graph_engine import GraphEngine
+from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import TracedFunction
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
 from memguard_callbacks.aliases import Batch, Nest, Output
@@ -48,7 +48,7 @@ class FusedSteps:
                 self._fitted, self._outputs = sizes, outputs
 
     def run(self, source: Iterator[Batch], most: int) -> tuple[int, Output, Batch | None]:
-        """How many steps it ran, the last one's outputs, and the batch at which it stopped."""
+        """Run up to `most` steps. Return their number, the last outputs and any batch left over."""
         engine, graph = self._engine, self._engine.graph
         assert graph
         if is_new := graph.loop is None:
@@ -100,7 +100,7 @@ def _with_any_shape(output: Output) -> object:
 
 
 def _sizes(replicas: Replicas, batch: Batch) -> tf.Tensor:
-    """As one vector, whose length depends only on the batch's structure."""
+    """Return a batch's sizes as one vector, whose length depends only on its structure."""
     sizes = []
     for leaf in tf.nest.flatten(replicas.split(batch)):
         if isinstance(leaf, tf.RaggedTensor):

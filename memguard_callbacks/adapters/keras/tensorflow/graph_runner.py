@@ -8,7 +8,7 @@ import tensorflow as tf
 from memguard_callbacks.adapters.keras.runner import INPUT_PIPELINE, Runner
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.arrays import TensorFlowArrays, without_optionals
-from memguard_callbacks.adapters.keras.tensorflow.graph_engine import GraphEngine
+from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.frameworks import tensorflow_errors  # noqa: F401

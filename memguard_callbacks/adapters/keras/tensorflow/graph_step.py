@@ -80,7 +80,7 @@ class GraphStep:
 
 
 def _reader(variables: list[tf.Variable]) -> Reader:
-    """TensorFlow copies a buffer that someone holds before it writes to it."""
+    """Return a reader that copies nothing: TensorFlow copies a held buffer before it writes."""
     with contained("reading variables together"):
         reads = [_joint_read(list(own)) for _, own in itertools.groupby(variables, _device_of)]
         if len(reads) == 1:
@@ -90,7 +90,7 @@ def _reader(variables: list[tf.Variable]) -> Reader:
 
 
 def _joint_read(variables: list[tf.Variable]) -> Reader:
-    """One private operation for all. Reading them in any public way slows a tiny step by 40%."""
+    """Read all in one private operation. Any public way slows a tiny step by 40%."""
     from tensorflow.python.eager import context, execute
 
     count, handles = len(variables), [variable.handle for variable in variables]
@@ -108,7 +108,7 @@ def _device_of(variable: tf.Variable) -> str:
 
 
 def state_of(model: "keras.Model", training: bool) -> list[tf.Variable]:
-    """What a step may change. A TPU's graph doesn't show it: one handle serves all replicas."""
+    """List what a step may change. A TPU's graph doesn't show it, as replicas share a handle."""
     variables = [*model.variables, *(v for metric in model.metrics for v in metric.variables)]
     if training:
         variables += variables_of(model.optimizer) if model.optimizer else []
@@ -119,7 +119,7 @@ def state_of(model: "keras.Model", training: bool) -> list[tf.Variable]:
 
 
 def writes_of(concrete: ConcreteFunction) -> list[tf.Variable]:
-    """The variables that a traced function may change."""
+    """List the variables that a traced function may change."""
     handles = {id(outer): inner for outer, inner in concrete.graph.captures}
     variables = {id(c): c for variable in concrete.variables for c in copies_of(variable)}
     return [
@@ -134,7 +134,7 @@ def _is_written(handle: tf.Tensor) -> bool:
 
 
 def _only_reads(call: tf.Operation, handle: tf.Tensor) -> bool:
-    """Loops, conditions and nested functions list the variables that they leave alone."""
+    """Tell whether a loop, condition or nested function lists the variable as left alone."""
     read_only = call.node_def.attr.get("_read_only_resource_inputs")
     positions = {index for index, tensor in enumerate(call.inputs) if tensor is handle}
     return read_only is not None and positions <= set(read_only.list.i)

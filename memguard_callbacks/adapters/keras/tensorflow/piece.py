@@ -51,7 +51,7 @@ class PieceFunction:
     def prepared(
         self, shards: list[Batch], term_weights: list[tf.Tensor]
     ) -> tuple[Function, list[tf.Variable]]:
-        """The function, traced outside `host_limit`, and the variables that its graph writes."""
+        """Trace outside `host_limit`. Return the function, and the variables that it writes."""
         if self._function is None:
             return self._step, []
         if self._replicas.count > 1 and not self._is_static:
@@ -125,7 +125,7 @@ class _Tracing:
 
 
 def added(total: Gradients, gradients: Gradients) -> Gradients:
-    """Empties `total` as it goes, so that its tensors are freed one by one."""
+    """Add gradients, emptying `total` on the way so that its tensors are freed one by one."""
     for index in list(total):
         old, new = total.pop(index), gradients.get(index)
         if new is not None and isinstance(new, tf.IndexedSlices):
@@ -159,7 +159,7 @@ def _no_gradients(
 
 @contextmanager
 def _nested_functions_inlined() -> Iterator[None]:
-    """A `train_step` under `@tf.function` would replay its old trace, update and all."""
+    """Inline a `train_step` under `@tf.function`, which would replay its old trace and update."""
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:

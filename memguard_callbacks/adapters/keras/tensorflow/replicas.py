@@ -59,14 +59,14 @@ class Replicas:
             return _run_as_keras_does(self.strategy, lambda *own: step(patches, *own), args)
 
     def together(self, function: Function, value: Nest = None) -> Nest:
-        """From each replica: wait for the others, then call `function(their values)` once."""
+        """Wait for the other replicas, then call `function(their values)` once."""
         if self.count == 1:
             return function([value])
         context = tf.distribute.get_replica_context()
         return context.merge_call(lambda _, values: function(self.split(values)), (value,))
 
     def split(self, values: Nest) -> list[Nest]:
-        """The structure that each replica has."""
+        """Return the structure that each replica has."""
         if not self.is_distributed:
             return [values]
 
@@ -78,7 +78,7 @@ class Replicas:
         return [tf.nest.map_structure(lambda x, i=i: own(x, i), values) for i in range(self.count)]
 
     def joined(self, structures: list[Nest]) -> Nest:
-        """The reverse of `split`."""
+        """Make one distributed structure of each replica's own."""
         if self.count == 1:
             return structures[0]
 
@@ -98,12 +98,12 @@ class Replicas:
         return _keras_reduction()(outputs, self.strategy, reduction)
 
     def device(self, replica: int) -> AbstractContextManager[None]:
-        """A context that keeps eager operations off the first device."""
+        """Return a context that puts eager operations on the replica's device."""
         return tf.device(self.strategy.extended.worker_devices[replica] if self.count > 1 else None)
 
 
 def copies_of(variable: tf.Variable) -> tuple[tf.Variable, ...]:
-    """The plain variable on each device. A metric's hold different values."""
+    """Return the plain variable on each device. A metric's hold different values."""
     if not isinstance(variable, tf.Variable):  # It is Keras 3's.
         variable = variable.value
     if isinstance(variable, tf.distribute.DistributedValues):

@@ -24,7 +24,7 @@ def tpu_variables(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
 
 
 def value_of(variable: keras.Variable) -> tf.Variable | None:
-    """The `tf.Variable` in a Keras variable; None before it is initialised."""
+    """Return the `tf.Variable` in a Keras variable, or None before it is initialised."""
     return getattr(variable, "_value", None)
 
 

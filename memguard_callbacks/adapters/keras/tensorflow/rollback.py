@@ -1,4 +1,4 @@
-"""Bringing back TensorFlow variables that a failed step has wrecked."""
+"""Brings back TensorFlow variables that a failed step has wrecked."""
 
 import ctypes
 import operator
@@ -99,7 +99,7 @@ class VariableRollback:
         return State((variable.numpy() for variable in firsts), size_of(firsts), groups)
 
     def _equal_groups(self) -> list[list[tf.Variable]]:
-        """Replicas agree on weights and optimizer state, so one copy serves them all."""
+        """Group the replicas of each weight and optimizer variable, so that one copy serves."""
         optimizer = getattr(self._model, "optimizer", None)
         mirrored = [
             *self._model.trainable_variables,
@@ -148,7 +148,7 @@ def _sizes(leaf: Array) -> list[int]:
 
 
 def _wait_for(variables: list[tf.Variable], outputs: Output) -> None:
-    """A TPU reports an error when a result is read. `sync_devices` waits only for GPUs."""
+    """Read a result, which is when a TPU reports an error. `sync_devices` waits only for GPUs."""
     results = [*variables, *filter(tf.is_tensor, tf.nest.flatten(outputs, expand_composites=True))]
     largest_first = sorted(results, key=lambda result: -size_of([result]))
     for smallest in {result.device: result for result in largest_first}.values():
@@ -164,13 +164,13 @@ def _device_used() -> int | None:
 
 
 def _lost(variable: tf.Variable) -> tf.Tensor:
-    """Weights that are lost must not pass for good ones."""
+    """Fill with NaN, as weights that are lost must not pass for good ones."""
     fill = np.nan if variable.dtype.is_floating else 0
     return tf.fill(variable.shape, tf.constant(fill, variable.dtype))
 
 
 def _abandon_freed_buffers(variables: list[tf.Variable], device_used_before: int | None) -> None:
-    """XLA frees the buffers it was lent when it fails, and the variables would free them again.
+    """Keep the variables from freeing again the buffers that XLA freed when it failed.
 
     Holding their tensors for good prevents that. It would leak buffers that were never lent, as
     when compiling fails, so large ones are held only if the device's figure shows they are gone.

@@ -41,7 +41,7 @@ class TensorFlowRunner(GraphRunner):
         return self.step(kind, function, self._next(source))
 
     def _execution(self, kind: StepKind, function: Function, source: Iterator[Batch]) -> Output:
-        """`steps_per_execution` steps: fused while their batches are known to fit."""
+        """Run `steps_per_execution` steps, fused while their batches are known to fit."""
         if kind not in self._fused or self._fused[kind].function is not function:
             self._fused[kind] = FusedSteps(self.engine(kind), function)
         fused, left, outputs = self._fused[kind], int(self.model.steps_per_execution), None

@@ -1,4 +1,4 @@
-"""Running and undoing a step's graph, for Keras 3 and tf-keras."""
+"""Runs and undoes a step's graph, for Keras 3 and tf-keras."""
 
 import abc
 import math
@@ -118,7 +118,7 @@ class GraphEngine(Engine):
         return outputs
 
     def _prepared(self, step: GraphStep, batch: Batch, call: Function) -> Function:
-        """Before a shape's first step, fail if it is hopeless, and keep `host_limit` off compilers.
+        """Fail a shape's first step if it is hopeless, and keep `host_limit` off its compiler.
 
         A step that fills a limit bit by bit aborts the process if the last bit is a kernel's
         scratch space, and one that fills the machine gets it killed. XLA asks for all at once.
