@@ -88,11 +88,14 @@ class HostLimit:
             setrlimit(RLIMIT_DATA, before)
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def lifted(self, arrays: Callable[[], int] = int) -> Iterator[None]:
         """Lift `host_limit` for a compiler, which a card's memory would not bind either.
 
         What the compiler keeps is added to the limit for the rest of the run, as far as the machine
         has room for it.
+
+        Args:
+            arrays: Gives the bytes of arrays that the block may add to. Those do count.
         """
         if self._limit is None:
             yield
@@ -101,7 +104,7 @@ class HostLimit:
         if before:
             setrlimit(RLIMIT_DATA, before)
         trim_heap()
-        resident = mapped_memory()[1]
+        resident = mapped_memory()[1] - arrays()
         try:
             yield
         finally:
@@ -109,7 +112,7 @@ class HostLimit:
             with contained("limiting a step's memory"):
                 trim_heap()
                 now = mapped_memory()[1]
-                kept = min(now - resident, now + available() - self._limit)
+                kept = min(now - arrays() - resident, now + available() - self._limit)
                 self._limit += int(max(kept, 0))
                 if depth:
                     self._impose(self._limit, getrlimit(RLIMIT_DATA))

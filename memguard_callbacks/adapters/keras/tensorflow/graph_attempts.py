@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from memguard_callbacks.adapters.keras.engine import Engine, signature
+from memguard_callbacks.adapters.keras.optimizer_state import variables_of
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.arrays import is_dense, without_optionals
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
@@ -16,7 +17,7 @@ from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
     GraphStep,
     Reader,
 )
-from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
+from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas, copies_of
 from memguard_callbacks.adapters.keras.tensorflow.rollback import (
     BatchSizes,
     VariableRollback,
@@ -159,12 +160,18 @@ class GraphEngine(Engine):
             spec = getattr(self.source, "element_spec", None)
             traced_for = without_optionals(spec) if step.traces_spec and spec else batch
             # This also builds the optimizer's and the metrics' variables.
-            concrete = step.compiled.get_concrete_function(self.argument(traced_for))
+            with self._limit.lifted(self._optimizer_bytes):
+                concrete = step.compiled.get_concrete_function(self.argument(traced_for))
             with contained("reading Keras's graph"):
                 step.inspect(concrete)
                 return step
         announce_no_retry(self.attempts.run, _UNTRACED)
         return None
+
+    def _optimizer_bytes(self) -> int:
+        optimizer = getattr(self.model, "optimizer", None)
+        variables = variables_of(optimizer) if optimizer else []
+        return size_of([copy for variable in variables for copy in copies_of(variable)])
 
     def _graph_step(self, function: Function) -> GraphStep | None:
         with contained("finding Keras's graph"):
