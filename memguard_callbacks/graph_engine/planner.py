@@ -154,6 +154,7 @@ class Planner:
             plans += filter(None, [self.follow(recipe, parts, budget)])
             if recipe.may_recompute and plans[-1].recomputes and plans[-1].peak <= budget:
                 break
+        self._looped = {None: self._head}  # The others take much memory.
         # The budget has a margin. A plan that uses it is worth the risk if it is far quicker.
         if fitting := [plan for plan in plans if plan.peak <= _MARGIN * budget]:
             return min(fitting, key=lambda plan: plan.cost * (2 if plan.peak > budget else 1))

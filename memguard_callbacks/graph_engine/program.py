@@ -110,6 +110,8 @@ class Operation(abc.ABC):
         spoils_inputs: It is pure only if its inputs are made anew for it.
         has_rng_state: It draws from a generator that belongs to its graph and that no one can copy.
         workspace: The bytes that it holds while it runs, on however few rows.
+        patches: The bytes of all the windows of a convolution. The CPU's kernel maps them, fills
+            only a few, and aborts if it can't. So they count against a `ulimit`, and nowhere else.
         reads, writes: The variables among its inputs.
         linear_in: Its output is linear in these inputs, taken together.
     """
@@ -118,7 +120,8 @@ class Operation(abc.ABC):
     spoils_inputs = False
     has_rng_state = False
     fusion = Fusion.NONE
-    workspace = 0
+    workspace = patches = 0
+    counts_patches = False
     reads: frozenset[Value] = frozenset()
     writes: frozenset[Value] = frozenset()
     linear_in: Sequence[int] = ()
@@ -145,7 +148,7 @@ class Operation(abc.ABC):
 
     def scratch(self, share: float) -> float:
         """Estimate the bytes that it holds while it runs, if chunks have this share of the rows."""
-        return 0
+        return self.patches * self.counts_patches
 
     def inner_work(self) -> float:
         """Estimate the work of the program that it repeats, if it has one."""
@@ -255,6 +258,9 @@ class Program:
 
     def peak(self, share: float = 1.0) -> float:
         return max(self.memory(share), default=0)
+
+    def largest_patches(self) -> int:
+        return max((node.operation.patches for node in self.nodes), default=0)
 
     def work(self) -> float:
         """Estimate its time, as the bytes that it reads and writes."""

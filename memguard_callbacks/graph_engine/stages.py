@@ -4,13 +4,13 @@ import abc
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.graph_engine.loops import Loop
 from memguard_callbacks.graph_engine.planner import Plan, Planner
 from memguard_callbacks.graph_engine.program import SUMMED, Program, Value, needed_by, size_in_chunk
-from memguard_callbacks.probes.heap import trim_heap
+from memguard_callbacks.probes.heap import collect_garbage, trim_heap
 from memguard_callbacks.recovery.host_limit import DoesNotFit, HostLimit
 from memguard_callbacks.recovery.refusal import Obstacle
 from memguard_callbacks.recovery.split import sizing
@@ -61,7 +61,7 @@ class TracedStep(abc.ABC):
     on_cpu: bool
     compiler_bytes: int
     schedule: "Schedule | None" = None
-    shards = 1
+    shards, patches = 1, 0
     compiled_nodes = 0
 
     @abc.abstractmethod
@@ -79,6 +79,14 @@ class TracedStep(abc.ABC):
     @abc.abstractmethod
     def join(self, parts: list[Array], axis: int) -> Array:
         """Concatenate the chunks of a value."""
+
+    def plan_for(self, program: Program, *args: Any) -> None:
+        """Make the planner. `args` are its other arguments."""
+        self.patches = program.largest_patches()
+        if HostLimit(None).hard_headroom() < math.inf:
+            for node in program.nodes:
+                node.operation.counts_patches = True
+        self.planner = Planner(program, *args)
 
     def idle_bytes(self) -> int:
         """Return what the framework's allocator has freed and keeps."""
@@ -111,6 +119,7 @@ class Schedule:
 
     def __call__(self, inputs: list[Array]) -> list[Array]:
         limit, self._held = self._traced.limit, 0
+        limit.unfilled = max(limit.unfilled, self._traced.patches)
         if self._traced.on_cpu and (limit.is_set or not self.runs):
             self._room = limit.room() + self._traced.idle_bytes()
             if self._need > self._room:
@@ -180,7 +189,10 @@ class Schedule:
     def _compiled_if_it_fits(self, stage: Stage, arrays: list[Array]) -> tuple[Compiled, float]:
         traced, nodes = self._traced, len(stage.program.nodes)
         # A compiler aborts the process if it is refused memory.
-        if traced.limit.hard_headroom() < _MARGIN + nodes * traced.compiler_bytes:
+        if traced.limit.hard_headroom() < (wanted := _MARGIN + nodes * traced.compiler_bytes):
+            collect_garbage()
+            trim_heap()
+        if traced.limit.hard_headroom() < wanted:
             raise Obstacle(
                 "the limit on this process's memory (ulimit) leaves too little to compile "
                 "the step in parts. Raise it, or use host_limit in its place."

@@ -53,13 +53,14 @@ class HostLimit:
     Attributes:
         ignored: What to tell the user if the limit that they asked for can't work here.
         on_raised: Is told the new limit when `lifted` has added to it.
+        unfilled: Bytes that a step's kernels map and don't fill, which the limit must allow for.
         is_set: The user has given a limit, and it works here.
     """
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._before: tuple[int, int] | None = None
-        self._depth = self._slack = 0
+        self._depth = self._slack = self.unfilled = 0
         self._heap_is_tight = False
         self._look_due = 0.0
         self._told_exceeded = False
@@ -154,7 +155,7 @@ class HostLimit:
         if allocate is None or self.headroom() == math.inf:
             raise DoesNotFit(size, room)
         with self:
-            allocate(int(size))
+            allocate(int(size) + self.unfilled * self.is_set)
 
     def note_refusal(self) -> None:
         """Tighten the heap after a refused allocation, if memory is limited."""
@@ -202,7 +203,7 @@ class HostLimit:
         # The kernel limits mapped data; the user means resident memory. No older reading will do,
         # since a loader may just have mapped a file that is larger than the room.
         _, resident, data, _ = mapped_memory()
-        lowered = data + max(limit - resident, LEAST_ROOM) + self._slack
+        lowered = data + max(limit - resident, LEAST_ROOM) + self._slack + self.unfilled
         self._before = before
         soft = lowered if before[0] == RLIM_INFINITY else min(lowered, before[0])
         setrlimit(RLIMIT_DATA, (soft, before[1]))

@@ -105,7 +105,7 @@ def one_long_row(rows, size, jit):
         return keras.Model(steps, layers.Dense(1)(layers.GlobalAveragePooling1D()(h)))
 
     x = _random.normal(size=(rows, size, 4)).astype("float32")
-    return _one_step(build, (x, x[:, 0, :1]), jit, loss="mse")
+    return _one_step(build, (x, x[:, 0, :1]), jit, loss="mse", optimizer=keras.optimizers.SGD)
 
 
 def job_of(name, rows, size, jit):

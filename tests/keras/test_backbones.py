@@ -3,6 +3,7 @@
 import glob
 import os
 from collections import Counter
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from memguard_callbacks.probes.heap import trim_heap
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited
-from tests.support.outcomes import assert_refuses, assert_same, kinds, new_guard
+from tests.support.outcomes import assert_refuses, assert_same, kinds, message, new_guard
 
 
 def job_of(stack, name, rows, size, jit=False):
@@ -51,7 +52,7 @@ def test_a_small_backbone_finishes_exactly(stack):
     [
         ("MobileNetV3Small", 64, 96, True, 140),
         ("ResNet50", 64, 64, False, 450),
-        ("ConvNeXtTiny", 32, 64, False, 350),
+        ("ConvNeXtTiny", 64, 64, False, 600),
         ("unet", 64, 64, True, 230),
         ("bilstm", 256, 200, False, 200),
         ("transformer", 32, 400, True, 160),
@@ -67,9 +68,26 @@ def test_other_architectures_finish_exactly(stack, case):
 @on_stacks("tensorflow", "jax")
 def test_one_long_row_is_cut_along_its_length(stack):
     job, guard = job_of(stack, "one_long_row", 1, 32768), new_guard()
-    job_of(stack, "one_long_row", 1, 8)([])
-    with limited(stack, headroom=330 * MIB):
-        found = job([guard])
+    job_of(stack, "unet", 2, 8)([])  # The threads that it starts count against the limit.
+    with ExitStack() as limits:
+        found = job(
+            [guard], compiled=lambda: limits.enter_context(limited(stack, headroom=330 * MIB))
+        )
+    assert "along axis 1" in message(guard, "split")
+    assert_same(job([]), found)
+
+
+@pytest.mark.exhaustive
+@on_stacks("tensorflow", "jax")
+def test_convolutions_under_a_ulimit_do_not_abort(stack):
+    """Their kernels map nine times their input, and abort if they can't."""
+    job, guard = job_of(stack, "unet", 96, 64), new_guard()
+    job_of(stack, "unet", 2, 8)([])
+    with ExitStack() as limits:
+        found = job(
+            [guard], compiled=lambda: limits.enter_context(limited(stack, headroom=520 * MIB))
+        )
+    assert kinds(guard)
     assert_same(job([]), found)
 
 

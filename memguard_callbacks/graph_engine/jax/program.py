@@ -136,6 +136,10 @@ class _Primitive(Operation):
         self.is_pure = not equation.effects
         self.linear_in = batching_rules.linear_in(equation)
         self.fusion = batching_rules.fusion(name)
+        if name == "conv_general_dilated" and _is_cpu():
+            kernel, result = equation.invars[1].aval, _value(equation.outvars[0].aval)
+            features = kernel.shape[equation.params["dimension_numbers"][1][0]]
+            self.patches = result.size * kernel.size // features**2
         if (groups := equation.params.get("batch_group_count", 1)) > 1 and _is_cpu():
             # For a depthwise kernel's gradient, XLA makes the dense kernel's, and a copy.
             self.workspace = 2 * groups * _value(equation.outvars[0].aval).size
@@ -165,7 +169,7 @@ class _Primitive(Operation):
         return batching.pick(choices, len(inputs), len(outputs), port, axis)
 
     def scratch(self, share: float) -> float:
-        return self._scratch
+        return self._scratch + super().scratch(share)
 
     @functools.cached_property
     def _scratch(self) -> float:

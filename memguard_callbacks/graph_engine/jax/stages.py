@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from memguard_callbacks.aliases import Array, Batch, Nest, Output
 from memguard_callbacks.graph_engine.jax import devices
 from memguard_callbacks.graph_engine.jax.program import copied, program_of
 from memguard_callbacks.graph_engine.jax.shardings import in_its_place, spread_like
-from memguard_callbacks.graph_engine.planner import Planner
 from memguard_callbacks.graph_engine.program import Chunk, Shape, Value
 from memguard_callbacks.graph_engine.stages import Compiled, Schedule, Stage, TracedStep
 
@@ -67,7 +66,7 @@ class TracedJaxStep(TracedStep):
         )
         spread_like(program, [rows, dict(new), dict(old)])
         self.on_cpu = jax.default_backend() == "cpu"
-        self.planner = Planner(program, program.inputs[count:], weights, devices.replicas_of(batch))
+        self.plan_for(program, program.inputs[count:], weights, devices.replicas_of(batch))
 
     def run(self, schedule: Schedule, state: Nest, batch: Batch) -> tuple[Output, Nest]:
         places, self._reservations = devices.places_of(state), devices.Reservations(self.limit)
@@ -84,10 +83,13 @@ class TracedJaxStep(TracedStep):
         jitted = jax.jit(function, donate_argnums=self._donated(stage))
         lowered = jitted.lower(0, *map(_outline, arrays))
         compiled, need = self._reservations.compile(lowered, arrays, is_stage=True)
+        if need and any(node.operation.counts_patches for node in program.nodes):
+            patches = program.largest_patches() * stage.rows // stage.of // len(need.devices)
+            need = replace(need, size=need.size + patches)
         layouts = compiled.input_shardings[0][1:] if self._is_spread else None
 
         def run(start: int, arrays: list[Array]) -> list[Array]:
-            if not self.on_cpu:
+            if not self.on_cpu or (not self.limit.is_set and self._reservations.host_is_limited()):
                 self._reservations.check(need)
             # A chunk of another size may have left them divided otherwise.
             arrays = list(map(_placed, arrays, layouts)) if layouts else arrays

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -46,11 +46,15 @@ class _Tensor(Value):
 
 @dataclass(frozen=True)
 class TensorFlowChunk(Chunk):
-    """Attributes:
-    in_xla: Whether XLA compiles the function that is being traced for it.
+    """The rows for which a TensorFlow function is being traced.
+
+    Attributes:
+        in_xla: Whether XLA compiles that function.
+        latest: The latest large operation in each graph and on each device.
     """
 
     in_xla: bool = False
+    latest: dict[Hashable, tf.Operation] = field(default_factory=dict)
 
     def take(self, array: Array, value: Value, axis: int) -> Array:
         assert value.shape is not None
@@ -221,6 +225,7 @@ class _Operation(Operation):
         self.outputs = list(map(_value, op.outputs, self._infer(scope)))
         self._shapes = [value.shape for value in self.outputs]
         self._size_outputs()
+        self._is_large = any(value.size >= MIB for value in (*inputs, *self.outputs))
         inner = [node.operation for body in self._bodies for node in body.nodes]
         if self._bodies:
             self.is_pure = all(operation.is_pure for operation in inner)
@@ -236,6 +241,10 @@ class _Operation(Operation):
             images, kernel = self._inputs[0].shape or (1,), self._shapes[0] or (1, 1)
             groups = kernel[-2] if "Depthwise" in op.type else images[-1] // kernel[-2]
             self.workspace = 2 * groups * self.outputs[0].size * (groups > 1)
+        if op.type in ("Conv2D", "Conv3D") or (
+            scope.in_xla and "strides" in op.node_def.attr and "Conv" in op.type
+        ):
+            self.patches = self._patches() * is_on_cpu()
         self.spoils_inputs = op.type == "CudnnRNNBackpropV3"
         self.linear_in = batching_rules.linear_in(op)
         fusion = batching_rules.fusion(op.type)
@@ -252,6 +261,12 @@ class _Operation(Operation):
         either = map(Facts.meet, *(_facts(body.outputs) for body in self._bodies))
         return [facts._replace(numbers=None) for facts in either]
 
+    def _patches(self) -> int:
+        ports = [*map(_value, self._op.inputs, self._inputs), *self.outputs]
+        images = ports[-1] if "BackpropInput" in self._op.type else ports[0]
+        window = (ports[-1 if "BackpropFilter" in self._op.type else 1].shape or ())[:-2]
+        return images.size * math.prod(window) // math.prod(self._op.get_attr("strides"))
+
     def _size_outputs(self) -> None:
         """Correct the sizes that the shapes don't tell."""
         if self._op.type == "ReadVariableOp":
@@ -262,7 +277,7 @@ class _Operation(Operation):
             self.outputs[3].size = batching_rules.CUDNN_RESERVE * self.outputs[0].size
 
     def scratch(self, share: float) -> float:
-        return self._scratch
+        return self._scratch + super().scratch(share)
 
     @functools.cached_property
     def _scratch(self) -> float:
@@ -293,12 +308,18 @@ class _Operation(Operation):
         assert isinstance(chunk, TensorFlowChunk)
         count = len(self._inputs)
         waits = [token for token in inputs[count:] if token is not None]
+        # Left to itself, TensorFlow runs them side by side and in another order than was planned.
+        queue = tf.compat.v1.get_default_graph(), self._device
+        if (is_queued := self._is_large and not chunk.in_xla) and queue in chunk.latest:
+            waits.append(chunk.latest[queue])
         with tf.control_dependencies(waits), tf.device(self._device):
             if rule or (self.needs_xla and not chunk.in_xla):
                 outputs = self._rewritten(inputs[:count], rule, chunk)
                 done = outputs[0].op
             else:
                 outputs = (done := copy_of(self._op, inputs[:count])).outputs
+        if is_queued:
+            chunk.latest[queue] = done
         axes = rule.outputs if rule else [None] * len(outputs)
         for output, shape, axis in zip(outputs, self._shapes, axes, strict=False):
             if shape is not None:

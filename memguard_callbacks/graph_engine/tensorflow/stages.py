@@ -13,7 +13,6 @@ from tensorflow.python.eager.cancellation import CancellationManager
 
 from memguard_callbacks.aliases import Array, Batch, Output
 from memguard_callbacks.frameworks.tensorflow import idle_host_pool
-from memguard_callbacks.graph_engine.planner import Planner
 from memguard_callbacks.graph_engine.program import Node, Program, Shape
 from memguard_callbacks.graph_engine.stages import (
     Compiled,
@@ -54,14 +53,14 @@ class TracedTensorFlowStep(TracedStep):
         shards: int = 1,
     ) -> None:
         self.concrete, self.written, self.shards = concrete, written, shards
-        self.compiler_bytes = (96 if uses_xla else 32) << 10
+        self.compiler_bytes = (96 if uses_xla else 24) << 10
         self._uses_xla = uses_xla
         self._cushion: list[mmap.mmap] = []
         self.on_cpu = is_on_cpu()
         program = program_for(concrete, argument)
         given = len(program.inputs) - len(concrete.captured_inputs)
         self._handles = dict(zip(program.inputs[given:], concrete.captured_inputs, strict=True))
-        self.planner = Planner(program, program.inputs[:given], weights)
+        self.plan_for(program, program.inputs[:given], weights)
         self.has_reached_update = False
 
     def run(self, schedule: Schedule, argument: Batch) -> Output:

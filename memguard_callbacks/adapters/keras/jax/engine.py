@@ -32,7 +32,7 @@ from memguard_callbacks.recovery.split.batches import CuttableBatch
 from memguard_callbacks.recovery.split.replicas import SpreadBatch
 
 _SLOW_TO_COMPILE = 1000
-"""Equations."""
+"""Operations."""
 
 
 class JaxEngine(PieceEngine[State]):
@@ -103,8 +103,9 @@ class JaxEngine(PieceEngine[State]):
         with self._limit.lifted():
             jaxpr = jitted.trace(*arguments).jaxpr
             with contained("estimating a step's memory"):
-                if len(jaxpr.eqns) > _SLOW_TO_COMPILE:
-                    program = program_of(jaxpr).pruned()
+                program = program_of(jaxpr).pruned()
+                self._limit.unfilled = max(self._limit.unfilled, program.largest_patches())
+                if len(program.nodes) > _SLOW_TO_COMPILE:
                     for value in program.outputs:  # They take the place of the old state.
                         value.size = 0
                     return SURELY_NEEDED * program.peak()

@@ -130,7 +130,8 @@ class GraphEngine(Engine):
             with contained("estimating a step's memory"), limit.lifted():
                 self._estimate(step, batch)
             self.room_before = limit.room()
-            peak, largest = step.needs.get(self._shapes, (0, 0))
+            peak, largest, patches = step.needs.get(self._shapes, (0, 0, 0))
+            limit.unfilled = max(limit.unfilled, patches)
             # The guard's own limit must not be what aborts a step, so doubt counts against it.
             limit.require(max((0.9 if limit.is_set else SURELY_NEEDED) * peak, largest), allocate)
         key = self._shapes if step.uses_xla else step.concrete
@@ -150,7 +151,7 @@ class GraphEngine(Engine):
             program = program_for(step.concrete, self.argument(batch)).pruned()
             sizes = (value.size for node in program.nodes for value in node.outputs)
             largest = 0 if step.uses_xla else max(sizes, default=0)
-            step.needs[self._shapes] = program.peak(), largest
+            step.needs[self._shapes] = program.peak(), largest, program.largest_patches()
         if self._shapes in step.needs:
             self._estimated = load, step.needs[self._shapes][0]
 

@@ -41,7 +41,7 @@ class GraphStep:
         written: Every variable that the step may change. A failure leaves some of them updated.
         uses_xla: Whether a failure frees the buffers of `written`.
         read_written: Gives their values, if they are few enough to hold during every step.
-        needs: The bytes of its peak and of its largest tensor on the CPU, by the batch's shapes.
+        needs: The bytes of its peak, its largest tensor and its largest patches, by shapes.
         compiled_for: The graphs, or with XLA the shapes, that it has been called for.
     """
 
@@ -51,7 +51,7 @@ class GraphStep:
         self.written: list[tf.Variable] = []
         self.uses_xla = False
         self.read_written: Reader | None = None
-        self.needs: dict[Hashable, tuple[float, int]] = {}
+        self.needs: dict[Hashable, tuple[float, int, int]] = {}
         self.compiled_for: set[Hashable] = set()
         self.loop: TracedFunction | None = None
         """What `FusedSteps` has made of it."""
