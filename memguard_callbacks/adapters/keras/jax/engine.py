@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import CellType
 
@@ -91,12 +92,20 @@ class JaxEngine(PieceEngine[State]):
     def _reserving(self, jitted: jax.stages.Wrapped, *arguments: Nest) -> Output:
         """Call a jitted function, if the compiler's plan for it fits."""
         if (key := (jitted, signature(arguments[1:] or arguments))) not in self._needs:
-            if self._limit.is_set and self.reservations.on_cpu:
-                self._limit.require(self._surely_needed(jitted, arguments), devices.allocate)
-            with self._limit.lifted():  # JAX caches both stages, so the call compiles nothing.
-                self._needs[key] = self.reservations.compile(jitted.lower(*arguments), arguments)[1]
+            self._needs[key] = self._need(jitted, arguments)
         self.reservations.check(self._needs[key])
         return jitted(*arguments)
+
+    def _need(self, jitted: jax.stages.Wrapped, arguments: Nest) -> devices.Need | None:
+        limit, is_limited = self._limit, self.reservations.host_is_limited()
+        if is_limited:
+            limit.require(self._surely_needed(jitted, arguments), devices.allocate)
+        with limit.lifted():  # JAX caches both stages, so the call compiles nothing.
+            need = self.reservations.compile(jitted.lower(*arguments), arguments)[1]
+        if need and is_limited and not limit.is_set and not self._is_spread:
+            # The user's own limit refuses a program unharmed, but for a convolution's patches.
+            return replace(need, size=need.size + limit.unfilled) if limit.unfilled else None
+        return need
 
     def _surely_needed(self, jitted: jax.stages.Wrapped, arguments: Nest) -> float:
         """Estimate a large step's memory, so that one that is hopeless is not even compiled."""
@@ -133,11 +142,8 @@ class JaxEngine(PieceEngine[State]):
         with self._limit:
             if self._is_spread:
                 reserving = at_risk or self.reservations.host_is_limited()
-            else:  # A card refuses a program unharmed, and the user's own limit is theirs to meet.
+            else:  # A card refuses a program unharmed.
                 reserving = at_risk and self.reservations.on_cpu and not self.is_eager
-                reserving = reserving and (
-                    self._limit.is_set or not self.reservations.host_is_limited()
-                )
             if reserving and reserve:
                 outputs, state = reserve(function, self.state, data)
             else:

@@ -132,8 +132,9 @@ class GraphEngine(Engine):
             self.room_before = limit.room()
             peak, largest, patches = step.needs.get(self._shapes, (0, 0, 0))
             limit.unfilled = max(limit.unfilled, patches)
-            # The guard's own limit must not be what aborts a step, so doubt counts against it.
-            limit.require(max((0.9 if limit.is_set else SURELY_NEEDED) * peak, largest), allocate)
+            # Doubt counts against a step where the guard's own limit, or any, would abort it.
+            share = 0.9 if limit.is_set or (is_limited and patches) else SURELY_NEEDED
+            limit.require(max(share * peak, largest), allocate)
         key = self._shapes if step.uses_xla else step.concrete
         if key in step.compiled_for or not limit.is_set:
             return call
