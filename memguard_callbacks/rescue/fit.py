@@ -33,10 +33,12 @@ class ResumableFit(Protocol):
     Attributes:
         suffixes: Those that `save` accepts, the most complete first.
         lightest_suffix: The one for a checkpoint that the user hasn't asked for.
+        counts_steps: False where the user is to hear of epochs alone.
     """
 
     suffixes: Sequence[str]
     lightest_suffix: str
+    counts_steps: bool = True
 
     def identity(self) -> Identity: ...
 

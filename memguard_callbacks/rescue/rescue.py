@@ -133,8 +133,8 @@ class Rescue:
             self.generators.restore(rng_state_of_0_3_0(notes["random"]))
             caveats += ("It doesn't have the order of shuffled data, which is shuffled anew.",)
         epoch, steps = notes["epoch"], notes["steps"]
-        message = f"Resumed from {path}, in epoch {epoch + run.trainer.first_epoch_number} after"
-        message += f" {steps:,} steps."
+        message = f"Resumed from {path}, in epoch {epoch + run.trainer.first_epoch_number}"
+        message += f" after {steps:,} steps." if self._fit.counts_steps else "."
         if self._had_finished:
             message = f"This fit had finished, so its final state is restored from {path}."
         run.log.record(
@@ -337,6 +337,7 @@ class Rescue:
         """Record the event, and return what it says of the checkpoint."""
         run, room = self._run, self._run.pressure.room if self._run.pressure else None
         stops, step = run.stopped_for == reason, f"step {self._earlier_steps + run.step:,}"
+        step = step if self._fit.counts_steps else f"epoch {run.epoch}"
         limit, left = duration(self._settings.time_limit or 0), format_size(room or 0)
         opening = {
             "sigterm": f"SIGTERM came in {step}.",

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _LONGEST_SKIP_SECONDS = 1800
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     """One pass over the data, as far as it has got.
 
@@ -68,6 +68,10 @@ class Stream:
     def note_position(self, done: int) -> None:
         """Mark this moment, at which so many batches of the pass have been trained on."""
         self.mark = Mark(self._pass, done, self._begun)
+
+    def is_past_the_mark(self) -> bool:
+        """Return whether another pass has begun since the mark, as in a loader that cycles."""
+        return self.mark.of not in (None, self._pass)
 
     def capture(self) -> Pass | None:
         """Return the pass as it was at the mark."""

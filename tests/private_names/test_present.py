@@ -58,6 +58,8 @@ def tensorflows_objects():
     return {
         "fed": trainer.TFEpochIterator(strategy, shuffled),
         "shuffled": shuffled,
+        "mapped": shuffled.batch(1).map(lambda x, y: x, 2),
+        "prefetched": shuffled.prefetch(1),
         "distributed": strategy.experimental_distribute_dataset(shuffled),
         "array_adapter": ArrayDataAdapter(tf.ones(2)),
         "call_attributes": SimpleNamespace(**call.node_def.attr),

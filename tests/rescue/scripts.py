@@ -17,7 +17,8 @@ Y = (X[:, :1] * X[:, 1:2] + _rng.normal(size=(len(X), 1))).astype("float32")
 
 VARIATIONS = {
     "keras": "arrays py_dataset generator steps_per_epoch stride averaged loader",
-    "tensorflow": "arrays py_dataset generator steps_per_epoch stride tf_data tf_repeat tf_unsized",
+    "tensorflow": "arrays py_dataset generator steps_per_epoch stride tf_data tf_repeat"
+    " tf_unsized tf_augmented",
     "lightning": "plain accumulated workers persistent sampler iterable two_loaders"
     " often_validated max_steps finetuned averaged batches",
     "transformers": "plain accumulated workers persistent by_steps iterable",
@@ -81,10 +82,16 @@ def in_keras(guards, rows, held_out, reach, variation):
             taken = rng.permutation(ROWS)[:BATCH]
             yield x[taken], y[taken]
 
+    def augmented(x, y):
+        import tensorflow as tf
+
+        return x + tf.random.normal(()), y
+
     def pipeline():
         import tensorflow as tf
 
-        return tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH)
+        shuffled = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS)
+        return shuffled.map(lambda x, y: (2 * x, y), 2).batch(BATCH).prefetch(2)
 
     data = {
         "py_dataset": lambda: {"x": Batches()},
@@ -92,6 +99,7 @@ def in_keras(guards, rows, held_out, reach, variation):
         "steps_per_epoch": lambda: {"x": x, "y": y, "batch_size": 2, "steps_per_epoch": 5},
         "loader": lambda: {"x": torch_loader(rows, "plain")},
         "tf_data": lambda: {"x": pipeline()},
+        "tf_augmented": lambda: {"x": pipeline().map(augmented)},
         "tf_repeat": lambda: {"x": pipeline().repeat(), "steps_per_epoch": 4},
         "tf_unsized": lambda: {"x": pipeline().filter(lambda *_: True)},
     }.get(variation, lambda: {"x": x, "y": y, "batch_size": BATCH})()

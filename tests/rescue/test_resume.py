@@ -647,3 +647,52 @@ def test_a_keras_step_that_is_refused_is_saved_first(stack, site):
     model.load_weights(last_run()["checkpoint"])
     assert int(model.optimizer.iterations) == 3 + (site == "in_validation")
     np.testing.assert_equal(model.get_weights(), weights)
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers", "epochs"])
+@on_stacks("sim")
+def test_every_cards_generator_is_restored(stack, trainer):
+    import pytorch_lightning as pl
+    import torch
+
+    from tests.sim.trainers import lightning_trainer, transformers_trainer
+
+    class Net(pl.LightningModule):
+        def __init__(self, clock, late_in):
+            super().__init__()
+            self.weight, self.steps = torch.nn.Parameter(torch.ones(4)), 0
+            self.tick = lambda: clock.advance(9 * 3600 * (self.steps == late_in))
+
+        def forward(self, labels):
+            self.tick()
+            self.steps += 1
+            draws = sum(torch.rand(4, device=f"sim:{card}").to(labels.device) for card in (0, 1))
+            return {"loss": (self.weight * draws - labels).square().mean()}
+
+        def training_step(self, batch):
+            return self(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.1)
+
+    def fit(limit, late_in=-1):
+        torch.manual_seed(0)
+        guard = guard_with(clock := Clock(), time_limit=limit, resume=True)
+        net, rows = Net(clock, late_in), [{"labels": torch.from_numpy(row)} for row in X[:16]]
+        loader = torch.utils.data.DataLoader(rows, 4, shuffle=True)
+        if trainer == "lightning":
+            lightning_trainer([guard], max_epochs=3, accumulate_grad_batches=3).fit(net, loader)
+        elif trainer == "transformers":
+            transformers_trainer(net, rows, [guard], per_device_train_batch_size=4).train()
+        else:
+            optimizer = net.to("sim:0").configure_optimizers()
+            for _ in guard.epochs(3, net, optimizer):
+                for batch in loader:
+                    net(batch["labels"].to("sim:0"))["loss"].backward()
+                    optimizer.step()
+        return net.weight.tolist(), net.steps
+
+    expected, steps = fit("7h")
+    _, before = fit("8h", late_in=5)
+    assert fit("7h") == (expected, steps - before)
+    assert 0 < before < steps

@@ -79,6 +79,9 @@ PRIVATE_NAMES = NameTable(
         "resuming on tensorflow": {
             "<fed>": "_distributed_dataset data_adapter._dataset data_adapter._epoch|data_adapter",
             "<shuffled>": "_seed _seed2 _inputs _functions",
+            "<mapped>": "_num_parallel_calls _map_func._func _input_dataset._batch_size"
+            " _input_dataset._drop_remainder",
+            "<prefetched>": "_buffer_size",
             "<distributed>": "_original_dataset",
             "<context>": "_rng",
         },

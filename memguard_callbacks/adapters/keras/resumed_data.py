@@ -234,9 +234,7 @@ class _Pipeline:
         stages = list(_stages(getattr(dataset, "_original_dataset", dataset)))
         graphs = (f.function.graph for stage in stages for f in stage._functions())
         operations = {op.type for graph in graphs for op in _stateful_operations(graph)}
-        has_seed = (
-            loaded("tensorflow").compat.v1.get_seed(None)[0] is not None if operations else True
-        )
+        has_seed = loaded("tensorflow.python.eager.context").global_seed() is not None
         seeds = [(s._seed, s._seed2) for s in stages if "Shuffle" in type(s).__name__]
         self.is_reproducible = all(any(map(int, pair)) for pair in seeds) and (
             has_seed or not any("Shuffle" in name for name in operations)
@@ -265,7 +263,9 @@ class _Pipeline:
         count, self._skipped = self._skipped, 0
         dataset = getattr(self._owner, self._name)
         if count and hasattr(dataset, "skip"):
-            self._skipping.enter_context(replaced(self._owner, self._name, dataset.skip(count)))
+            self._skipping.enter_context(
+                replaced(self._owner, self._name, _without_first(dataset, count))
+            )
         elif count:  # It is distributed.
             batches = iter(get_iterator())
             deque(itertools.islice(batches, count), maxlen=0)
@@ -277,6 +277,24 @@ class _Pipeline:
         if rng := self._expected_rng:
             self.rng, self._expected_rng = rng, None
             Generators().restore({name: rng[name] for name in ("python", "numpy")})
+
+
+def _without_first(dataset: Dataset, count: int) -> Dataset:
+    """Skip as early in the pipeline as gives the same elements, so that they aren't loaded."""
+    kind, source = type(dataset).__name__.lstrip("_"), getattr(dataset, "_input_dataset", None)
+    if kind == "PrefetchDataset":
+        return _without_first(source, count).prefetch(dataset._buffer_size)
+    if kind == "OptionsDataset":
+        return _without_first(source, count).with_options(dataset.options())
+    if kind in ("BatchDataset", "ParallelBatchDataset"):
+        size = dataset._batch_size
+        return _without_first(source, count * int(size)).batch(size, dataset._drop_remainder)
+    if kind in ("MapDataset", "ParallelMapDataset"):
+        mapping = dataset._map_func
+        if not any(_stateful_operations(mapping.function.graph)):
+            calls = getattr(dataset, "_num_parallel_calls", None)
+            return _without_first(source, count).map(mapping._func, calls)
+    return dataset.skip(count)
 
 
 def _stages(dataset: Dataset) -> Iterator[Dataset]:

@@ -104,6 +104,7 @@ class EpochLoop(TrainerView, ResumableFit):
     first_epoch_number = 0
     suffixes = (".pt", ".pth", ".ckpt")
     lightest_suffix = ".pt"
+    counts_steps = False
 
     def __init__(self, count: int, state: tuple[Any, ...], data: list[DataLoader]) -> None:
         self.epoch = 0

@@ -122,8 +122,11 @@ class _Followed:
         self._indices: _Indices | None = None
         self._workers: _Workers | None = None
         self._began: State = {}
+        self._at_mark: State = {}
 
     def capture(self) -> State:
+        if self.stream.is_past_the_mark():
+            return self._at_mark
         now, count = self.stream.capture(), self.loader.num_workers
         state = {**self._began, "pass": now}
         if now is None:
@@ -139,6 +142,7 @@ class _Followed:
 
     def iterate(self, original: Function, saved: State | None, trains: bool) -> Iterator[Batch]:
         loader, saved = self.loader, saved or {}
+        self._at_mark = self.capture() if self.stream.mark.of else {}
         self.stream.expected = now = saved.get("pass")
         if now:
             self.attributes.restore(saved.get("sampler", {}))
