@@ -68,13 +68,15 @@ class Folds:
 
         def advise() -> None:
             # At the first step, when the journal is listening.
-            run.on_step.remove(advise)
+            run.on_step.remove(waiting.pop())
             advice.advisor.warn_if_on_cpu(self._log, platform)
             run.causes.left_behind = left = advice.advisor.left_behind(model)
             advice.advisor.suggest_folds(self._log, platform, left)
 
-        if run.is_main_process:
-            run.on_step.append(advise)
+        # Not by its own name, since that circle would keep the model until the collector runs.
+        waiting = [advise] * run.is_main_process
+        run.on_step += waiting
+        run.cleanup.callback(waiting.clear)
 
     def has_deadline_stopped_work(self) -> bool:
         return bool(

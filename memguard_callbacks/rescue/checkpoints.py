@@ -170,7 +170,7 @@ class Checkpoints:
                 with contained("describing the fit"):
                     record.last_identity = self._identify()
                 record.store()
-            self._shelf.release_finished()
+            self._shelf.release_finished(self._identity)
 
     def _identify(self) -> Identity:
         identity = self._fit.identity()

@@ -219,10 +219,17 @@ class Shelf:
         record.owner, record.is_used = self._owner, True
         record.store()
 
-    def release_finished(self) -> None:
-        """Let this process's finished fits be restored, as its job is to be run again."""
+    def release_finished(self, unfinished: Identity) -> None:
+        """Let this process's finished fits be restored, as its job is to be run again.
+
+        An earlier run of the `unfinished` fit itself is not, since the user has asked for another.
+        """
         for record in _records_in(self.folder):
-            if record.owner == self._owner and record.is_finished and record.is_used:
+            is_same = (record.identity.key, record.identity.start) == (
+                unfinished.key,
+                unfinished.start,
+            )
+            if record.owner == self._owner and record.is_finished and not is_same:
                 record.is_used = False
                 record.store()
 

@@ -84,6 +84,7 @@ class Rescue:
         run.on_step.append(self._within_pause)
         run.on_tick.append(self._limit_the_hold)
         run.on_error.append(self._save_before_error)
+        run.cleanup.callback(self._let_go)
         run.cleanup.callback(self._close)
         if run.pressure:
             run.pressure.save_bytes = lambda: self._cost().memory
@@ -157,8 +158,8 @@ class Rescue:
             starts_update: False in the middle of gradient accumulation.
         """
         run = self._run
-        if run.stopped_for:
-            return True
+        if run.stopped_for or run.status != "running":
+            return run.stopped_for is not None
         earlier, self._pause, self._point = self._pause, None, point
         self._points += 1
         try:
@@ -404,3 +405,8 @@ class Rescue:
         if self.checkpoints and run.is_main_process:
             is_done = run.status == "finished" or type(run.error).__name__ == "TrialPruned"
             self.checkpoints.close(is_done and not run.interruption)
+
+    def _let_go(self) -> None:
+        """Break the circle with the fit, which would keep the model and the loaders' workers."""
+        self.checkpoints = None
+        del self._fit

@@ -89,6 +89,7 @@ class DiskWarnings:
         """Forecast from now on. `plans` is given the steps in an epoch, or infinity if unknown."""
         self._plans = plans
         self._run.on_step.append(self._before_step)
+        self._run.cleanup.callback(delattr, self, "_plans")  # Its owner holds this, and the model.
 
     def _before_step(self) -> None:
         run = self._run

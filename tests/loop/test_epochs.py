@@ -82,7 +82,7 @@ def rescue_files():
     "options",
     [
         {},
-        {"variation": "persistent"},
+        pytest.param({"variation": "persistent"}, marks=pytest.mark.exhaustive),
         {"variation": "sampler"},
         {"patience": 3},
         {"inside": "loop"},

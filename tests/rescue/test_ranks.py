@@ -88,6 +88,7 @@ def test_forked_ranks_tell_their_parents_fits_apart(stack):
     assert checkpoints() == []
 
 
+@pytest.mark.exhaustive
 @on_stacks("tensorflow")
 def test_tf_keras_goes_on_from_its_step(stack):
     def fit(each_step):

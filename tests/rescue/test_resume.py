@@ -696,3 +696,22 @@ def test_every_cards_generator_is_restored(stack, trainer):
     _, before = fit("8h", late_in=5)
     assert fit("7h") == (expected, steps - before)
     assert 0 < before < steps
+
+
+@on_stacks("transformers")
+def test_a_finished_fit_leaves_no_circle_around_its_model_or_data(stack):
+    import gc
+    import weakref
+
+    import transformers
+
+    class Watcher(transformers.TrainerCallback):
+        def on_train_end(self, *args, model, train_dataloader, **kwargs):
+            left.extend(map(weakref.ref, (model, train_dataloader.base_dataloader)))
+
+    train(stack, None)  # Its imports keep their frames.
+    gc.disable()
+    for guard in (None, MemGuard(resume=True)):
+        left = []
+        train(stack, guard, more=lambda: [Watcher()])
+        assert [each() for each in left] == [None, None], guard

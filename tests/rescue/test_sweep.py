@@ -26,6 +26,14 @@ from tests.support.machine import end_script, run_program
 STACKS = (*KERAS_STACKS, "lightning", "transformers")
 WAYS = ("clock", "sigterm", "sigkill", "ctrl_c", "error")
 FOLDS = 2
+# How many jobs `make test` tries of which variations. `make test-all` tries the others.
+QUICK = {
+    "tensorflow": {"tf_data": 1},
+    "jax": {"arrays": 1},
+    "torch": {"arrays": 3, "py_dataset": 1, "steps_per_epoch": 1},
+    "lightning": {"plain": 2, "often_validated": 1, "workers": 1, "iterable": 1, "averaged": 1},
+    "transformers": {"plain": 2, "by_steps": 1},
+}
 ENDINGS = (
     "SIGTERMException",
     "SystemExit",
@@ -174,13 +182,10 @@ def sweep(stack, variation, seed, count):
 def cases():
     for stack in STACKS:
         for number, variation in enumerate(scripts.variations(stack)):
-            is_slow = stack in ("tensorflow", "jax")
-            is_quick = (
-                not is_slow
-                or variation in ("arrays", "py_dataset", "tf_data")[stack == "tensorflow" :][:2]
+            count = QUICK[stack].get(variation)
+            yield pytest.param(
+                stack, variation, count or 3, marks=[] if count else pytest.mark.exhaustive
             )
-            marks = [] if is_quick else [pytest.mark.exhaustive]
-            yield pytest.param(stack, variation, 1 if is_slow or number else 4, marks=marks)
             if not number:
                 yield pytest.param(stack, variation, None, marks=pytest.mark.exhaustive)
 

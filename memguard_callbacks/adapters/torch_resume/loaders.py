@@ -45,6 +45,7 @@ class Loaders:
         self._run, self._place_of, self._window = run, place_of, window
         self._followed: dict[object, _Followed] = {}
         self._expected: dict[object, State] = {}
+        run.cleanup.callback(self._let_go)
         run.cleanup.enter_context(patch(DataLoader, "__iter__", self._iterate))
 
     @staticmethod
@@ -83,6 +84,10 @@ class Loaders:
         """Have the training loaders skip some batches, of a pass of which nothing else is known."""
         loaders = list(loaders)
         self.expect({place: {"pass": Pass(done)} for place in range(len(loaders) or 1)}, loaders)
+
+    def _let_go(self) -> None:
+        """Break the circle with the fit. Workers that the collector finds take seconds to end."""
+        self._followed, self.streams, self._place_of = {}, {}, lambda loader: None
 
     def _key_of(self, loader: DataLoader, place: int | None) -> object:
         if place is not None:
