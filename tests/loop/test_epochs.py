@@ -86,6 +86,7 @@ def rescue_files():
         {"variation": "sampler"},
         {"patience": 3},
         {"inside": "loop"},
+        {"inside": "protect"},
     ],
     ids=str,
 )
