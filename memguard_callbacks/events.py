@@ -36,15 +36,20 @@ class EventLog:
 
     def record(self, kind: str, message: str, *, quiet: bool = False, **details: Any) -> Event:
         """Keep an event and tell the user; a `quiet` one is logged at INFO and not at WARNING."""
-        event, line = Event(kind, message, details), message
+        event = Event(kind, message, details)
         if self.rank is not None:
-            details["rank"], line = self.rank, f"[rank {self.rank}] {message}"
+            details["rank"] = self.rank
         self.events.append(event)
-        tell(line, logging.WARNING if self._verbose and not quiet else logging.INFO)
+        self.say(message, quiet)
         for listener in tuple(self.listeners):
             with contained("recording an event"):
                 listener(event)
         return event
+
+    def say(self, message: str, quiet: bool = False) -> None:
+        """Tell the user something that is not kept as an event."""
+        line = message if self.rank is None else f"[rank {self.rank}] {message}"
+        tell(line, logging.WARNING if self._verbose and not quiet else logging.INFO)
 
     def has_said(self, message: str) -> bool:
         return any(event.message == message for event in self.events)

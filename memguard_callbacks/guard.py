@@ -267,6 +267,10 @@ class MemGuard(DualCallback):
                 check_folders(self.settings, self._log)
             if obstacle := trainer.obstacle_to_stopping():
                 run.on_step.append(functools.partial(self._tell_of_no_rescue, run, obstacle))
+        if loaded("torch"):
+            from memguard_callbacks.torch_engine.prefetching import Prefetching
+
+            Prefetching(self._log, run.cleanup, run.feature)
         if task == "fit" and run.backend == "tensorflow":
             run.on_start.append(functools.partial(_check_parameter_servers, run))
         return run

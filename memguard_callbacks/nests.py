@@ -67,3 +67,9 @@ def leaves(node: Nest, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
     else:
         for key, item in items.items():
             yield from leaves(item, (*path, key))
+
+
+def rows_in(batch: Nest) -> int | None:
+    """Return the length of a batch's first array, or None if it has none."""
+    arrays = (leaf for _, leaf in leaves(batch) if is_array(leaf) and len(leaf.shape))
+    return next((array.shape[0] for array in arrays), None)

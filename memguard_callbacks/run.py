@@ -95,9 +95,9 @@ class Run:
         self.fit_key: str | None = None
         self.epoch = 0
         self.step = self.all_steps = 0
-        self.causes = Causes(self.backend, settings.host_limit)
         self.clock = clock
         self.sampler = sampler or Sampler(self.backend, settings.host_limit)
+        self.causes = Causes(trainer, task, self.sampler, settings.spill_dir)
         self.pressure: MemoryPressure | None = None
         self.has_torn_weights = False
         self.overwritten_files: list[str] = []
@@ -180,6 +180,10 @@ class Run:
         self._said.add(key)
         return is_new
 
+    def has_been(self, key: Hashable) -> bool:
+        """Return whether `is_first` has been asked about this key."""
+        return key in self._said
+
     def record_once(self, key: Hashable, kind: str, message: str, **details: Any) -> None:
         """Record an event, unless this run has recorded one of its kind under the same key."""
         if self.is_first((kind, key)):
@@ -199,9 +203,9 @@ class Run:
         self._notify(self.on_step)
         if self.interruption:
             self._interrupt()
-        if self.all_steps == 1:
+        if self.all_steps >= self.causes.due_step:
             with contained("measuring memory"):
-                self.causes.growth.note_start()
+                self.causes.follow(self.all_steps, self.step)
         self.all_steps += 1
         self.step += counted
         sample, self._unlogged = self._unlogged, None
@@ -249,7 +253,7 @@ class Run:
             # All of these may hold the user's model.
             self.error = self._still_running = None
             del self.trainer
-            self.causes.forget()
+            self.causes.close()
             self.on_start, self.on_tick, self.on_step, self.on_epoch_end = [], [], [], []
             self.on_error, self.pressure = [], None
             _open_runs.discard(self)

@@ -1,108 +1,230 @@
-"""Why a run's memory ran out, from what only the guard knows: what was running, and what grew.
+"""Why a run's memory ran out, from what only the guard knows: what was running, and what held it.
 
-`explain` sees an error's words alone, so it must guess that a step failed. All the work here
-is done once a run has failed.
+`explain` sees an error's words alone, so it must guess that a step's activations didn't fit.
 """
 
-import dataclasses
-from collections.abc import Callable
+import functools
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from memguard_callbacks import nests
+from memguard_callbacks.causes import advice
+from memguard_callbacks.causes.accounts import Account, Accounts, Device, Failure
 from memguard_callbacks.causes.activities import Cause, Scene, cause_in
-from memguard_callbacks.causes.earlier_fits import LeftBehind
-from memguard_callbacks.causes.growth import Growth, Pile, cause_of_growth
-from memguard_callbacks.causes.stack import calls_of
+from memguard_callbacks.causes.advice import LeftBehind, Step
+from memguard_callbacks.causes.breakdown import (
+    ACTIVATIONS,
+    OPTIMIZER,
+    OUTPUTS,
+    VARIABLES,
+    Breakdown,
+)
+from memguard_callbacks.causes.stack import Call, callers, calls_of
 from memguard_callbacks.diagnosis import Explanation, explain
-from memguard_callbacks.diagnosis.advice import ADVICE
+from memguard_callbacks.diagnosis.advice import ADVICE, SPILL_TRAINERS_SAVES
 from memguard_callbacks.events import contained
+from memguard_callbacks.probes.heap import trim_heap
+from memguard_callbacks.probes.sampling import Sampler
+from memguard_callbacks.probes.variables import locals_of
+from memguard_callbacks.reasons import MARK, add_reason
+from memguard_callbacks.trainer_view import Task, TrainerView
 
-__all__ = ["Cause", "Causes", "Pile", "Scene"]
+__all__ = ["Cause", "Causes", "Scene"]
 
 _MEMORIES = ("device_memory", "host_memory")
-# The allocator's own figures show these, so they hold whatever was running.
-_PROVEN = ("fragmentation", "other_process", "data_set")
+# The error's own words show these, so they hold whatever was running.
+_PROVEN = ("fragmentation", "other_process", "data_set", "gpu_library", "pinned", "mappings")
+_VERDICT = "_memguard_verdict"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Located(Explanation):
-    """An explanation whose guess at the cause has given way to what the guard saw."""
+@dataclass
+class Verdict:
+    """What the guard says of an error.
 
-    seen: tuple[Cause, ...] = ()
+    Attributes:
+        remedies: Best first.
+        causes: The names of those that the guard has seen for itself.
+        figures: The breakdown's lines, or else a sentence on the machine.
+    """
 
-    @property
-    def _keeps_guess(self) -> bool:
-        return self.cause in _PROVEN or all(cause.is_partial for cause in self.seen)
+    resource: str | None
+    summary: str
+    remedies: list[str]
+    causes: list[str] = field(default_factory=list)
+    figures: list[str] = field(default_factory=list)
 
-    @property
-    def remedies(self) -> tuple[str, ...]:
-        seen = tuple(remedy for cause in self.seen for remedy in cause.remedies)
-        usual = super().remedies if self._keeps_guess else ()
-        return usual + seen if self.cause in _PROVEN else seen + usual
+    def __str__(self) -> str:
+        remedies = (f"{number}. {remedy}" for number, remedy in enumerate(self.remedies, 1))
+        return "\n  ".join([self.summary, *self.figures, *remedies])
 
-    @property
-    def summary(self) -> str:
-        guess = ADVICE[str(self.cause)].cause
-        sentences = [guess] * (self.cause in _PROVEN) + [cause.sentence for cause in self.seen]
-        return super().summary.replace(guess, " ".join(sentences))
+    def to_record(self) -> dict[str, Any]:
+        seen = {"summary": self.summary, "remedies": self.remedies, "causes": self.causes}
+        return {"resource": self.resource, **(seen if self.resource else {})}
 
 
 class Causes:
-    """One for each run.
+    """One for each run. Adapters and engines tell it what they know.
 
     Attributes:
         scene: The adapter's knowledge of its framework.
         ran_out: The retry's verdict on which memory an error is about, where it knows better.
         left_behind: For a fit, what earlier fits of this process have left in memory.
+        relative_load: The latest batch's size beside the largest that has fitted; 0 if unknown.
+        on_breakdown: Given each breakdown that is to replace the run's last.
+        due_step: When `follow` is to be called next, counted over all steps.
     """
 
-    def __init__(self, backend: str, host_limit: int | None) -> None:
+    def __init__(
+        self, trainer: TrainerView, task: Task, sampler: Sampler, spill_dir: str | None
+    ) -> None:
         self.scene = Scene()
         self.ran_out: Callable[[BaseException], str | None] = lambda error: None
-        self.growth = Growth(backend, host_limit)
         self.left_behind: LeftBehind | None = None
+        self.relative_load = 0.0
+        self.on_breakdown: Callable[[Breakdown], None] = lambda breakdown: None
+        self.due_step = 0
+        self.accounts = Accounts(trainer, sampler)
+        self.accounts.outputs = lambda: self.scene.outputs().value
+        self._trainer, self._task, self._spill_dir = trainer, task, spill_dir
+        self._has_settled = False
+        self._remeasure: Callable[[], Account | None] | None = None
+
+    def follow(self, all_steps: int, counted_steps: int) -> None:
+        """Look at the memory between two steps, ever more rarely."""
+        self.due_step = all_steps + 1
+        if self._has_settled:
+            self.due_step = 2 * all_steps
+            self.accounts.survey_if_growing()
+        elif counted_steps or not all_steps:
+            # A first step loads libraries and fills caches, so growth counts from its end.
+            self._has_settled = counted_steps > 0
+            self.accounts.note_start(with_model=self._task == "fit")
+            if self._has_settled and self._task == "fit":
+                self._measure_training_step()
+
+    def account_for_recovery(
+        self, phase: str, error: BaseException, was_seen_whole: bool = True
+    ) -> Account | None:
+        """Break down the memory of a step that has fitted only with remedies.
+
+        Args:
+            was_seen_whole: False if all that is known of a whole step is that it failed.
+        """
+        found = self._classified(error)
+        failure = None if was_seen_whole else Failure(ACTIVATIONS, found.requested_bytes or 0)
+        arguments = f"a whole {phase} step", self._device_of(error, found), phase == "training"
+        self._remeasure = functools.partial(self.accounts.measure, *arguments, failure)
+        return self._kept(self._remeasure())
+
+    def blame_growth(self, account: Account) -> Cause | None:
+        """Word what has grown since the first step, if that has taken much of the room."""
+        if account.growth > 2 * (outputs := account.breakdown.size_of(OUTPUTS)):
+            return advice.cause_of_growth(account.growth, account.grown)
+        if account.growth:
+            return advice.cause_of_outputs(outputs, self.scene.outputs().remedies)
+        return None
 
     def is_outside_step(self, error: BaseException) -> bool:
-        return self._activity(error) is not None
+        return self._activity(calls_of(error)) is not None
 
-    def is_filled_by_growth(self, error: BaseException) -> bool:
-        with contained("looking for what has grown"):
-            return self._grown(self._explain(error)) is not None
-        return False
-
-    def is_certain(self, error: BaseException) -> bool:
-        """False where faults other than a lack of memory give the same error."""
+    def has_other_causes(self, error: BaseException) -> bool:
+        """Return whether faults other than a lack of memory give the same error."""
         with contained("classifying an error"):
-            return self._explain(error).certain
+            return self._classified(error).cause == "gpu_library"
         return False
 
-    def note_release(self, error: BaseException) -> int:
-        """Once the failed step's own memory is freed: the growth, if it accounts for the error."""
-        with contained("measuring what has grown"):
-            found = self._explain(error)
-            return self.growth.note_release(found.resource, found.requested_bytes)
-        return 0
+    def tell(
+        self, error: BaseException, could_split: bool = False, in_update: bool = False
+    ) -> Verdict:
+        """Explain an error once, and add that to it if it is about a resource.
 
-    def explain(self, error: BaseException) -> tuple[Explanation, list[str]]:
-        """The explanation, and the names of the causes that the guard saw."""
-        found = self._explain(error)
+        Args:
+            could_split: It is that of a step which `split_step` might serve.
+            in_update: It was raised in the optimizer's update.
+        """
+        # A refusal, or a run within this one which the error has escaped from, knew best.
+        if record := vars(error).get(_VERDICT):
+            return Verdict(**record)
+        found = self._classified(error)
         if found.resource is None:
             found = self._hidden_by_a_save(error) or found
-        if found.resource not in _MEMORIES or found.cause == "killed":
-            return found, []
-        activity, grown = self._activity(error, found.resource == "device_memory"), None
-        if not (activity and activity.names_the_holder):
-            with contained("looking for what has grown"):
-                grown = self._grown(found) or self._left_by_earlier_fits(found)
-        seen = [cause for cause in (activity, grown) if cause]
-        if not seen:
-            return found, []
-        fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
-        return _Located(**fields, seen=tuple(seen)), [cause.name for cause in seen]
+        figures = [f"Now: {found.figures}"] if found.figures else []
+        verdict = Verdict(found.resource, found.summary, list(found.remedies), [], figures)
+        if found.resource in _MEMORIES and found.cause != "killed":
+            with contained("finding the cause of an error"):
+                trains = self._task == "fit" and self._trainer.is_training()
+                step = Step(trains, _rows_in(error), self.relative_load, could_split, in_update)
+                verdict = self._judged(error, found, step) or verdict
+        elif self._spill_dir or not self._is_trainers_save(error):
+            verdict.remedies = [r.replace(f" {SPILL_TRAINERS_SAVES}", "") for r in verdict.remedies]
+        if found.resource and isinstance(error, Exception):
+            add_reason(error, str(verdict))
+            vars(error)[_VERDICT] = dict(vars(verdict))  # It may be unpickled without this package.
+        return verdict
 
-    def forget(self) -> None:
+    def close(self) -> None:
         """Let go of the user's model."""
-        self.scene, self.ran_out = Scene(), lambda error: None
+        self.scene, self.ran_out, self.due_step = Scene(), lambda error: None, sys.maxsize
+        del self.accounts, self._trainer, self.on_breakdown, self._remeasure
 
-    def _explain(self, error: BaseException) -> Explanation:
+    def _measure_training_step(self) -> None:
+        """Give the report the first step's breakdown, now that the optimizer has made its state."""
+        if self._remeasure:
+            self._kept(self._remeasure())
+        else:
+            device = self.accounts.fullest_device()
+            self._kept(self.accounts.measure("a training step", device, True, with_survey=False))
+
+    def _judged(self, error: BaseException, found: Explanation, failed: Step) -> Verdict | None:
+        calls, device = calls_of(error), self._device_of(error, found)
+        activity = self._activity(calls, found.resource == "device_memory")
+        step, account = None if activity else failed, None
+        if device is not None or found.resource == "host_memory":
+            trim_heap()  # What the failed step has freed would still count as resident.
+            kind = step and (OPTIMIZER if step.is_update else ACTIVATIONS)
+            is_released = not (calls and calls[-1].frame.f_locals)
+            failure = Failure(kind, found.requested_bytes or 0, found.idle_bytes, is_released)
+            title = "the step that failed" if step else "use when it ran out"
+            account = self.accounts.measure(title, device, bool(step and step.trains), failure)
+        seen = [activity] if activity else []
+        if found.cause in _PROVEN:
+            known = ADVICE[found.cause]
+            remedies = [r for r in known.remedies if "smaller batch" not in r]
+            seen.append(Cause(found.cause, f"{known.cause} {found.evidence}".strip(), remedies))
+        if account and not (activity and activity.names_the_holder):
+            seen += self._held(account, found, step)
+        if not seen:
+            return None
+        self._kept(account)
+        return Verdict(
+            found.resource,
+            " ".join([found.headline, *filter(None, (cause.sentence for cause in seen))]),
+            list(dict.fromkeys(remedy for cause in seen for remedy in cause.remedies)),
+            [cause.name for cause in seen],
+            list(account.breakdown.lines()) if account else [],
+        )
+
+    def _held(self, account: Account, found: Explanation, step: Step | None) -> Sequence[Cause]:
+        """Blame growth if it has taken the room, and otherwise the largest parts too."""
+        causes, left = list(filter(None, [self.blame_growth(account)])), self.left_behind
+        is_enough = left and left.size >= (found.requested_bytes or 0)
+        if left and not causes and left.resource == found.resource and is_enough:
+            causes.append(left.cause())
+        if not account.is_filled or (step and step.is_larger):
+            # What has grown is among the variables, and has had its advice.
+            told = (VARIABLES, OUTPUTS) if account.growth else ()
+            causes += advice.causes_in(account.breakdown, step, self.scene.outputs().remedies, told)
+        return causes
+
+    def _kept(self, account: Account | None) -> Account | None:
+        if account:
+            self.on_breakdown(account.breakdown)
+        return account
+
+    def _classified(self, error: BaseException) -> Explanation:
         found = explain(error)
         if self.ran_out(error) != "host_memory" or found.resource == "host_memory":
             return found
@@ -111,24 +233,39 @@ class Causes:
             "host_memory", found.requested_bytes, "host_allocation", certain, live=True
         )
 
-    def _activity(self, error: BaseException, on_device: bool = False) -> Cause | None:
+    def _device_of(self, error: BaseException, found: Explanation) -> Device:
+        if found.resource == "host_memory":
+            return None
+        fullest = self.accounts.fullest_device()
+        named = re.search(r"\bGPU (\d+)", str(error).partition(MARK)[0])
+        return int(named[1]) if named and fullest is not None else fullest
+
+    def _activity(self, calls: list[Call], on_device: bool = False) -> Cause | None:
         with contained("reading what was running"):
-            return cause_in(calls_of(error), self.scene, on_device)
+            return cause_in(calls, self.scene, on_device)
         return None
 
     def _hidden_by_a_save(self, error: BaseException) -> Explanation | None:
-        """A save that ran out fails again on closing its file, and Keras shows only that."""
+        """Find the error of a save that ran out, and then failed again on closing its file."""
         first = error.__context__
         if first is None or not (found := explain(first)).allocation_failed:
             return None
-        activity = self._activity(error)
+        activity = self._activity(calls_of(error))
         return found if activity and activity.name == "save" else None
 
-    def _grown(self, found: Explanation) -> Cause | None:
-        return cause_of_growth(self.growth, self.scene, found.resource, found.requested_bytes)
+    def _is_trainers_save(self, error: BaseException) -> bool:
+        """Return whether a save that has failed would have used the guard's `spill_dir`."""
+        modules = {call.module for call in calls_of(error) if call.is_ours}
+        return any(re.search(r"adapters\..*(checkpoints|saves)", module) for module in modules)
 
-    def _left_by_earlier_fits(self, found: Explanation) -> Cause | None:
-        left = self.left_behind
-        if left and left.resource == found.resource and left.size >= (found.requested_bytes or 0):
-            return left.cause()
-        return None
+
+def _rows_in(error: BaseException) -> int | None:
+    """Count the rows of the batch that the trainer's frames hold, as far as its arrays show."""
+    calls = calls_of(error)
+    outer = map(Call, callers(calls[0].frame.f_back if calls else None))
+    for call in (*calls, *outer):
+        if call.is_ours or call.is_a_trainers:
+            variables = locals_of(call.frame)
+            if rows := nests.rows_in(variables.get("batch", variables.get("inputs"))):
+                return rows
+    return None

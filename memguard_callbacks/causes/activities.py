@@ -1,21 +1,16 @@
 """What a run does besides its steps, how each shows in a traceback, and what to do about it."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from memguard_callbacks.aliases import Output
 from memguard_callbacks.causes.stack import Call
 
 NOT_THE_BATCH = "No batch size changes that."
 FREE_MEMORY = (
     "Free memory first: delete arrays and models that you no longer need, and use fewer loader"
     " workers."
-)
-_FRAMEWORKS = (
-    *("keras", "tf_keras", "tensorflow", "orbax", "torch", "safetensors", "transformers"),
-    *("lightning", "lightning_fabric", "pytorch_lightning"),
 )
 # A bare `save` or `load` counts only in these modules: compilers have such functions too.
 _OF_CHECKPOINTS = r".*(serialization|saved_model|checkpoint|safetensors).*"
@@ -33,14 +28,17 @@ _LOADERS = (
 
 
 class Cause(NamedTuple):
+    """A reason why memory ran out.
+
+    Attributes:
+        remedies: Best first.
+        names_the_holder: The sentence says what fills the memory.
+    """
+
     name: str
     sentence: str
-    remedies: tuple[str, ...]
-    """Best first."""
+    remedies: Sequence[str]
     names_the_holder: bool = False
-    """It already says what fills the memory."""
-    is_partial: bool = False
-    """It took some of the room, so the usual remedies still apply."""
 
 
 Activity = Callable[[list[Call], bool], Cause | None]
@@ -50,8 +48,8 @@ Activity = Callable[[list[Call], bool], Cause | None]
 class Outputs(NamedTuple):
     """The predictions that the framework has gathered so far, and how to do without them."""
 
-    value: Output
-    remedies: tuple[str, ...]
+    value: object = None
+    remedies: Sequence[str] = ()
 
 
 @dataclass
@@ -60,24 +58,24 @@ class Scene:
 
     Attributes:
         activities: The most specific first.
-        owners: The model, its parts and the callbacks, by the names that the user knows them by.
         has_failed_step: Whether the error is that of an earlier step, which surfaced late.
     """
 
     activities: Sequence[Activity] = ()
-    owners: Callable[[], Iterable[tuple[str, object]]] = tuple
-    outputs: Callable[[], Outputs | None] = lambda: None
+    outputs: Callable[[], Outputs] = Outputs
     has_failed_step: Callable[[list[Call]], bool] = lambda calls: False
 
 
 def cause_in(calls: list[Call], scene: Scene, on_device: bool) -> Cause | None:
-    """None for a step."""
+    """Tell from its calls what was running when an error was raised. Return None for a step."""
     if not calls or scene.has_failed_step(calls):
         return None
     return next(filter(None, (activity(calls, on_device) for activity in scene.activities)), None)
 
 
 def saving(*remedies: str) -> Activity:
+    """Make the activity of saving a checkpoint, with a trainer's own remedies."""
+
     def activity(calls: list[Call], on_device: bool) -> Cause | None:
         if not _is_in(calls, _SAVES):
             return None
@@ -88,6 +86,8 @@ def saving(*remedies: str) -> Activity:
 
 
 def loading(*remedies: str) -> Activity:
+    """Make the activity of loading a checkpoint, with a trainer's own remedies."""
+
     def activity(calls: list[Call], on_device: bool) -> Cause | None:
         if not _is_in(calls, _LOADS):
             return None
@@ -110,7 +110,7 @@ def reading_data(calls: list[Call], on_device: bool) -> Cause | None:
         "data",
         "It ran out while reading the data, before the batch reached the model.",
         (
-            "Use a smaller batch, or make each row smaller as it is read.",
+            "Make each row smaller as it is read, or put fewer rows in a batch.",
             "Read the data as it is needed, with fewer workers and less prefetching.",
         ),
     )
@@ -125,5 +125,5 @@ def in_hook(hook: str) -> Cause:
 
 
 def _is_in(calls: list[Call], functions: re.Pattern[str]) -> bool:
-    names = (f"{call.module}.{call.name}" for call in calls if call.package in _FRAMEWORKS)
+    names = (f"{call.module}.{call.name}" for call in calls if call.is_a_frameworks)
     return any(map(functions.fullmatch, names))

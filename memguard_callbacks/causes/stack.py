@@ -5,8 +5,20 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+_TRAINERS = (
+    "keras",
+    "tf_keras",
+    "transformers",
+    "lightning",
+    "lightning_fabric",
+    "pytorch_lightning",
+)
+_FRAMEWORKS = (*_TRAINERS, "tensorflow", "orbax", "torch", "safetensors")
+
 
 class Call(NamedTuple):
+    """A frame of a traceback."""
+
     frame: FrameType
 
     @property
@@ -26,6 +38,14 @@ class Call(NamedTuple):
         return self.package == "memguard_callbacks"
 
     @property
+    def is_a_trainers(self) -> bool:
+        return self.package in _TRAINERS
+
+    @property
+    def is_a_frameworks(self) -> bool:
+        return self.package in _FRAMEWORKS
+
+    @property
     def owner(self) -> Any:
         """A method's `self`; None for a function."""
         return self.local("self") if self.frame.f_code.co_varnames[:1] == ("self",) else None
@@ -39,7 +59,7 @@ class Call(NamedTuple):
 
 
 def calls_of(error: BaseException) -> list[Call]:
-    """Outermost first, from where the error was caught."""
+    """List the calls between where an error was caught and where it was raised."""
     frames: dict[FrameType, None] = {}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         # Keras hides its own frames from a traceback, but those that it shows still lead to them.
@@ -54,7 +74,7 @@ def calls_of(error: BaseException) -> list[Call]:
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
-    """A frame, the one that called it, and so on."""
+    """Yield a frame, the one that called it, and so on."""
     while frame is not None:
         yield frame
         frame = frame.f_back

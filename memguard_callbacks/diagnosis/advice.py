@@ -86,7 +86,8 @@ ADVICE = {
     "gpu_library": Advice(
         "A GPU library failed as it does without room, but also as it does in a faulty install.",
         (
-            "Use a smaller batch, and see with nvidia-smi whether another process holds the card.",
+            "See with nvidia-smi whether the card is full, and whether another process holds it.",
+            "If this process fills it, use a smaller batch.",
             "Leave the library room: TF_FORCE_GPU_ALLOW_GROWTH=true,"
             " XLA_PYTHON_CLIENT_PREALLOCATE=false or torch.cuda.empty_cache().",
             "If one row fails on an empty card, memory is not the cause: check that the driver,"

@@ -40,6 +40,7 @@ class Explanation:
     allocation_failed: bool = False
     evidence: str = ""
     live: bool = field(default=False, repr=False)
+    idle_bytes: int = field(default=0, repr=False)
     path: str | None = field(default=None, repr=False)
 
     @property

@@ -60,16 +60,13 @@ def device_cause(words: bytes, frames: str, requested: int | None) -> tuple[str,
     """Name the cause, and give the figures behind it as a sentence where there are any."""
     total = _stated(words, "total capaci?ty of {}", "{} total capacity", "of {} hbm")
     free = _stated(words, "of which {} is free", ";{} free", "there are {} free")
-    allocated = _stated(words, "{} is allocated by pytorch", "{} already allocated")
-    idle = _stated(words, "{} is reserved by pytorch but unallocated", ";{} cached")
-    if allocated is not None and (reserved := _stated(words, "{} reserved in total")):
-        idle = reserved - allocated
+    allocated, idle = _allocated(words), idle_bytes(words)
 
     if total and requested and requested > total:
         cause = "data_set" if _is_a_copy(frames) else "one_tensor"
         return cause, f"The whole device has {format_size(total)}."
     if total and free is not None and allocated is not None:
-        own = _stated(words, "this process has {}") or allocated + (idle or 0) + _CONTEXT
+        own = _stated(words, "this process has {}") or allocated + idle + _CONTEXT
         others = total - free - own
         if others >= total / 4 and others + free >= (requested or 0):
             return "other_process", f"They hold {format_size(others)} of {format_size(total)}."
@@ -87,6 +84,18 @@ def device_cause(words: bytes, frames: str, requested: int | None) -> tuple[str,
     if arguments and needed and arguments >= 0.75 * needed:
         return "model", f"Weights, optimizer state and inputs take {format_size(arguments)}."
     return "batch", ""
+
+
+def idle_bytes(words: bytes) -> int:
+    """Read how much torch's allocator had reserved and was not using. Return 0 if unknown."""
+    allocated, reserved = _allocated(words), _stated(words, "{} reserved in total")
+    if allocated is not None and reserved:
+        return max(reserved - allocated, 0)
+    return _stated(words, "{} is reserved by pytorch but unallocated", ";{} cached") or 0
+
+
+def _allocated(words: bytes) -> int | None:
+    return _stated(words, "{} is allocated by pytorch", "{} already allocated")
 
 
 def _much(total: int, requested: int) -> float:

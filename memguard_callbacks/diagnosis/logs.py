@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from memguard_callbacks.diagnosis.explanation import Explanation
-from memguard_callbacks.diagnosis.figures import device_cause, requested_bytes
+from memguard_callbacks.diagnosis.figures import device_cause, idle_bytes, requested_bytes
 from memguard_callbacks.diagnosis.matching import Hit, Rule, hits_in
 from memguard_callbacks.diagnosis.rules import (
     DEVICE,
@@ -120,9 +120,11 @@ def _explain_hit(
             ) is not None:
                 start = telling.start
                 break
+    figures = words[start : last.end + 1500] if resource == DEVICE else b""
     if resource and cause is None:
-        cause, evidence = device_cause(words[start : last.end + 1500], frames(), requested)
-    return Explanation(resource, requested, cause, last.rule.certain, evidence=evidence), last.rule
+        cause, evidence = device_cause(figures, frames(), requested)
+    found = Explanation(resource, requested, cause, last.rule.certain, evidence=evidence)
+    return replace(found, idle_bytes=idle_bytes(figures)), last.rule
 
 
 def _last_frames(text: str, otherwise: str) -> str:

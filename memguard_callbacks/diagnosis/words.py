@@ -45,7 +45,7 @@ _NOISE = (
     # Where the indentation is lost, or behind a prefix that we don't know.
     _PLACE + rb'(?:\n(?!.*(?:[Ee]rror: |Exception: |File "))(?=.*(?:\w\(| = )).*)?',
     rb"raise [\w.]{1,80}\(.*",
-    re.escape(MARK.encode()) + rb".*(?:\n  .*){0,20}",
+    re.escape(MARK.encode()) + rb".*(?:\n  .*){0,40}",
 )
 # Between two lines of a stream that Kaggle or Docker keeps as one JSON record each.
 _BETWEEN_RECORDS = rb'\\n"[^{}]{0,200}\}[\s,]{0,40}\{[^{}]{0,200}?"(?:data|log)": ?"'

@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.folds import advice
-from memguard_callbacks.folds.census import take_census
 from memguard_callbacks.folds.holders import Holder, Survivors, describe, held_bytes
 from memguard_callbacks.folds.reset import release_objects, return_memory
 from memguard_callbacks.frameworks.memory import device_memory_in_use
@@ -135,7 +134,7 @@ class Folds:
         holders: list[Holder] = []
         lasting: list[Holder] = []
         with contained("finding what is still alive"):
-            holders, lasting = series.survivors.find(take_census(), list(self._trained.values()))
+            holders, lasting = series.survivors.find(list(self._trained.values()))
         failures += return_memory()
         after = _memory_in_use()
 
@@ -145,7 +144,7 @@ class Folds:
             details |= {f"{memory}_before": before[memory], f"{memory}_after": after[memory]}
             change = f"{format_size(before[memory])} -> {format_size(after[memory])}"
             sentences.append(f"{memory.capitalize()} memory: {change}.")
-        sentences += [about_tpu, describe(holders) if holders else ""]
+        sentences += [about_tpu, describe(holders)]
         sentences += [f"The reset failed at {failure}." for failure in failures]
         self._log.record(
             "fold",

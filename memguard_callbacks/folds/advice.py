@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import psutil
 
-from memguard_callbacks.causes.earlier_fits import RESET, LeftBehind
+from memguard_callbacks.causes.advice import RESET, LeftBehind
 from memguard_callbacks.events import EventLog
 from memguard_callbacks.frameworks.memory import device_memory_in_use
 from memguard_callbacks.probes.gpu import GpuProbe

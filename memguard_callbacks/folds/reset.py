@@ -1,9 +1,11 @@
 """The reset between folds, for whichever frameworks are loaded."""
 
+import gc
 from collections.abc import Callable
+from typing import TypeVar
 
 from memguard_callbacks.adapters.lightning import folds as lightning
-from memguard_callbacks.folds.census import live_instances, take_census
+from memguard_callbacks.folds.holders import places_by_variable
 from memguard_callbacks.frameworks import jax, torch, torch_xla
 from memguard_callbacks.frameworks.keras import loaded_keras, loaded_tf_keras
 from memguard_callbacks.frameworks.lightning import trainer_classes
@@ -11,9 +13,11 @@ from memguard_callbacks.probes.heap import collect_garbage, trim_heap
 from memguard_callbacks.run import close_abandoned_runs
 from memguard_callbacks.tracebacks import forget_last_error
 
+T = TypeVar("T")
+
 
 def release_objects() -> list[str]:
-    """Free what only caches, tracebacks and garbage hold. Returns the steps that failed."""
+    """Free what only caches, tracebacks and garbage hold. Return the steps that failed."""
     return _attempt(
         ("ending abandoned runs", close_abandoned_runs),
         ("forgetting the last error", forget_last_error),
@@ -29,11 +33,16 @@ def release_objects() -> list[str]:
 
 
 def return_memory() -> list[str]:
-    """Give what the allocators have cached to the system. Returns the steps that failed."""
+    """Give what the allocators have cached to the system. Return the steps that failed."""
     return _attempt(
         ("emptying torch's device cache", torch.empty_cache),
         ("trimming the C heap", trim_heap),
     )
+
+
+def live_instances(*classes: type[T]) -> list[T]:
+    """Find all living instances. It goes by `type`, since `isinstance` would wake lazy proxies."""
+    return [o for o in gc.get_objects() if issubclass(type(o), classes)] if classes else []
 
 
 def _attempt(*steps: tuple[str, Callable[[], None]]) -> list[str]:
@@ -49,7 +58,7 @@ def _attempt(*steps: tuple[str, Callable[[], None]]) -> list[str]:
 
 def _stop_leftover_workers() -> None:
     if trainers := live_instances(*trainer_classes()):
-        held_by_user = take_census().reached_ids
+        held_by_user = {id(p.value) for _, places in places_by_variable() for p in places}
         for trainer in trainers:
             lightning.stop_leftover_workers(trainer, held_by_user)
 

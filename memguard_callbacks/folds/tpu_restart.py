@@ -4,9 +4,16 @@ import gc
 from typing import Any
 
 from memguard_callbacks.aliases import Array
-from memguard_callbacks.folds.census import live_instances, take_census
+from memguard_callbacks.folds.holders import places_by_variable
+from memguard_callbacks.folds.reset import live_instances
 from memguard_callbacks.frameworks import loaded, tensorflow
-from memguard_callbacks.frameworks.keras import is_tf_keras, loaded_keras
+from memguard_callbacks.frameworks.keras import (
+    is_tf_keras,
+    loaded_keras,
+    optimizer_state_of,
+    weights_of,
+)
+from memguard_callbacks.probes.tensors import is_layer
 from memguard_callbacks.tpu.errors import TpuError
 
 
@@ -71,17 +78,15 @@ def _holders_of_bare_tpu_tensors() -> list[str]:
             movable.update(map(id, (value, *getattr(value, "values", ()))))
 
     def would_be_lost(thing: Array) -> bool:
-        if is_tf_keras(thing):
-            from memguard_callbacks.adapters.keras.legacy.folds import variables_of
-
-            return any(map(would_be_lost, variables_of(thing)))
+        if is_layer(type(thing)) and is_tf_keras(thing):
+            return any(map(would_be_lost, weights_of(thing) + optimizer_state_of(thing)))
         is_data = tensorflow.is_tensor(type(thing)) and thing.dtype not in (tf.resource, tf.variant)
         return is_data and id(thing) not in movable and tensorflow.is_on_tpu(thing)
 
     return [
-        f"`{variable.name}`"
-        for variable, found in take_census().found
-        if any(would_be_lost(reached.value) for reached in found)
+        f"`{variable}`"
+        for variable, places in places_by_variable()
+        if any(would_be_lost(place.value) for place in places)
     ]
 
 

@@ -13,6 +13,10 @@ class DeviceMemory:
     peak: int | None
     """None where the framework keeps none."""
     limit: int | None = None
+    idle: int = 0
+    """Reserved by the allocator, but not in use."""
+    foreign: int = 0
+    """The part of the limit that other processes and the driver hold, where that is known."""
 
 
 class Buffer(NamedTuple):
@@ -20,6 +24,10 @@ class Buffer(NamedTuple):
 
     identity: Hashable
     size: int
+    device: int | None = None
+    """The accelerator's index, or None for host memory."""
+    is_resident: bool = True
+    """False while it is evicted."""
 
 
 def loaded(module: str) -> Any:

@@ -23,7 +23,10 @@ def is_tensor(kind: type) -> bool:
 
 
 def buffer(array: Array) -> Buffer:
-    return Buffer(id(array), 0 if array.is_deleted() else array.nbytes)
+    if array.is_deleted():
+        return Buffer(id(array), 0)
+    is_on_host = next(iter(array.devices())).platform == "cpu"
+    return Buffer(id(array), array.nbytes, None if is_on_host else 0)
 
 
 def compiled_programs() -> int:

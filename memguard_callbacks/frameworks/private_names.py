@@ -28,8 +28,10 @@ PRIVATE_NAMES = NameTable(
         "probes on torch": {
             "torch._dynamo": "",
             "torch": "_C.DisableTorchFunction _C._accelerator_isAllocatorInitialized",
-            "<model>": "_parameters _buffers",
+            "<model>": "_modules _buffers",
+            "torch.distributed.tensor:DTensor": "_local_tensor",
         },
+        "probes in Lightning": {"<module>": "_trainer"},
         "resuming on torch": {"torch": "_foreach_copy_", "<loader>": "_iterator"},
         "probes on torch_xla": {
             "torch_xla": "_XLAC._xla_runtime_is_initialized _XLAC._xla_sync_live_tensors"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -43,7 +44,8 @@ def is_tensor(kind: type) -> bool:
 
 
 def buffer(tensor: Array) -> Buffer:
-    return Buffer(id(tensor), (tensor.shape.num_elements() or 0) * tensor.dtype.size)
+    size = (tensor.shape.num_elements() or 0) * tensor.dtype.size
+    return Buffer(id(tensor), size, 0 if re.search("[GT]PU", tensor.device) else None)
 
 
 def tpu_resolver(strategy: tf.distribute.Strategy) -> Any:

@@ -11,6 +11,9 @@ from memguard_callbacks.frameworks import Buffer, DeviceMemory, loaded
 if TYPE_CHECKING:
     import torch
 
+MODULE_TABLES = ("_modules", "_buffers")
+"""The user writes `net.head`, and torch keeps it in `net._modules["head"]`."""
+
 
 def is_started() -> bool:
     return bool(memory())
@@ -20,21 +23,20 @@ def memory() -> list[DeviceMemory]:
     """Return the figures of the accelerators, once torch has begun to use one."""
     if accelerator := _accelerator():
         stats = {i: accelerator.memory_stats(i) for i in range(accelerator.device_count())}
-        return [
-            DeviceMemory(
-                index,
-                figures["allocated_bytes.all.current"],
-                figures["allocated_bytes.all.peak"],
-                # Asking for the size of a card that is not in use would start a context on it.
-                _limit(index)[0] if figures["reserved_bytes.all.peak"] else None,
-            )
-            for index, figures in stats.items()
-            if figures
-        ]
+        return [_device_memory(index, figures) for index, figures in stats.items() if figures]
     # Every recent Mac has MPS, also one that trains on its CPU.
     if (mps := _mps()) and (used := mps.current_allocated_memory()):
         return [DeviceMemory(0, used, None, mps.recommended_max_memory())]
     return []
+
+
+def _device_memory(index: int, figures: dict[str, int]) -> DeviceMemory:
+    used, peak = figures["allocated_bytes.all.current"], figures["allocated_bytes.all.peak"]
+    if not figures["reserved_bytes.all.peak"]:  # Asking for its size would start a context on it.
+        return DeviceMemory(index, used, peak)
+    (limit, unreserved, _), reserved = _limit(index), figures["reserved_bytes.all.current"]
+    foreign = max(limit - reserved - unreserved, 0)
+    return DeviceMemory(index, used, peak, limit, reserved - used, foreign)
 
 
 def free_memory(device: torch.device, at_least: float = math.inf) -> float:
@@ -66,11 +68,18 @@ def is_tensor(kind: type) -> bool:
 
 
 def buffer(tensor: torch.Tensor) -> Buffer:
-    if tensor.device.type in ("meta", "xla"):
-        return Buffer(id(tensor), 0 if tensor.is_meta else tensor.numel() * tensor.element_size())
+    """Describe a tensor's memory without touching it."""
+    kind = tensor.device.type
+    device = None if kind == "cpu" else tensor.device.index or 0
+    if kind in ("meta", "xla"):
+        return Buffer(id(tensor), 0 if tensor.is_meta else tensor.nbytes, device)
+    if type(tensor).__name__ == "DTensor":
+        return buffer(tensor._local_tensor)
     # Past the engine's patch, which would load an evicted tensor and keep it in memory.
     storage = loaded("torch")._C.TensorBase.untyped_storage(tensor)
-    return Buffer(storage.data_ptr(), size) if (size := storage.nbytes()) else Buffer(0, 0)
+    if size := storage.nbytes():
+        return Buffer(storage.data_ptr(), size, device)
+    return Buffer(id(storage), tensor.nbytes, device, is_resident=False)
 
 
 def graph_of(tensor: torch.Tensor) -> torch.autograd.graph.Node | None:
@@ -87,12 +96,6 @@ def without_subclass_hooks() -> AbstractContextManager[object]:
 def is_module(kind: type) -> bool:
     torch = loaded("torch")
     return torch is not None and issubclass(kind, torch.nn.Module)
-
-
-def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
-    parameters = list(module.parameters())
-    gradients = [p.grad for p in parameters if p.is_leaf and p.grad is not None]
-    return [*parameters, *gradients, *module.buffers()]
 
 
 def compiler_is_loaded() -> bool:

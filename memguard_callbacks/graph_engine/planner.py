@@ -161,6 +161,22 @@ class Planner:
         least = min(plan.peak for plan in plans)
         return min((p for p in plans if p.peak <= 1.1 * least), key=lambda plan: plan.cost)
 
+    @property
+    def whole_cost(self) -> float:
+        return self._plan(self._head, Recipe(None, False), 1, False).cost
+
+    def held_at_peak(self) -> Counter[str]:
+        """Add up, by scope, the values that a whole step holds at its fullest, gradients aside."""
+        nodes, memory = self._head.nodes, self._head.memory()
+        fullest = memory.index(max(memory))
+        needed = {*self._head.outputs, *nodes[fullest].outputs}
+        needed.update(value for node in nodes[fullest:] for value in node.inputs)
+        held: Counter[str] = Counter()
+        for node in nodes[: fullest + 1]:
+            values = (value for value in node.outputs if value in needed and not value.is_light)
+            held[node.operation.scope] += sum(value.size for value in values)
+        return +held
+
     def looped_shares(self) -> list[float]:
         """List the values of `Recipe.looped_share` that give different loops, largest first."""
         largest = max(self._cuts, default=0)

@@ -114,6 +114,7 @@ class Operation(abc.ABC):
             only a few, and aborts if it can't. So they count against a `ulimit`, and nowhere else.
         reads, writes: The variables among its inputs.
         linear_in: Its output is linear in these inputs, taken together.
+        scope: The names of the layers that it was traced in, as the framework writes them.
     """
 
     is_pure = True
@@ -125,6 +126,7 @@ class Operation(abc.ABC):
     reads: frozenset[Value] = frozenset()
     writes: frozenset[Value] = frozenset()
     linear_in: Sequence[int] = ()
+    scope = ""
 
     @abc.abstractmethod
     def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:

@@ -23,12 +23,14 @@ class History:
     Attributes:
         peaks: The highest of each "_used" and "_peak" figure, dropped samples included.
         event_counts: Events by kind, dropped ones included.
+        memory: The latest breakdown of a step's memory.
     """
 
     def __init__(self, start: Record) -> None:
         self.start = start
         self.samples: list[Record] = []
         self.events: list[Record] = []
+        self.memory: Record | None = None
         self.end: Record | None = None
         self.peaks: dict[str, int] = {}
         self.event_counts: Counter[str] = Counter()
@@ -44,6 +46,8 @@ class History:
         elif record["type"] == "dropped":
             self._raise_peaks(record["peaks"])
             self.event_counts.update(record["events"])
+        elif record["type"] == "memory":
+            self.memory = record
         elif record["type"] == "end":
             self.end = record
 
@@ -68,8 +72,7 @@ class History:
             "events": dropped,
         }
         yield from sorted((*self.samples, *self.events), key=lambda record: record["time"])
-        if self.end:
-            yield self.end
+        yield from filter(None, (self.memory, self.end))
 
     def _raise_peaks(self, figures: Record) -> None:
         for key, value in figures.items():

@@ -75,7 +75,6 @@ class HostMemory(NamedTuple):
 class HostProbe:
     def __init__(self, cgroup: Cgroup | None = None, host_limit: int | None = None) -> None:
         self._cgroup = cgroup
-        # Read once: `host_limit` lowers one of them for the length of each step.
         self._process_limits = ProcessLimits(host_limit or math.inf, *_data_and_virtual_limits())
         self._workers_held = self._workers_private = self._workers_peak = 0
         self._workers_read_at = self._workers_due = -math.inf
@@ -87,6 +86,9 @@ class HostProbe:
             self._workers_read_at = time.monotonic()
         workers = WorkersMemory(self._workers_held, self._workers_private)
         own, (limit, room) = own_memory(), limit_and_available(self._cgroup)
+        # A `host_limit` lowers one of them for the length of each step.
+        if self._process_limits.resident == math.inf:
+            self._process_limits = ProcessLimits(math.inf, *_data_and_virtual_limits())
         return HostMemory(own, workers, limit, room, self._process_limits)
 
     def set_host_limit(self, limit: int) -> None:

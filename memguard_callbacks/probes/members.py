@@ -29,7 +29,7 @@ _PLAIN_OBJECT_BYTES = 32
 
 
 def container_kind(value: object) -> Any:
-    """The built-in container whose methods can read it, or None."""
+    """Return the built-in container whose methods can read it, or None."""
     return next((kind for kind in _CONTAINERS if issubclass(type(value), kind)), None)
 
 
@@ -38,24 +38,24 @@ def is_blob(value: object) -> bool:
 
 
 def own_size(value: object) -> int:
-    """Without what it refers to."""
+    """Return an object's bytes, without those of what it refers to."""
     kinds: tuple[Any, ...] = (*_CONTAINERS, *_BLOBS, float, int)
     kind = next((kind for kind in kinds if issubclass(type(value), kind)), None)
     return kind.__sizeof__(value) if kind else _PLAIN_OBJECT_BYTES
 
 
-def some_entries(container: Any, most: int) -> list[object]:
-    """Evenly spread."""
+def some_entries(container: Any, most: int, start: int = 0) -> list[object]:
+    """Pick at most so many of a container's values, evenly spread."""
     kind = container_kind(container)
     stride = -(-kind.__len__(container) // most) or 1
     if kind in (list, tuple):
-        return list(kind.__getitem__(container, slice(None, None, stride)))
+        return list(kind.__getitem__(container, slice(start, None, stride)))
     entries = dict.values(container) if kind is dict else kind.__iter__(container)
-    return list(itertools.islice(entries, 0, None, stride))
+    return list(itertools.islice(entries, start, None, stride))
 
 
 def keyed_entries(container: Any) -> Iterator[tuple[object, object]]:
-    """A key that could run code when shown is given as its place."""
+    """Yield a container's values by key, or by place where showing a key could run code."""
     if (kind := container_kind(container)) is not dict:
         yield from enumerate(list(kind.__iter__(container)))
         return
@@ -64,7 +64,7 @@ def keyed_entries(container: Any) -> Iterator[tuple[object, object]]:
 
 
 def attributes(value: Any) -> Iterator[tuple[str, object]]:
-    """Those of an object or of a class of the user's, and what a function keeps between calls."""
+    """Yield the attributes of an object or a user's class, or what a function keeps."""
     kind = type(value)
     if issubclass(kind, (*_DEAD_ENDS, *_BLOBS)) or kind in _CONTAINERS:
         return
@@ -106,7 +106,7 @@ def _kept_by_function(function: FunctionType) -> Iterator[tuple[str, object]]:
 
 
 def _results_of(cached: object) -> object:
-    """An unbounded cache has a dict of its results. A bounded one shows them one by one."""
+    """Return a cached function's results. Only an unbounded cache has a dict of them."""
     held = gc.get_referents(cached)
     if cached.cache_info().maxsize is None:  # type: ignore[attr-defined]
         return next((d for d in held if type(d) is dict and "__wrapped__" not in d), None)

@@ -1,54 +1,29 @@
-"""The user's variables, and what can be reached from each. Runs none of the user's code."""
+"""The user's variables, read without running any of the user's code."""
 
 import functools
-import gc
 import inspect
-import itertools
 import os
 import re
 import site
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Iterator
+from types import FrameType, ModuleType
 from typing import Any
 
-# Bounds the time that one variable can take, such as a list of a million texts.
-_MOST_OBJECTS = 50_000
-_DEAD_ENDS = (str, bytes, int, float, type(None), ModuleType, CodeType)
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOTEBOOK_ALIASES = re.compile(r"_{1,3}|_\d+|_oh|_ih|In|Out|get_ipython|exit|quit")
 
 
-@dataclass(frozen=True)
-class Variable:
-    name: str
-    value: object
-    is_output: bool = False
-    """A cell's result, which a notebook keeps unasked."""
+def user_variables(with_caller: bool = True) -> list[tuple[str, object]]:
+    """List the locals of the user's running functions, and the globals of their modules.
 
+    A notebook's results go by the names `Out[n]`.
 
-@dataclass(frozen=True)
-class Reached:
-    value: Any
-    parent: "Reached | None" = None
-
-    def path(self) -> str:
-        """How to get here from the variable, such as `[0]['model']`."""
-        if self.parent is None:
-            return ""
-        path = self.parent.path() + _step(self.parent.value, self.value)
-        return re.sub(r"\.__dict__\['(\w+)'\]", r".\1", path)
-
-
-def user_variables(with_caller: bool = True) -> list[Variable]:
-    """Locals of the user's running functions, and globals of their modules and notebook.
-
-    `with_caller`, whoever has called the guard counts as the user, even an installed package.
+    Args:
+        with_caller: Whoever has called the guard counts as the user, even an installed package.
     """
-    variables: list[Variable] = []
+    variables: list[tuple[str, object]] = []
     prefixes: dict[int, tuple[str, dict[str, Any]]] = {}
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):
@@ -57,61 +32,15 @@ def user_variables(with_caller: bool = True) -> list[Variable]:
                 prefixes[id(namespace)] = ("" if name == "__main__" else f"{name}.", namespace)
     for frame in _user_frames(with_caller):
         prefixes[id(frame.f_globals)] = ("", frame.f_globals)
-        variables += [Variable(name, value) for name, value in _locals_of(frame).items()]
+        variables += locals_of(frame).items()
     for prefix, namespace in prefixes.values():
         variables += _globals_of(dict(namespace), prefix)
     return variables
 
 
-def reach(value: object, is_wanted: Callable[[type], bool], seen: set[int]) -> Iterator[Reached]:
-    """The wanted objects that `value` is or holds, nearest first. Adds all ids met to `seen`."""
-    seen.add(id(value))
-    queue, room = deque([Reached(value)]), _MOST_OBJECTS
-    while queue:
-        reached = queue.popleft()
-        if is_wanted(type(reached.value)):
-            yield reached
-            continue
-        for child in itertools.islice(_children(reached.value), room):
-            room -= 1
-            if not issubclass(type(child), _DEAD_ENDS) and id(child) not in seen:
-                seen.add(id(child))
-                queue.append(Reached(child, reached))
-
-
 def is_users_class(kind: type) -> bool:
     module = sys.modules.get(str(vars(kind).get("__module__")))
     return type(module) is ModuleType and _is_users_module(vars(module))
-
-
-def _children(value: Any) -> Iterable[object]:
-    kind = type(value)
-    if kind in (list, tuple):
-        return value
-    if kind is dict:
-        is_namespace = "__builtins__" in value or "__spec__" in value
-        return () if is_namespace else list(itertools.islice(value.values(), _MOST_OBJECTS))
-    if kind is FunctionType:
-        return value.__closure__ or ()
-    if issubclass(kind, type):
-        return list(vars(value).values()) if is_users_class(value) else ()
-    return () if issubclass(kind, _DEAD_ENDS) else gc.get_referents(value)
-
-
-def _step(parent: Any, child: object) -> str:
-    kind = type(parent)
-    if issubclass(kind, dict):
-        key = next((key for key, value in dict.items(parent) if value is child), None)
-        return f"[{key!r}]" if type(key) in (str, int) else "[...]"
-    if kind in (list, tuple, deque):
-        return next((f"[{i}]" for i, value in enumerate(parent) if value is child), "[...]")
-    try:
-        attributes = object.__getattribute__(parent, "__dict__")
-    except AttributeError:
-        attributes = {}
-    if attributes is child:
-        return ".__dict__"
-    return next((f".{name}" for name, value in attributes.items() if value is child), "")
 
 
 def _user_frames(is_caller: bool) -> Iterator[FrameType]:
@@ -126,7 +55,8 @@ def _user_frames(is_caller: bool) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _locals_of(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Copy a function's variables, without making its frame keep any for longer."""
     code, variables = frame.f_code, frame.f_locals
     if variables is frame.f_globals:
         return {}
@@ -140,15 +70,15 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def _globals_of(namespace: dict[str, Any], prefix: str) -> Iterator[Variable]:
+def _globals_of(namespace: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:
     outputs = namespace.get("Out")
     is_notebook = type(outputs) is dict
     for name, value in namespace.items():
         is_alias = is_notebook and _NOTEBOOK_ALIASES.fullmatch(name)
         if not is_alias and not (name.startswith("__") and name.endswith("__")):
-            yield Variable(prefix + name, value)
+            yield prefix + name, value
     if type(outputs) is dict:
-        yield from (Variable(f"Out[{n}]", value, is_output=True) for n, value in outputs.items())
+        yield from ((f"Out[{n}]", value) for n, value in outputs.items())
 
 
 def _is_users_module(namespace: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.reasons import add_reason, has_reason
 from memguard_callbacks.recovery.failures import (
@@ -12,7 +13,7 @@ from memguard_callbacks.recovery.failures import (
     release,
 )
 from memguard_callbacks.recovery.host_limit import HostLimit
-from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Refusal, quoted
+from memguard_callbacks.recovery.refusal import UPDATE_DOES_NOT_FIT, Refusal, quoted
 from memguard_callbacks.run import Run
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Attempts:
         run.cleanup.callback(self.limit.close)
 
     def ran_out(self, error: BaseException) -> str | None:
-        """Which memory, if the error is a refused allocation that calls for a remedy."""
+        """Name the memory, if the error is a refused allocation that calls for a remedy."""
         resource = self._ran_out(error)
         if resource == "host_memory":
             self.limit.note_refusal()
@@ -42,7 +43,7 @@ class Attempts:
     def attempt(
         self, call: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> tuple[T | None, Exception | None]:
-        """The call's result, or else its error if memory ran out.
+        """Return the call's result, or else its error if memory ran out.
 
         Acting on the error inside an `except` block would chain every later one to it.
         """
@@ -73,11 +74,20 @@ class Attempts:
             return empty_device_cache()
         self.refuse(error, reason)
 
-    def refuse(self, error: BaseException, reason: str) -> NoReturn:
-        if SMALLER_BATCH in reason and self.run.causes.is_filled_by_growth(error):
-            reason = reason.replace(f" {SMALLER_BATCH}", "")
-        self.run.log.record("refused", reason, quiet=True)
+    def refuse(self, error: BaseException, reason: str, could_split: bool = False) -> NoReturn:
+        """Raise the error of a step that can't be helped, with the reason, figures and advice.
+
+        Args:
+            could_split: Nothing known would keep `split_step` from serving the step.
+        """
+        causes = self.run.causes
+        if causes.has_other_causes(error):
+            reason += " Other faults give this error too, so memory may not be the cause."
         add_reason(error, reason)
+        with contained("explaining a refusal"):
+            verdict = causes.tell(error, could_split, in_update=UPDATE_DOES_NOT_FIT in reason)
+            reason = " ".join([reason, *verdict.remedies[:2]])
+        self.run.log.record("refused", reason, quiet=True)
         raise error
 
     def refusing(self, reason: str, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
+from memguard_callbacks import nests
 from memguard_callbacks.aliases import Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_kept
+from memguard_callbacks.recovery.announcements import Announcer
 from memguard_callbacks.recovery.arrays import Arrays, load_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector
-from memguard_callbacks.recovery.refusal import Obstacle, Refusal
+from memguard_callbacks.recovery.refusal import Obstacle, Refusal, SplitStepNotAllowed
 from memguard_callbacks.recovery.remedy import Remedy, Shortage, StepT
 from memguard_callbacks.recovery.split.remedy import SplitStep
 
@@ -68,11 +70,13 @@ class Recovery(Generic[StepT]):
         if error is not None:
             self._note_failure(step, error)
         load, rungs = load_of(step.batch, self._arrays), self._phases[step.phase]
-        obstacles = {}
+        obstacles, could_split = {}, False
         for at in range(rungs.first_for(load), len(rungs.remedies)):
             remedy = rungs.remedies[at]
             try:
                 output = remedy.run(step, load)
+            except SplitStepNotAllowed:
+                could_split = True
             except Refusal as refusal:
                 obstacles[remedy.name] = str(refusal)
                 if not isinstance(refusal, Obstacle):
@@ -81,7 +85,7 @@ class Recovery(Generic[StepT]):
                 rungs.least_loads[at] = min(load, rungs.least_loads.get(at, load))
                 self._attempts.run.count_recovered(step.phase)
                 return output
-        self._attempts.refuse(error or rungs.shortage.error, _listed(obstacles))
+        self._attempts.refuse(error or rungs.shortage.error, _listed(obstacles), could_split)
 
     def _note_failure(self, step: StepT, error: BaseException) -> None:
         excess = Excess(self._attempts, error)
@@ -89,13 +93,18 @@ class Recovery(Generic[StepT]):
         if (phase := step.phase) not in self._phases:
             shortage = Shortage(phase, self._attempts, error)
             self._phases[phase] = _Rungs(shortage, self._ladder(shortage))
+            with contained("reporting a recovery"):
+                run, rows = self._attempts.run, nests.rows_in(step.batch)
+                Announcer(run, phase, rows, shortage.resource).announce_start(
+                    run.backend != "torch"
+                )
         rungs = self._phases[phase]
         rungs.shortage.note_failure(load_of(step.batch, self._arrays), error, excess)
         rungs.least_loads.clear()  # A cheaper remedy may do by now.
 
 
 def _listed(obstacles: dict[str, str]) -> str:
-    """The last resort's reason, which has the advice, and then the others'."""
+    """Join the last resort's reason and then the others'."""
     names = sorted(obstacles, key=lambda name: name != SplitStep.name)
     others = (f"- {name}: {obstacles[name]}" for name in names[1:])
     return "\n".join([obstacles[names[0]], *others])

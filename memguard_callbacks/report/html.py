@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from html import escape
 
+from memguard_callbacks.causes.breakdown import Breakdown
 from memguard_callbacks.escaping import printable
 from memguard_callbacks.report.jobs import Job
 from memguard_callbacks.report.summary import Peak, RunSummary
 from memguard_callbacks.report.timeline import Timeline
 from memguard_callbacks.report.wording import position
+from memguard_callbacks.sizes import format_size
 
 # Text takes the host page's colour, and the accents read on light and on dark, so that the report
 # follows a notebook's theme as well as the system's.
@@ -48,12 +50,29 @@ _STYLE = """
 .memguard line.limit{stroke:var(--red);stroke-width:1.5;stroke-dasharray:6 4}
 .memguard text.limit{fill:var(--red)}
 .memguard .fold{stroke:currentColor;opacity:.6}
+.memguard .key{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:6px}
+.memguard .parts td:nth-child(2){text-align:right;white-space:nowrap}
 .memguard .event line{stroke:var(--amber);stroke-dasharray:2 3}
 .memguard .event circle{fill:var(--amber)}
 """
+_COLOURS = {
+    "activations": "#3d86d9",
+    "weights": "#2f9a5c",
+    "gradients": "#8cc152",
+    "optimizer": "#1fa8a8",
+    "outputs": "#c47d0e",
+    "variables": "#e8b33c",
+    "growth": "#e0524d",
+    "workers": "#9a6fe0",
+    "fragments": "#d77fb4",
+    "other_processes": "#6b6f9e",
+    "rest": "#999",
+}
+_BAR_WIDTH = 880
 
 
 def page(body: str) -> str:
+    """Wrap a fragment into a file of its own."""
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
@@ -117,8 +136,37 @@ def _section(job: Job) -> str:
     return (
         f'<section><h3>{_text(job.title)} <span class="status {escape(printable(job.status))}">'
         f"{_text(job.status)}</span> {_tag('small', run.started)}</h3>"
-        f"{_tag('p', ' '.join(job.story))}{_table(figures)}{_table(happenings)}"
+        f"{_tag('p', ' '.join(job.story))}{_table(figures)}"
+        f"{_breakdown(job.breakdown) if job.breakdown else ''}{_table(happenings)}"
         f"{_tag('p', f'{more:,} more events were not kept.') if more else ''}</section>"
+    )
+
+
+def _breakdown(breakdown: Breakdown) -> str:
+    """Draw the parts of a step's memory end to end against the limit, with their key."""
+    total, limit = breakdown.total or 1, breakdown.limit or 0
+    is_near = 0 < limit <= 5 * total  # Under a distant limit the parts would be slivers.
+    scale, left, shapes, key = (_BAR_WIDTH - 2) / max(total, limit * is_near), 0.0, [], []
+    for part in breakdown.large_parts:
+        colour, width = _COLOURS[part.kind], part.size * scale
+        shapes.append(
+            f'<rect x="{left:.1f}" y="20" width="{max(width - 1, 1):.1f}" height="26" rx="2"'
+            f' fill="{colour}"><title>{part.label}: {part.amount}</title></rect>'
+        )
+        swatch = f'<span class="key" style="background:{colour}"></span>'
+        key.append((swatch + part.label, part.amount, _text(part.detail)))
+        left += width
+    if is_near:
+        x, anchor = limit * scale, "end " * (limit * scale > 120)
+        shapes.append(f'<line class="limit" x1="{x:.1f}" y1="16" x2="{x:.1f}" y2="52"/>')
+        shapes.append(
+            f'<text class="{anchor}limit" x="{x:.1f}" y="12">limit {format_size(limit)}</text>'
+        )
+    return (
+        f"<p>{_tag('b', breakdown.title)}</p><figure>"
+        f'<svg viewBox="0 0 {_BAR_WIDTH} 54" role="img" aria-label="The parts of a step\'s memory">'
+        f'{"".join(shapes)}</svg></figure><div class="parts">{_table(key)}</div>'
+        f"{_tag('small', breakdown.footnote)}"
     )
 
 

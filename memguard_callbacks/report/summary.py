@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from memguard_callbacks.causes.breakdown import Breakdown
 from memguard_callbacks.journal.endings import can_see_process, is_alive, kill_cause
 from memguard_callbacks.journal.history import History, Record, trainer_name
 from memguard_callbacks.journal.trends import recent_growth
@@ -23,7 +24,7 @@ _NEAR_LIMIT_ADVICE = {
     "shm": "/dev/shm was nearly full: enlarge it (--shm-size) or use fewer loader workers.",
     "files": "Nearly all file descriptors were in use: raise the limit with ulimit -n.",
 }
-_DISK_ADVICE = "Free some disk space, keep fewer checkpoints, or set spill_dir to another disk."
+_DISK_ADVICE = "Free some disk space, keep fewer checkpoints, or save them to a larger disk."
 _RESCUE_ADVICE = "Set MemGuard(rescue_path=...) to save and stop before the limit."
 _RESUME_ADVICE = "Run the script again with MemGuard(resume=True) to go on from its checkpoint."
 _STOPS = {
@@ -51,6 +52,8 @@ class Peak(NamedTuple):
 
 
 class RunSummary:
+    """One run, read from its history."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         start, samples = history.start, history.samples
@@ -66,6 +69,7 @@ class RunSummary:
             self.status, self.stopped_for = "stopped", "host_memory"
         self._saved = next((rescue for rescue in reversed(rescues) if rescue.get("path")), None)
         self.error: Record | None = self.last.get("error")
+        self.breakdown = Breakdown.from_record(history.memory or {})
         self.split_steps: dict[str, int] = self.last.get("split_steps", {})
         self.peaks = [self._peak(gauge) for gauge in gauges_in(dict(history.peaks))]
         watched = [peak.gauge for peak in self.peaks if peak.gauge.kind != "gpu"]
@@ -187,23 +191,22 @@ class RunSummary:
         advice += [_NEAR_LIMIT_ADVICE[kind] for kind in near if kind not in leaking]
         is_unsaved = self.kill_cause == "memory_limit" and task == "fit" and not self.checkpoint
         advice += [_RESCUE_ADVICE] * bool(is_unsaved and self.host_growth) + resuming
-        advice += self._advice_on_splits()
+        advice += self._advice_on_recoveries()
         if is_short_of_disk:
             advice.append(_DISK_ADVICE)
         return list(dict.fromkeys(advice))
 
-    def _advice_on_splits(self) -> Iterator[str]:
-        smallest: dict[str, int] = {}
-        for details in (e["details"] for e in self.history.events if e["kind"] == "split"):
-            if isinstance(rows := details.get("piece_rows"), int):
+    def _advice_on_recoveries(self) -> Iterator[str]:
+        sizes: dict[str, int] = {}
+        for details in (event["details"] for event in self.history.events):
+            # Where the step itself was split, a batch as small as its microbatches fits.
+            rows = details.get("piece_rows") if details.get("scope", "step") == "step" else None
+            if type(rows := rows or details.get("fitting_rows")) is int:
                 phase = str(details.get("phase", "training"))
-                smallest[phase] = min(rows, smallest.get(phase, rows))
-        for phase, rows in smallest.items():
+                sizes[phase] = min(rows, sizes.get(phase, rows))
+        for phase, rows in sizes.items():
             how = ", with gradient accumulation," if phase.startswith("train") else ""
-            yield (
-                f"Steps were split in {phase} into pieces as small as {rows:,} rows. If that is"
-                f" common, a batch of that size{how} saves the failed attempts."
-            )
+            yield f"A batch of {rows:,} in {phase}{how} would fit whole, and need no recovery."
 
     def to_dict(self) -> dict[str, Any]:
         start = self.history.start
@@ -223,6 +226,7 @@ class RunSummary:
             "story": " ".join(self.story),
             "error": self.error,
             "peaks": {p.gauge.name: {"used": p.used, "limit": p.limit} for p in self.peaks},
+            "memory": self.breakdown and self.breakdown.to_record(),
             "growth": {
                 g.gauge.name: {
                     "per_step": g.per_step,

@@ -1,5 +1,7 @@
 """Phrases that warnings and reports share."""
 
+import itertools
+
 from memguard_callbacks.journal.history import Record
 from memguard_callbacks.journal.trends import Growth
 
@@ -7,6 +9,7 @@ GATHERED_OUTPUTS = (
     "A prediction keeps every batch's outputs until its end: predict slice by slice, and reduce"
     " each slice's outputs or write them to disk."
 )
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 _LEAK_REMEDIES = {
     "host": "Look for a list that keeps tensors or losses; keep loss.item() or .detach() instead.",
     "workers": (
@@ -20,13 +23,18 @@ _LEAK_REMEDIES = {
 
 
 def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
+    """Word a length of time to two units, such as "8 h 30 min"."""
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
+    (large, size), (small, step) = next(
+        pair for pair in itertools.pairwise(_UNITS) if seconds >= pair[0][1]
+    )
+    count, rest = divmod(round(seconds / step) * step, size)
+    return f"{count} {large}" + f" {rest // step} {small}" * (rest > 0)
 
 
 def position(record: Record, task: str) -> str:
+    """Word how far a run had got, counting epochs from 1."""
     step = f"step {record['step']:,}"
     return f"epoch {record['epoch'] + 1}, {step}" if task == "fit" else step
 
@@ -44,6 +52,7 @@ def growth_phrase(growth: Growth) -> str:
 
 
 def leak_remedy(growth: Growth, task: str) -> str:
+    """Advise on growth whose holder is unknown."""
     if task == "predict" and growth.gauge.kind in ("host", "device") and not growth.in_workers:
         return GATHERED_OUTPUTS
     return _LEAK_REMEDIES["workers" if growth.in_workers else growth.gauge.kind]

@@ -124,6 +124,7 @@ class Chunker:
         sink = _Memory(self._pager, splitting, index, View(None, layout, value.device))
         self._prepare(splitting.call)
         self._sweep(splitting, {index: sink}, value.nbytes, value.module)
+        self._pager.remedies.note_computed(value)
         return sink.finish()
 
     def offload(self, claim: Claim) -> OffloadBuffer:
@@ -157,6 +158,7 @@ class Chunker:
             if policy.replay_cost(value) == math.inf:
                 raise OutOfRoom
         pager.rely_on_recipe(value)
+        pager.remedies.note_computed(value, -1)  # A whole step would have computed it now.
         return None
 
     def _copies_of_unsteady_inputs(self, call: Call) -> dict[Value, Claim]:
@@ -257,6 +259,7 @@ class Chunker:
             parts = list(self._parts(splitting, index, dims, boxes))
             memory = self._end_to_end(parts, base, value.device)
             self._recent[key] = memory
+            self._pager.remedies.note_computed(value, memory.nbytes / value.nbytes)
             while len(self._recent) > _RECENT_CHUNKS:
                 self._recent.popitem(last=False)
         return view.on(storage_of(memory))

@@ -5,7 +5,7 @@ is parked: its tensors are ordinary CPU tensors, so `state_dict` and checkpoints
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.frameworks.torch import free_memory
-from memguard_callbacks.sizes import format_size
 from memguard_callbacks.torch_engine.leftovers import move_to_host
 from memguard_callbacks.torch_engine.storages import Layout, new_evicted, storage_of
 from memguard_callbacks.torch_engine.tape import Claim
@@ -119,20 +118,3 @@ def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
 def unwrapped(optimizer: Optimizer) -> Optimizer:
     """Return the optimizer inside the wrappers of accelerate and Lightning."""
     return getattr(optimizer, "optimizer", optimizer)
-
-
-def describe_update(trainer: TorchTrainer, optimizer: object) -> str:
-    """Return what an update must hold at once, for its refusal."""
-    parameters = list(trainer.module.parameters())
-    weights, gradients = _bytes(parameters), _bytes([p for p in parameters if p.requires_grad])
-    state = _bytes(trainer.optimizer_state())
-    return (
-        f"The weights take {format_size(weights)}, their gradients {format_size(gradients)} and "
-        f"{type(optimizer).__name__}'s state at least {format_size(state)}."
-    )
-
-
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """Of a sharded tensor, only this rank's part counts."""
-    local = (getattr(t, "to_local", lambda t=t: t)() for t in tensors)
-    return sum(t.numel() * t.element_size() for t in local)

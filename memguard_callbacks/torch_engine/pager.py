@@ -61,6 +61,7 @@ class Remedies:
         offloaded, place: The bytes, and where the last went.
         chunks: The most that one operator was cut into.
         redrew: A random mask was drawn otherwise than the unlimited run's may be.
+        extra_work: What all this has cost, in the policy's units.
     """
 
     error: BaseException | None = None
@@ -70,9 +71,14 @@ class Remedies:
     place: str = ""
     chunks: int = 1
     redrew: bool = False
+    extra_work: float = 0
 
     def __bool__(self) -> bool:
         return bool(self.recomputed or self.split or self.offloaded)
+
+    def note_computed(self, value: Value, share: float = 1) -> None:
+        """Count the work of computing a share of a value from its recipe."""
+        self.extra_work += share * policy.own_cost(value) + policy.call_cost(value.device)
 
 
 class Pager:
@@ -86,6 +92,7 @@ class Pager:
     Attributes:
         keeps_budget: Room is made before each operator, and not only once it has failed.
         fill_in_chunks: Computes a value whose recipe doesn't fit whole.
+        on_failure: Told of each refused allocation.
         patience: How many more ways may be tried for the operator under way.
         lacks_offload_room: Some value had to stay for want of host memory and disk.
     """
@@ -103,6 +110,7 @@ class Pager:
         self.keeps_budget = self.lacks_offload_room = False
         self.patience = PATIENCE
         self.fill_in_chunks: Callable[[Value], Storage]
+        self.on_failure: Callable[[BaseException], object] = id
         self._attempts, self._workspaces = attempts, workspaces
         self._older, self._has_older = older, False
         self._rooms: dict[torch.device, Room] = {}
@@ -120,7 +128,7 @@ class Pager:
     def close(self) -> None:
         """Let go of the model and the file now: the pager itself is part of a cycle."""
         self.remedies, self._older, self._reserve = Remedies(), tuple, None
-        self.offloader = Offloader(None)
+        self.offloader, self.on_failure = Offloader(None), id
 
     # Room
 
@@ -198,6 +206,7 @@ class Pager:
     def note_failure(self, error: BaseException) -> bool:
         """Keep to a budget from now on. Returns whether this is the step's first failure."""
         self._reserve, self.keeps_budget = None, True
+        self.on_failure(error)
         if is_first := self.remedies.error is None:
             self.remedies.error = error
             tighten_heap_for_pieces()
@@ -252,6 +261,7 @@ class Pager:
             self.lacks_offload_room = True
             raise
         self.remedies.offloaded += value.nbytes
+        self.remedies.extra_work += policy.offload_cost(value)
         self.remedies.place = buffer.place
         return buffer
 
@@ -374,6 +384,7 @@ class Pager:
     def _replay(self, value: Value) -> Storage:
         assert value.recipe
         call = value.recipe.call
+        self.remedies.note_computed(value)
         with self.holding(call.values):
             storages = {source: source.storage() for source in call.values}
             for target in filter(None, (view.value for view in call.targets())):

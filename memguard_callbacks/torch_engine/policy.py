@@ -18,6 +18,8 @@ from memguard_callbacks.torch_engine.tape import Call, Value, View, map_views
 
 # Replays nest, and each takes a few frames of Python's stack.
 _MOST_REPLAYS_IN_A_CHAIN = 32
+_PLAIN_CALL = 1 / 20
+"""The cost of calling an operator unwatched, as a share of `_Rates.call`."""
 _MOST_SIZES_KEPT = 1 << 14
 _result_sizes: dict[Hashable, int] = {}
 
@@ -26,10 +28,12 @@ class _Rates(NamedTuple):
     flops_per_byte: float
     offload: float
     """The cost of a byte's trip to the host or a file, and back."""
+    call: float
+    """That of the engine's own Python around one replay or chunk."""
 
 
 # For a core with a local disk, and for a T4 behind PCIe 3.
-_ON_CPU, _ON_ACCELERATOR = _Rates(12, 24), _Rates(40, 64)
+_ON_CPU, _ON_ACCELERATOR = _Rates(12, 24, 2e6), _Rates(40, 64, 6e7)
 
 
 def _rates(device: torch.device) -> _Rates:
@@ -38,6 +42,20 @@ def _rates(device: torch.device) -> _Rates:
 
 def offload_cost(value: Value) -> float:
     return value.nbytes * _rates(value.device).offload
+
+
+def call_cost(device: torch.device) -> float:
+    return _rates(device).call
+
+
+def forward_cost(values: Iterable[Value]) -> float:
+    """Estimate the cost of all the operators that have led to these values, as recipes show it."""
+    pending, costs = list(values), dict[Call, float]()
+    while pending:
+        if (value := pending.pop()).recipe and value.recipe.call not in costs:
+            costs[value.recipe.call] = own_cost(value) + call_cost(value.device) * _PLAIN_CALL
+            pending += value.recipe.call.values
+    return sum(costs.values())
 
 
 def replay_cost(value: Value, most: float = math.inf) -> float:

@@ -38,6 +38,9 @@ PRIVATE_NAMES = NameTable(
             "torch.utils._python_dispatch": "TorchDispatchMode",
             "torch:ops.aten": "_reshape_alias rand.default._schema rand.default._op_dk",
         },
+        "loader workers": {
+            "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_reset _get_data"
+        },
         "retry with torchmetrics": {"<metric>": "_defaults _forward_cache _to_sync"},
         "retry under DDP": {"<ddp>": "_pre_forward _post_forward _check_reducer_finalized"},
         "retry on torch_xla": {
@@ -47,6 +50,7 @@ PRIVATE_NAMES = NameTable(
             )
         },
         # Only tested: these are read with a default, matched by name, or met only in a retry.
+        "a loader's tasks": {"<loading>": "_index_queues _rcvd_idx _shutdown"},
         "DDP's options": {"<ddp>": "_delay_all_reduce_params _use_python_reducer"},
         "counting collectives": {
             "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",

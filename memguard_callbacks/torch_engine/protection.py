@@ -1,5 +1,6 @@
 """Decides which steps and updates are watched, and remembers what they have needed."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,7 +13,7 @@ from memguard_callbacks.frameworks.torch import empty_host_cache
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.failures import collector
 from memguard_callbacks.torch_engine import leftovers
-from memguard_callbacks.torch_engine.announcements import announce
+from memguard_callbacks.torch_engine.announcements import Reporter
 from memguard_callbacks.torch_engine.arrays import TorchArrays, rows_of
 from memguard_callbacks.torch_engine.chunks import MOST_CHUNKS
 from memguard_callbacks.torch_engine.executor import Lessons
@@ -23,8 +24,7 @@ from memguard_callbacks.torch_engine.watch import Watch, open_watch, remove_clos
 
 NOT_READY = (
     "a step ran out of memory although one as large had fitted with room to spare, so the guard was"
-    " not watching it. Look for what has taken memory since, or for a row that needs more than its"
-    " size shows."
+    " not watching it."
 )
 _OUTSIDE_OPERATORS = (
     "memory ran out outside torch's operators, such as in NumPy or in a kernel that allocates for"
@@ -50,12 +50,12 @@ class Protection:
         self._trainer, self._attempts = trainer, attempts
         self._risks = defaultdict[Hashable, Risk](lambda: Risk(attempts.limit))
         self._lessons = Lessons()
+        self._reporter = Reporter(trainer, attempts)
         self.watch: Watch | None = None
         self._trainable: int | None = None
         self._steps = 0
         self._phase: Phase = "training"
         self._loads: dict[Risk, int] = {}
-        self._rows: int | None = None
         self._has_pinned = self._is_early = False
         attempts.run.cleanup.callback(self._close)
 
@@ -159,12 +159,8 @@ class Protection:
             if counts:
                 self._attempts.run.count_recovered(self._phase)
             self._has_pinned |= bool(remedies.offloaded)
-            with contained("reporting a recovery"):
-                resource = self._attempts.ran_out(error) or "device_memory"
-                run, trainer = self._attempts.run, self._trainer
-                announce(
-                    run, remedies, trainer, phase=self._phase, resource=resource, rows=self._rows
-                )
+        with contained("reporting a recovery"):
+            self._reporter.finish(watch.tape, remedies, error)
         self.close_if_idle()
 
     def close_if_idle(self) -> None:
@@ -189,6 +185,7 @@ class Protection:
     def shortfall(self) -> str:
         """Return why the step under way, which has run out of memory, could not be helped."""
         if not self.is_active or self.watch is None:
+            self._reporter.forget()
             return NOT_READY
         return self.watch.obstacle or _OUTSIDE_OPERATORS
 
@@ -209,6 +206,8 @@ class Protection:
             if open_watch():  # That of an outer guard sees these operators.
                 return
             watch = Watch(self._attempts, self._lessons, self._trainer.device, self._older_tensors)
+            watch.pager.on_failure = functools.partial(self._reporter.note_failure, watch.tape)
+            watch.on_backward = functools.partial(self._reporter.note_backward, watch.tape)
             watch.open()
             self.watch = watch
         collector.begin_attempt()
@@ -218,7 +217,8 @@ class Protection:
         watch.executor.chunker.most_chunks = (
             rows / least_rows if rows and least_rows > 1 else MOST_CHUNKS
         )
-        self._phase, self._rows = phase, rows
+        self._phase = phase
+        self._reporter.begin(phase, rows, max(self._loads.values()))
         self.is_active = True
         self.optimizers.unpark(watch)
 

@@ -13,17 +13,13 @@ from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.failures import release
 from memguard_callbacks.recovery.refusal import (
-    SMALLER_BATCH,
     TORN_WEIGHTS,
     UPDATE_DOES_NOT_FIT,
     announce_no_retry,
-    filled_up,
     unsupported,
 )
-from memguard_callbacks.recovery.split.remedy import SPLIT_STEP_WOULD_GO_ON
 from memguard_callbacks.torch_engine.distributed.fsdp import IN_FSDP, is_fsdps_own
 from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
-from memguard_callbacks.torch_engine.optimizers import describe_update
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.split.repeats import RepeatedSteps
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
@@ -56,6 +52,7 @@ class StepRunner:
         is_lazy = trainer.device.type == "xla"
         self.protection = (LazyProtection if is_lazy else Protection)(trainer, attempts)
         self._trainer = trainer
+        attempts.run.causes.accounts.optimizer_state = trainer.optimizer_state
         self._repeats: RepeatedSteps | None = None
         if attempts.run.settings.split_step != "never":
             self._repeats = RepeatedSteps(attempts, trainer, self.protection)
@@ -156,7 +153,7 @@ class StepRunner:
             if self.attempts.ran_out(error) and not has_reason(error):
                 if self.attempts.run.causes.is_outside_step(error):  # In a hook, say.
                     raise
-                self._refuse_update(optimizer, error)
+                self._refuse_update(error)
             raise
 
     def update(
@@ -180,12 +177,9 @@ class StepRunner:
         """Give the context for loading an optimizer's state, which may not fit on the device."""
         return self.protection.updating(optimizer, is_loading=True)
 
-    def _refuse_update(self, optimizer: object, error: BaseException) -> NoReturn:
+    def _refuse_update(self, error: BaseException) -> NoReturn:
         self.attempts.run.has_torn_weights = True
-        words = [UPDATE_DOES_NOT_FIT, TORN_WEIGHTS]
-        with contained("sizing an update"):
-            words.insert(1, describe_update(self._trainer, optimizer))
-        self.attempts.refuse(error, " ".join(words))
+        self.attempts.refuse(error, f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}")
 
     def _guarded(
         self,
@@ -208,7 +202,7 @@ class StepRunner:
 
     def refuse(self, error: BaseException) -> NoReturn:
         """End the step under way, which has run out of memory, and raise its error."""
-        reason, run = self.protection.shortfall(), self.attempts.run
+        reason = self.protection.shortfall()
         optimizer = self._trainer.update_that_raised(error)
         if is_fsdps_own(error):
             reason = IN_FSDP
@@ -217,13 +211,10 @@ class StepRunner:
         release(error)
         self.protection.abandon()
         if optimizer:
-            self._refuse_update(optimizer, error)
-        if growth := run.causes.note_release(error):
-            self.attempts.refuse(error, filled_up(run.all_steps - 1, growth))
-        advice = SMALLER_BATCH if self._obstacle else SPLIT_STEP_WOULD_GO_ON
+            self._refuse_update(error)
         if self._obstacle and self._repeats:
-            advice = f"split_step doesn't serve a step {self._obstacle}. {advice}"
-        self.attempts.refuse(error, f"{reason} {advice}")
+            reason += f" split_step doesn't serve a step {self._obstacle}."
+        self.attempts.refuse(error, reason, could_split=not (self._obstacle or self._repeats))
 
 
 def trainers_runner() -> StepRunner | None:

@@ -271,6 +271,10 @@ class Tape:
             self.peak[device] = made
         return value
 
+    def own_values(self) -> list[Value]:
+        """List the first value of each storage that the step has made and that is alive."""
+        return list(self._own.values())
+
     def add_version(self, old: Value, new: Value | None = None) -> Value:
         """Give a storage a new value, after a write. The old one lives on only through backups."""
         storage = old.storage()

@@ -56,6 +56,7 @@ class Watch(OperatorMode):
         obstacle: Why the latest operator that ran out could not be made to fit.
         around_operator: Given each operator that the user's code calls, as a function to call.
         patches: They end when it closes.
+        on_backward: Called as a backward pass begins.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Watch(OperatorMode):
         self.executor = Executor(self.pager, lessons, self._watched, self._on_fault)
         self.obstacle: str | None = None
         self.around_operator: Callable[[Callable[[], Nest]], Nest] | None = None
+        self.on_backward: Callable[[], object] = tuple
         self.is_off = self.is_closed = self.is_removed = False
         self._attempts, self._lessons = attempts, lessons
         self.raw_access = RawAccess(self.pager, self.in_engine)
@@ -114,6 +116,7 @@ class Watch(OperatorMode):
     def close(self) -> None:
         """Stop watching. Use `leftovers.close`, unless nothing is evicted."""
         self.is_off = self.is_closed = True
+        self.on_backward = tuple
         self.tape.clear()
         self.pager.close()
         loosen_heap_after_pieces()
@@ -308,6 +311,7 @@ class Watch(OperatorMode):
             torch._C._pop_torch_dispatch_stack(None)
 
     def _run_backward(self, original: Function, roots: Nest, *args: Nest, **kwargs: Nest) -> Nest:
+        self.on_backward()
         with self._backward.following(roots) if self in _stack() else nullcontext():
             return original(roots, *args, **kwargs)
 

@@ -7,7 +7,7 @@ the growth threatens the run, or has outlasted any likely cache.
 import math
 from typing import NamedTuple
 
-from memguard_callbacks.causes.holders import Holder, Survey, growing_workers, holders_of_growth
+from memguard_callbacks.causes.holders import Holder, Survey, growing_workers, name_holders
 from memguard_callbacks.events import contained
 from memguard_callbacks.journal.history import Record
 from memguard_callbacks.journal.trends import Growth, steady_growth
@@ -94,7 +94,7 @@ class LeakWatch:
 
     def _survey(self) -> Survey | None:
         with contained("looking for what grows"):
-            return Survey.of(self._run.trainer.model, self._run.trainer.parts())
+            return self._run.causes.accounts.survey()
         return None
 
     def _holders(self, growth: Growth, samples: list[Record]) -> list[Holder]:
@@ -104,15 +104,12 @@ class LeakWatch:
             return []
         if growth.in_workers:
             return growing_workers(survey)
-        on_device = gauge.kind == "device"
+        device = int(gauge.index) if gauge.kind == "device" else None
         if suspicion and suspicion.survey:
             since = max(samples[-1][key] - suspicion.sample[key], MIB // 16)
-            if holders := holders_of_growth(suspicion.survey, survey, since, on_device):
-                return holders
-            if since >= gauge.least_growth(samples[-1]) * _SHARE_TO_CONFIRM:
-                return []
-        in_all = samples[-1][key] - min(s[key] for s in samples if key in s and s["step"])
-        return holders_of_growth(None, survey, max(in_all, growth.amount), on_device)
+            if found := name_holders(suspicion.survey, survey, since, device):
+                return found
+        return self._run.causes.accounts.grown(survey, device)
 
     def _lengths(self, samples: list[Record]) -> tuple[int, float, float]:
         """Return the epochs done, and the steps in an epoch and in the run; infinite if unknown."""
@@ -151,7 +148,7 @@ class LeakWatch:
             message += "."
         source = "workers" if growth.in_workers else "main"
         sentences, remedy = (
-            [holder.sentence for holder in holders],
+            [f"{holder.sentence} {holder.remedy}".strip() for holder in holders],
             leak_remedy(growth, self._run.task),
         )
         if not holders or growth.in_workers or remedy is GATHERED_OUTPUTS:

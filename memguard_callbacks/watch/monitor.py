@@ -9,13 +9,14 @@ import threading
 from collections.abc import Callable
 from datetime import datetime, timezone
 
+from memguard_callbacks.causes.breakdown import Breakdown
 from memguard_callbacks.diagnosis import exceptions  # noqa: F401 (loaded before memory is short)
 from memguard_callbacks.events import Event, contained
 from memguard_callbacks.journal.history import FORMAT, VERSION, History, Record
 from memguard_callbacks.journal.writing import JournalFile
 from memguard_callbacks.probes.gauges import gauges_in
 from memguard_callbacks.probes.identity import kernel_memory_kills, process_table, start_time
-from memguard_callbacks.reasons import MARK, add_reason
+from memguard_callbacks.reasons import MARK
 from memguard_callbacks.run import Clock, Run, close_runs_at_exit
 from memguard_callbacks.watch.leaks import LeakWatch
 from memguard_callbacks.watch.pressure import Pressure, Relief
@@ -28,7 +29,6 @@ _LEAST_SECONDS, _SHARE_OF_AGE, _CALM_TIME_FACTOR = 0.2, 0.01, 5
 _SAMPLES_COMPARED = 4
 _SHARE_OF_LEAST_GROWTH = 1 / 32
 _LONGEST_TEXT = 1000
-_RECORD = "_memguard_record"
 
 # With the first run, so that it comes before the framework's own handlers.
 atexit.register(close_runs_at_exit)
@@ -106,10 +106,16 @@ class Monitor:
         run.on_step.append(self._before_step)
         run.on_tick.append(self._within_step)
         run.on_error.append(self._explain)
+        run.causes.on_breakdown = self._add_breakdown
         self._before_step()
 
     def add_event(self, event: Event) -> None:
         self._add({**event_record(event), "step": self._run.step, "epoch": self._run.epoch})
+
+    def note_position(self) -> None:
+        """Take a sample, so that a report on this run shows how far it has got."""
+        figures = self._run.sampler.read(quickly=True).figures()
+        self._add({"type": "sample", **self._position(), "in_step": True, **figures})
 
     def _before_step(self) -> None:
         pace, step = self._pace, self._run.step
@@ -127,7 +133,12 @@ class Monitor:
         self._leaks.hurry(list(self.history.samples), self.pressure.level)
 
     def _explain(self, error: BaseException) -> None:
-        self._error = _explained(self._run, error)
+        message = str(error).partition(MARK)[0].strip()[:_LONGEST_TEXT]
+        verdict = self._run.causes.tell(error)
+        self._error = {"type": type(error).__name__, "message": message, **verdict.to_record()}
+
+    def _add_breakdown(self, breakdown: Breakdown) -> None:
+        self._add({"type": "memory", **self._position(), **breakdown.to_record()})
 
     def _within_step(self) -> None:
         self._run.sampler.host.follow_workers()
@@ -192,13 +203,15 @@ class Monitor:
 
 
 def event_record(event: Event) -> Record:
-    details = json.dumps(event.details, default=str)
+    details = {key: json.dumps(value, default=str) for key, value in event.details.items()}
     return {
         "type": "event",
         "time": event.time,
         "kind": event.kind,
         "message": event.message[:_LONGEST_TEXT],
-        "details": json.loads(details) if len(details) <= _LONGEST_TEXT else {},
+        "details": {
+            k: json.loads(text) for k, text in details.items() if len(text) <= _LONGEST_TEXT
+        },
     }
 
 
@@ -226,22 +239,3 @@ def _start_record(run: Run) -> Record:
         "kernel_memory_kills": kernel_memory_kills(),
         "sample_seconds": run.settings.sample_seconds,
     }
-
-
-def _explained(run: Run, error: BaseException) -> Record:
-    """Return the error's record for the journal, and explain one that is about a resource."""
-    # A run within this one, which it escaped from, knew best.
-    if earlier := vars(error).get(_RECORD):
-        return earlier
-    found, causes = run.causes.explain(error)
-    record: Record = {
-        "type": type(error).__name__,
-        "message": str(error).partition(MARK)[0].strip()[:_LONGEST_TEXT],
-        "resource": found.resource,
-    }
-    if found.resource:
-        record.update(summary=found.summary, remedies=list(found.remedies), causes=causes)
-        if isinstance(error, Exception):
-            add_reason(error, str(found))
-            vars(error)[_RECORD] = record
-    return record

@@ -91,6 +91,9 @@ class Recorder:
 
         close_abandoned_runs()
         self.collect_from_ranks()
+        for monitor in tuple(self._open):
+            with contained("sampling a run under way"):
+                monitor.note_position()
         histories = sorted((*self._fits, *self._others), key=lambda history: history.start["time"])
         notes = []
         if forgotten := self._run_count - len(histories):

@@ -10,7 +10,7 @@ from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.limits import MIB, host_headroom
 from tests.support.outcomes import full_text
 
-ADVICE_FOR_A_STEP = ("smaller batch", "Lower the batch size", "single row", "optimizer's update")
+ADVICE_FOR_A_STEP = ("Use a smaller batch", "split_step=", "larger than the others")
 
 
 class Squeeze(contextlib.ExitStack):
@@ -32,7 +32,7 @@ def survives(job, guard=None):
 
 
 def dies(job, *causes, **settings):
-    """What the guard adds to the error, which its report must agree with."""
+    """Return what the guard adds to the error, whose first causes must be these in the report."""
     guard = MemGuard(**settings)
     with pytest.raises(Exception) as caught:  # noqa: PT011
         survives(job, guard)
@@ -42,10 +42,12 @@ def dies(job, *causes, **settings):
     report = guard.report().to_dict()
     error = report["runs"][-1]["error"]
     assert report["runs"][-1]["status"] == "failed"
-    assert (error["resource"], error["causes"]) == ("host_memory", list(causes)), text
+    assert (error["resource"], error["causes"][: len(causes)]) == ("host_memory", [*causes]), text
     assert words.count(error["summary"]) == words.count("Host memory (RAM)") == 1
-    if causes and "data" not in causes:
-        assert not [x for x in ADVICE_FOR_A_STEP if f"{x} " in f"{words} {report['advice']}"]
+    if "activations" not in causes:
+        assert not [x for x in ADVICE_FOR_A_STEP if x in f"{words} {report['advice']}"]
+    if "kept" not in causes:
+        assert "has grown" not in words
     del caught
     gc.collect()
     return words

@@ -151,7 +151,7 @@ def test_a_steps_late_error_is_not_blamed_on_what_reads_its_result(stack, task):
         squeeze(HEADROOM // MIB)
         getattr(costly_model(keras), task)(*data, batch_size=32, callbacks=[guard])
 
-    assert "smaller batch" in dies(job, retry_oom=False)
+    assert "smaller batch" in dies(job, "activations", retry_oom=False)
 
 
 @on_stacks(*KERAS_STACKS)
@@ -170,7 +170,7 @@ def test_a_callback_that_keeps_arrays_is_named(stack):
         model = build(keras, keras.layers.Dense(1))
         model.fit(X[:256], X[:256, :1], 4, verbose=0, callbacks=[guard, Keep()])
 
-    assert "`Keep.images` holds" in dies(job, "hook", "kept")
+    assert "`Keep.images`, a list, has" in dies(job, "hook", "kept")
 
 
 @on_keras
@@ -305,4 +305,4 @@ def test_one_long_row_is_not_taken_for_growth(stack):
         limit.on_batch_end = lambda batch, logs: batch == 4 and squeeze(600)
         model.fit(rows, verbose=0, shuffle=False, callbacks=[guard, limit])
 
-    assert "5 earlier steps fitted, but in this one" in dies(job, split_step="last")
+    assert "5 earlier steps ran, but this one" in dies(job, "activations", split_step="last")

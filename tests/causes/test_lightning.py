@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.causes.support import MIB, dies, survives
 from tests.folds.training import trainer
 from tests.support.children import on_stacks
@@ -197,18 +198,28 @@ def test_gathered_predictions_are_named(stack):
 
         return run
 
-    words = dies(job(), "outputs")
-    assert "earlier steps fitted, but the memory in use has grown by 1" in words
+    words = dies(job(), "outputs", retry_oom=False)
+    assert "gathered so far take" in words
     assert "return_predictions=False" in words
-    survives(job(Writer()))
-    assert "gathered so far take 1" in dies(job(), "outputs", retry_oom=False)
+    survives(job(Writer()), MemGuard(retry_oom=False))
+    survives(job(), guard := MemGuard())
+    assert "gathered so far take" in first_recovery(guard)
+    assert "would fit whole" not in first_recovery(guard)
+
+
+def first_recovery(guard):
+    return next(event.message for event in guard.events if "fitting_rows" in event.details)
 
 
 KEPT = []
 
 
 @on_stacks("lightning")
-def test_what_holds_the_steps_outputs_is_named(stack):
+def test_what_holds_the_steps_outputs_is_named_and_not_a_list_of_the_same_size(stack):
+    import torch
+
+    _rows = [torch.ones(MIB) for _ in range(34)]
+
     def job(keep):
         def run(guard, squeeze):
             def training_step(self, x):
@@ -217,17 +228,78 @@ def test_what_holds_the_steps_outputs_is_named(stack):
                 return p.mean()
 
             KEPT.clear()
-            trainer([guard]).fit(module(training_step=training_step), batches(80, 64))
+            tighten_heap()  # Or what an earlier run has freed would be room.
+            np.hidden = []
+            trainer([guard]).fit(module(training_step=training_step), batches(60, 64))
 
         return run
 
-    words = dies(job(lambda net, p: net.outputs.append(p.detach())), "kept")
-    assert "`self.outputs` holds 1" in words
-    assert "KEPT` holds 1" in dies(job(lambda net, p: KEPT.append(p.detach())), "kept")
-    words = dies(job(lambda net, p: net.outputs.append(p.square().mean())), "kept")
-    assert "with their graphs" in words
-    assert "1. Keep loss.item()" in words
-    survives(job(lambda net, p: net.outputs.append(p.square().mean().item())))
+    def told(keep):
+        words = dies(job(keep), "kept", retry_oom=False)
+        assert "_rows" not in words
+        return words
+
+    assert "`Net.outputs`, a list, has" in told(lambda net, p: net.outputs.append(p.detach()))
+    assert "KEPT`, a list, has" in told(lambda net, p: KEPT.append(p.detach()))
+    survives(job(lambda net, p: net.outputs.append(p.detach())), guard := MemGuard())
+    assert "`Net.outputs`, a list, has" in first_recovery(guard)
+    survives(job(lambda net, p: net.outputs.append(p.square().mean())), guard := MemGuard())
+    assert "and the graph of each. Keep `.item()`" in first_recovery(guard)
+    survives(job(lambda net, p: net.outputs.append(p.square().mean().item())), guard := MemGuard())
+    assert not guard.events
+    # A library's own list is out of sight.
+    words = dies(job(lambda net, p: np.hidden.append(p.detach().numpy())), "kept")
+    assert "saw nothing grow with it" in words
+    assert "_rows" not in words
+
+
+@pytest.mark.parametrize("split_step", ["never", "first"])
+@on_stacks("lightning")
+def test_a_validation_metric_that_is_never_reset_is_named_in_time_and_at_the_end(stack, split_step):
+    import torch
+    import torchmetrics
+
+    from tests.support.lightning_jobs import new_trainer
+
+    class Ranks(torchmetrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.scores = []
+
+        def update(self, scores):
+            self.scores.append(scores.numpy().copy())
+
+        def compute(self):
+            return 0
+
+    def job(resets):
+        def run(guard, squeeze):
+            def validation_step(self, x):
+                squeeze(200)
+                self.ranks.update(self(self.norm(x)))
+
+            def on_validation_epoch_start(self):
+                if resets:
+                    self.ranks.scores.clear()
+
+            net = module(
+                validation_step=validation_step, on_validation_epoch_start=on_validation_epoch_start
+            )
+            net.ranks, net.norm = Ranks(), torch.nn.BatchNorm1d(4)
+            guards.append(guard)
+            new_trainer([guard], max_epochs=20).fit(net, batches(4), batches(8, 24))
+
+        return run
+
+    guards = []
+    words = dies(job(resets=False), "kept", split_step=split_step, log_dir=None)
+    assert "`Ranks` keeps every prediction (`Net.ranks`" in words
+    assert "1. Call its `reset()` after each epoch." in words
+    assert "do not fit" not in words
+    (leak,) = (event for event in guards[0].events if event.kind == "leak")
+    assert leak.details["holders"][0]["name"] == "Net.ranks"
+    assert leak.details["step"] <= 0.8 * guards[0].report().to_dict()["runs"][0]["step"]
+    survives(job(resets=True))
 
 
 @on_stacks("lightning")
@@ -236,37 +308,37 @@ def test_a_hook_that_joins_kept_outputs_is_named_with_them(stack):
 
     def job(guard, squeeze):
         def on_test_epoch_end(self):
-            squeeze(40)
             torch.cat(self.outputs)
 
-        net = module(
-            test_step=lambda self, x: self.outputs.append(self(x)),
-            on_test_epoch_end=on_test_epoch_end,
-        )
+        def test_step(self, x):
+            squeeze(130)
+            self.outputs.append(self(x))
+
+        net = module(test_step=test_step, on_test_epoch_end=on_test_epoch_end)
         trainer([guard]).test(net, batches(20, 64))
 
     words = dies(job, "hook", "kept")
     assert "`Net.on_test_epoch_end`" in words
-    assert "`self.outputs` holds 80.0 MiB in 20 tensors" in words
+    assert "`Net.outputs`, a list, has 20 entries holding 80.0 MiB" in words
 
 
 @pytest.mark.parametrize("retry_oom", [True, False])
 @on_stacks("lightning")
-def test_one_long_row_is_not_taken_for_growth(stack, retry_oom):
+def test_a_long_row_is_blamed_only_where_it_was_measured(stack, retry_oom):
     import torch
 
     def job(guard, squeeze):
         def training_step(self, x):
             squeeze(200)
-            return self(x).exp().sin().mean()
+            return torch.linalg.qr(self(x).flatten(0, 1).T)[0].mean()
 
         rows = [torch.ones(2, length, 4) for length in (4, 4, 4, 1200)]
         loader = torch.utils.data.DataLoader(rows, None)
         trainer([guard]).fit(module(training_step=training_step), loader)
 
-    words = dies(job, retry_oom=retry_oom)
-    assert "grown" not in words
-    assert ("3 earlier steps fitted" in words and "larger than the others" in words) == retry_oom
+    words = dies(job, "activations", retry_oom=retry_oom)
+    assert ("This batch is 300 times as large as any that fitted" in words) == retry_oom
+    assert ("1. Crop or skip" in words) == retry_oom
 
 
 @on_stacks("lightning")
@@ -278,7 +350,7 @@ def test_a_sanity_check_or_an_optimizers_state_is_not_taken_for_growth(stack):
             def training_step(self, x, batch_idx):
                 if batch_idx == failing_batch:
                     squeeze(50)
-                    torch.empty(60 * MIB, dtype=torch.uint8)
+                    torch.empty(200 * MIB, dtype=torch.uint8)
                 return self(x).mean() + self.large[0]
 
             net = module(training_step=training_step, validation_step=lambda self, x: None)
@@ -287,8 +359,8 @@ def test_a_sanity_check_or_an_optimizers_state_is_not_taken_for_growth(stack):
 
         return run
 
-    assert "even a single row does not fit" in dies(job(0, num_sanity_val_steps=4))
-    assert "6 earlier steps fitted, but in this one" in dies(job(6, accumulate_grad_batches=4))
+    dies(job(0, num_sanity_val_steps=4), "activations")
+    assert "larger than the others" not in dies(job(6, accumulate_grad_batches=4), "activations")
 
 
 @on_stacks("lightning")
@@ -306,7 +378,7 @@ def test_growth_that_took_little_of_the_room_is_not_blamed(stack):
 
         trainer([guard]).fit(module(training_step=training_step), batches(8))
 
-    assert "larger than the others" in dies(job)
+    assert "larger than the others" not in dies(job, "activations")
 
 
 @pytest.mark.parametrize("least", [1, 2])
@@ -318,4 +390,4 @@ def test_an_error_with_other_causes_is_not_said_to_be_a_lack_of_room(stack, leas
     guard = MemGuard(min_batch_size=least)
     with pytest.raises(RuntimeError, match="memory may not be the cause") as caught:
         trainer([guard]).fit(module(training_step=training_step), batches(2))
-    assert "not fit" not in str(caught.value)
+    assert "has grown" not in str(caught.value)

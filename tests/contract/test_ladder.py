@@ -44,7 +44,7 @@ def test_a_refusal_lists_each_obstacle(stack):
     use_ladder(stack, Useless)
     with limited(stack), pytest.raises(RuntimeError, match="allocate") as caught:
         contract_job(stack, ballast=True)([new_guard(min_batch_size=32, split_step="first")])
-    assert "MemGuard: 32 rows do not fit" in full_text(caught.value)
+    assert "MemGuard: it ran out even with 32 rows" in full_text(caught.value)
     assert "\n- Hoping: hope frees nothing." in full_text(caught.value)
 
 

@@ -165,7 +165,7 @@ def test_the_original_error_is_raised_when_the_smallest_piece_fails(stack, devic
         contract_job(stack, ballast=True), stack, "min_batch_size=16", device, **settings
     )
     hopeless = contract_job(stack, per_row=1000 * MIB, rows=4, batch_size=4, ballast=True)
-    assert_refuses(hopeless, stack, "even a single row does not fit", device, split_step="last")
+    assert_refuses(hopeless, stack, "it ran out even with a single row", device, split_step="last")
 
 
 @on_stacks(*CONTRACT_STACKS)

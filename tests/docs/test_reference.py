@@ -29,6 +29,8 @@ def recorded_details():
                 kind = call.args[method == "record_once"]
                 if isinstance(kind, ast.Constant):
                     details.setdefault(kind.value, set()).update(k.arg for k in call.keywords)
+            elif getattr(getattr(call, "func", None), "id", "") == "Applied":  # A remedy.
+                details.setdefault(call.args[0].value, set())
     return {kind: names - {None, "quiet"} for kind, names in details.items()}
 
 

@@ -122,5 +122,5 @@ def test_an_update_that_cannot_be_made_names_the_optimizer_and_not_the_batch(sta
 
     reason = refusal_in(0.3, in_loop(Orthogonal))
     assert "in the optimizer's update" in reason
-    assert "Orthogonal's state" in reason
-    assert "Lower the batch size" not in reason
+    assert "an optimizer with less state" in reason
+    assert "smaller batch" not in reason

@@ -47,20 +47,27 @@ def test_kept_models_and_tensors_are_named_measured_and_left_intact(stack, devic
     assert (holders["ensemble"]["models"], holders["outputs"]["bytes"]) == (1, 16 * MIB)
     # 20 parameters; Lightning's has Adam's two moments and a gradient for each.
     assert (320 if stack == "lightning" else 80) <= holders["ensemble"]["bytes"] < 400
-    assert "ensemble[0]['model']" in first.message
+    assert "ensemble" not in first.message  # It is too small to matter.
     assert "`outputs` (tensors, 16.0 MiB, as in outputs['logits'])" in second.message
-    assert [event.details["variable"] for event in events_of(guard, "leak")] == [
-        "outputs",
-        "ensemble",
-    ]
+    assert [event.details["variable"] for event in events_of(guard, "leak")] == ["outputs"]
     assert weights_of(ensemble[0]["model"]) == weights
     assert float(data_set[0]) == 1
+
+
+@on_stacks("torch", "lightning")
+def test_a_model_that_outlives_a_fold_is_named_with_its_path(stack):
+    guard, ensemble = MemGuard(log_dir=None), []
+    for _ in guard.folds(range(3)):
+        ensemble.append({"model": fit(stack, [guard], large=True)})
+    (leak,) = events_of(guard, "leak")
+    assert "`ensemble` (2 models, " in leak.message
+    assert "as in ensemble[0]['model']" in leak.message
 
 
 @on_stacks("torch")
 def test_a_notebooks_output_is_named_with_its_remedy(stack):
     notebook = {"__name__": "__main__", "Out": {}, "guard": MemGuard(log_dir=None), "fit": fit}
-    exec("Out[7] = _7 = _ = fit('torch', [guard]).history", notebook)
+    exec("Out[7] = _7 = _ = fit('torch', [guard], large=True).history", notebook)
     exec("guard.new_fold()", notebook)
     fold, leak = notebook["guard"].events
     assert (fold.details["fold"], list(holders_of(fold))) == (2, ["Out[7]"])
@@ -95,7 +102,7 @@ def test_in_real_ipython():
 @on_stacks("lightning")
 def test_a_model_that_no_variable_leads_to_is_still_reported(stack):
     guard = MemGuard(log_dir=None)
-    np.cache = fit(stack, [guard])
+    np.cache = fit(stack, [guard], large=True)
     guard.new_fold()
     assert holders_of(guard.events[0])[None]["models"] == 1
     assert "something the guard can't name (1 model" in guard.events[0].message
@@ -103,7 +110,7 @@ def test_a_model_that_no_variable_leads_to_is_still_reported(stack):
 
 @on_stacks("lightning")
 def test_a_model_that_all_folds_share_is_no_leak(stack):
-    guard, model = MemGuard(log_dir=None), lightning_module()
+    guard, model = MemGuard(log_dir=None), lightning_module(large=True)
     for fold in guard.folds(range(3)):
         if fold == 0:
             trainer([guard]).fit(model, sys.modules["torch"].ones(2, 8, 4))

@@ -5,28 +5,29 @@ import logging
 import numpy as np
 
 X = np.linspace(-1, 1, 64, dtype="float32").reshape(16, 4)
+WIDE = 1 << 16
 
 
-def fit(stack, callbacks=(), dropout=False):
-    """Build a model, train it for two steps and return it."""
+def fit(stack, callbacks=(), dropout=False, large=False):
+    """Build a model, train it for two steps and return it. A large one has 2 MiB of weights."""
     if stack == "lightning":
         import torch
 
-        model = lightning_module(dropout)
+        model = lightning_module(dropout, large)
         trainer(callbacks).fit(model, torch.utils.data.DataLoader(X, batch_size=8, shuffle=True))
         return model
     import keras
 
     # JAX compiles each random initialiser anew after a reset, which is slow.
     initializer = "ones" if stack == "jax" else "glorot_uniform"
-    layers = [keras.layers.Dense(4, kernel_initializer=initializer)]
+    layers = [keras.layers.Dense(n, kernel_initializer=initializer) for n in [WIDE] * large + [4]]
     model = keras.Sequential([keras.Input((4,)), *layers, *[keras.layers.Dropout(0.5)] * dropout])
     model.compile("sgd", "mse")
     model.fit(X, X, batch_size=8, callbacks=list(callbacks), verbose=0)
     return model
 
 
-def lightning_module(dropout=False):
+def lightning_module(dropout=False, large=False):
     import pytorch_lightning as pl
     import torch
 
@@ -34,6 +35,8 @@ def lightning_module(dropout=False):
         def __init__(self):
             super().__init__()
             self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(dropout / 2))
+            if large:
+                self.net.extend([torch.nn.Linear(4, WIDE), torch.nn.Linear(WIDE, 4)])
 
         def training_step(self, batch):
             return (self.net(batch) - batch).square().mean()

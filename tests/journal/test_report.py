@@ -40,7 +40,12 @@ def test_version_1_still_opens():
     assert second["peaks"]["host"]["used"] == 300 * MIB
     assert (third["status"], third["kill_cause"]) == ("killed", "memory_limit")
     assert third["growth"]["host"]["per_step"] == pytest.approx(9 * MIB, rel=0.05)
-    for words in ("epoch 4, step 65", "point to the memory limit", "as small as 16 rows", "(81%)"):
+    for words in (
+        "epoch 4, step 65",
+        "point to the memory limit",
+        "A batch of 16 in train",
+        "(81%)",
+    ):
         assert words in str(report)
 
 
@@ -128,5 +133,5 @@ def test_advice_after_a_split_fits_its_phase_and_blames_no_loader():
     run.log.record("split", "", phase="validation", piece_rows=8)
     run.close()
     (advice,) = guard.report().advice
-    assert "validation into pieces as small as 8 rows" in advice
+    assert "A batch of 8 in validation would fit whole" in advice
     assert "accumulation" not in advice

@@ -13,7 +13,7 @@ import pytest
 from tests.support.children import KERAS_STACKS, on_stacks
 
 # A feature's name ends in where it runs, if that isn't everywhere.
-PLACES = ("on tensorflow", "on jax", "on torch", "on torch_xla", "in tf-keras")
+PLACES = ("on tensorflow", "on jax", "on torch", "on torch_xla", "in tf-keras", "in Lightning")
 OPTIONAL = ("OrbaxCheckpoint", "KerasTuner")
 
 
@@ -161,6 +161,7 @@ def test_lightning_and_the_torch_engine(stack):
         module=module,
         logged=logged[0],
         loader=loader,
+        loading=iter(loader),
         callback=pl.callbacks.ModelCheckpoint(),
         fsdp=pl.strategies.FSDPStrategy(),
         model_parallel=pl.strategies.ModelParallelStrategy(),
@@ -170,3 +171,4 @@ def test_lightning_and_the_torch_engine(stack):
         metric=torchmetrics.SumMetric(),
         ddp=assigned_in(torch.nn.parallel.DistributedDataParallel),
     )
+    check_features(["frameworks"], "in Lightning", module=module)

@@ -1,7 +1,6 @@
 """What a leak event names, in real fits and with no framework."""
 
 import functools
-import gc
 import itertools
 import sys
 from collections import defaultdict, deque
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
-from memguard_callbacks.causes.holders import Survey, holders_of_growth
+from memguard_callbacks.causes.holders import Survey, name_holders
 from memguard_callbacks.probes import holdings
 from tests.journal.support import MIB, events
 from tests.support.children import KERAS_STACKS, on_stacks
@@ -24,14 +23,14 @@ def block():
     return np.ones(MIB, "uint8")
 
 
-def named(part, grow, on_device=False):
+def named(part, grow):
     """The holders after `grow` has taken 10 MiB more."""
     for _ in range(30):
         grow()
-    before = Survey.of(part, [])
+    before = Survey.of([part])
     for _ in range(10):
         grow()
-    return holders_of_growth(before, Survey.of(part, []), 10 * MIB, on_device)
+    return name_holders(before, Survey.of([part]), 10 * MIB, None)
 
 
 class Slotted:
@@ -73,6 +72,11 @@ def test_what_grows_is_named_and_not_what_is_large_or_small(name):
     assert holder.size == pytest.approx(40 * MIB, rel=0.15)
 
 
+def test_rows_of_many_arrays_do_not_each_count_as_a_whole_array():
+    rows = [row for _ in range(40) for row in block().reshape(256, -1)]
+    assert holdings.bytes_in(rows) < 41 * MIB
+
+
 def test_views_of_the_data_and_numbers_are_not_blamed():
     net = Net()
     assert named(net, lambda: (net.kept.append(net.data[0][:9]), net.losses.append(0.5))) == []
@@ -110,39 +114,19 @@ def test_the_search_runs_none_of_the_users_code(stack):
     vars(net).update((f"odd{place}", thing) for place, thing in enumerate(odd))
     calls.clear()
     (holder,) = named(net, lambda: list.append(net.odd0, (block(), *odd[1:])))
-    assert (holder.name, calls) == ("Net.odd0", [])
+    assert (holder.name, calls) == ("Net.odd0", []), (holder, calls)
 
 
-def test_the_search_ends_when_its_time_is_up(monkeypatch):
+def test_the_search_meets_a_bounded_number_of_objects_and_the_nearest_first(monkeypatch):
     def tree(depth):
         return SimpleNamespace(
             items=[], **{f"c{n}": tree(depth - 1) for n in range(8 * (depth > 0))}
         )
 
-    root, clock = tree(4), itertools.count()
-    monkeypatch.setattr(holdings.time, "thread_time", lambda: next(clock) / 1000)
-    found = holdings.survey([("root", root)])
+    monkeypatch.setattr(holdings, "_MOST_OBJECTS", 500)
+    found = holdings.survey([("root", tree(4))])
     assert "root.c7.items" in found
-    assert len(found) < 500
-
-
-def test_no_collection_takes_the_searchs_time(monkeypatch):
-    enabled = set()
-    monkeypatch.setattr(holdings, "_measure", lambda *_: enabled.add(gc.isenabled()))
-    holdings.survey([("root", SimpleNamespace(items=[]))])
-    assert (enabled, gc.isenabled()) == ({False}, True)
-
-
-def test_a_devices_tensors_are_told_from_the_hosts(monkeypatch):
-    monkeypatch.setattr(holdings, "is_on_device", lambda array: array.dtype == "int8")
-    net = Net()
-
-    def grow():
-        net.kept.append(block())
-        net.queue.append(block().astype("int8"))
-
-    assert [holder.name for holder in named(net, grow, on_device=True)] == ["Net.queue"]
-    assert [holder.name for holder in named(net, grow)] == ["Net.kept"]
+    assert len(found) <= 500
 
 
 def test_open_figures_are_named(monkeypatch):
@@ -150,7 +134,7 @@ def test_open_figures_are_named(monkeypatch):
     pyplot = SimpleNamespace(get_fignums=lambda: list(range(figures.count)))
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", pyplot)
     (holder,) = named(Net(), lambda: setattr(figures, "count", figures.count + 1))
-    assert holder.sentence == "40 matplotlib figures are open: call `plt.close(figure)`."
+    assert holder[1:3] == ("40 matplotlib figures are open.", "Call `plt.close(figure)`.")
 
 
 def leak_in_lightning(step, data=None, **loader):
@@ -199,7 +183,7 @@ def test_the_usual_leaks_of_a_lightning_module(stack, kept):
     step, words = {
         "outputs": (lambda net, y: net.kept_outputs.append(large(y).detach()), "a list, has "),
         "losses": (lambda net, y: net.kept_outputs.append(large(y).mean()), "the graph of each"),
-        "sum": (add_up, "`self.total` in `Net` holds the graph of every step: use `.item()`"),
+        "sum": (add_up, "`Net.total` holds the graph of every step. Add up `.item()`"),
         "metric": (score, "`BinaryAUROC` keeps every prediction (`Net.auroc`"),
     }[kept]
     message = leak_in_lightning(step)

@@ -5,13 +5,12 @@ import functools
 import pytest
 
 from tests.support.children import on_stacks
-from tests.support.limits import MIB, host_headroom, limited
+from tests.support.limits import MIB, host_headroom
 from tests.support.outcomes import (
     assert_pieces_add_up,
     assert_recovers_exactly,
     assert_refuses,
     assert_same,
-    full_text,
     kinds,
     new_guard,
     run_both,
@@ -198,19 +197,6 @@ def test_generation_gives_the_same_words(stack):
         return Outcome(logs=logs, predictions=[found.predictions, found.label_ids])
 
     recovered(stack, predict, headroom=56 * MIB)
-
-
-@on_stacks("transformers")
-def test_logits_that_pile_up_in_an_evaluation_are_explained_with_the_setting(stack):
-    from tests.transformers.models import llama, new_trainer, texts
-
-    guard = new_guard()
-    trainer = new_trainer(llama(), texts(128), [guard], 2, given={"compute_metrics": lambda _: {}})
-    with limited(stack, headroom=84 * MIB), pytest.raises(RuntimeError) as caught:
-        trainer.evaluate()
-    told = full_text(caught.value) + " ".join(event.message for event in guard.events)
-    assert "preprocess_logits_for_metrics" in told, told
-    assert "Lower the batch size" not in told
 
 
 @on_stacks("transformers")

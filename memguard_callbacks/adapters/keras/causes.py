@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from memguard_callbacks import nests
 from memguard_callbacks.aliases import Output
-from memguard_callbacks.causes import Cause, Pile, Scene
+from memguard_callbacks.causes import Cause, Scene
 from memguard_callbacks.causes.activities import (
     NOT_THE_BATCH,
     Outputs,
@@ -19,11 +20,8 @@ from memguard_callbacks.causes.activities import (
 )
 from memguard_callbacks.causes.stack import Call, callers
 from memguard_callbacks.frameworks.keras import loaded_libraries
-from memguard_callbacks.probes.tensors import tensors_in
+from memguard_callbacks.probes.holdings import bytes_in
 from memguard_callbacks.sizes import MIB, format_size
-
-if TYPE_CHECKING:
-    import keras
 
 _PREDICT_IN_SLICES = (
     "Predict slice by slice, and reduce each slice's outputs or write them to disk before the"
@@ -39,22 +37,14 @@ _MANY_OUTPUTS = 16 * MIB
 _RUNS_A_MODEL = ("__call__", "call", "predict_on_batch", "test_on_batch")
 
 
-def scene_of(
-    model: keras.Model, callbacks: list[keras.callbacks.Callback], loop: FrameType | None
-) -> Scene:
-    """`loop` is the frame of `fit`, `evaluate` or `predict`; None in a loop of the user's own."""
+def scene_of(loop: FrameType | None) -> Scene:
+    """Describe a run whose `fit`, `evaluate` or `predict` has this frame, if it has one."""
 
-    def owners() -> Iterator[tuple[str, object]]:
-        yield from ((type(callback).__name__, callback) for callback in callbacks)
-        yield "model", model
-        yield from ((part.name, part) for part in (*model.layers, *model.metrics))
-
-    def outputs() -> Outputs | None:
-        gathered = _gathered(Call(loop)) if loop else None
-        return Outputs(gathered, _PREDICT_IN_SLICES) if gathered else None
+    def outputs() -> Outputs:
+        return Outputs(_gathered(Call(loop)) if loop else None, _PREDICT_IN_SLICES)
 
     activities = (_joining, _metric, reading_data, _saving, loading(), _hook)
-    return Scene(activities, owners, outputs, _has_failed_step)
+    return Scene(activities, outputs, _has_failed_step)
 
 
 def _is_keras(call: Call, *names: str) -> bool:
@@ -70,17 +60,17 @@ def _gathered(call: Call) -> Output:
 
 
 def _has_failed_step(calls: list[Call]) -> bool:
-    """In this run's own loops, as opposed to one that a callback has started."""
+    """Return whether a step has failed unseen in this run's loops, and not in a callback's."""
     within = itertools.takewhile(lambda call: call.is_ours or call.package == "keras", calls)
     return any(map(_holds_a_failure, [*map(Call, callers(calls[0].frame)), *within]))
 
 
 def _holds_a_failure(call: Call) -> bool:
-    """On JAX a step runs in the background, and its error is raised wherever its result is read."""
+    """Return whether a loop holds the result of a failed step, which JAX raises only when read."""
     if not _is_keras(call, "fit", "evaluate", "predict"):
         return False
     try:
-        for array in tensors_in([call.local("logs"), _gathered(call)]):
+        for _, array in nests.leaves([call.local("logs"), _gathered(call)]):
             if hasattr(array, "block_until_ready") and not array.is_deleted():
                 array.block_until_ready()
     except Exception:
@@ -89,13 +79,13 @@ def _holds_a_failure(call: Call) -> bool:
 
 
 def _joining(calls: list[Call], on_device: bool) -> Cause | None:
-    """`predict` itself walks its outputs only to join them."""
+    """Recognise the join of the outputs, which is the only time that `predict` walks them."""
     # The guard catches the error of its own run's join below `predict`.
     caller = next(call for call in map(Call, callers(calls[0].frame)) if not call.is_ours)
     for call, callee in itertools.pairwise(call for call in (caller, *calls) if not call.is_ours):
         is_join = _is_keras(call, "predict") and callee.name.startswith(_JOINS)
         if is_join and not _holds_a_failure(call):
-            size = format_size(Pile.of(_gathered(call)).size)
+            size = format_size(bytes_in(_gathered(call)))
             sentence = (
                 f"Every batch fitted, and then `predict` ran out joining their outputs ({size}),"
                 f" which takes a second copy of them. {NOT_THE_BATCH}"
@@ -149,7 +139,7 @@ def _running_model(hook: str, calls: list[Call]) -> Cause | None:
 
 def _inner_run(hook: str, call: Call) -> Cause:
     sentence = f"It ran out in the `{call.name}` that `{hook}` calls."
-    if (size := Pile.of(_gathered(call)).size) >= _MANY_OUTPUTS:
+    if (size := bytes_in(_gathered(call))) >= _MANY_OUTPUTS:
         sentence += f" The outputs that it has gathered take {format_size(size)}."
         remedies = (*_PREDICT_IN_SLICES, "If one batch is most of that, use a smaller batch_size.")
         return Cause("model_call", sentence, remedies, names_the_holder=True)

@@ -1,15 +1,13 @@
 """Keras's part in the reset between folds."""
 
-import math
 import re
 from collections.abc import Iterable
 from contextlib import nullcontext
 
 import keras
-import numpy as np
 from keras.src.backend.common import global_state
 
-from memguard_callbacks.frameworks import Buffer, tensorflow, torch
+from memguard_callbacks.frameworks import tensorflow, torch
 
 
 def clear_session(live_operations: Iterable[keras.Operation]) -> None:
@@ -32,13 +30,3 @@ def clear_session(live_operations: Iterable[keras.Operation]) -> None:
     counters = getattr(state, "object_name_uids", {})
     for prefix in set(counters) - in_use:
         del counters[prefix]
-
-
-def buffers_of(thing: keras.Variable | keras.Layer) -> list[Buffer]:
-    """List the buffers of a variable, layer or model, without reading their values."""
-    if isinstance(thing, keras.Variable):
-        itemsize = 0 if thing.dtype == "string" else np.dtype(thing.dtype).itemsize
-        return [Buffer(id(thing), math.prod(size or 0 for size in thing.shape) * itemsize)]
-    optimizer = getattr(thing, "optimizer", None)
-    variables = [*thing.variables, *getattr(optimizer, "variables", ())]
-    return [buffer for variable in variables for buffer in buffers_of(variable)]

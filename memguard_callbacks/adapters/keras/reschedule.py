@@ -1,17 +1,23 @@
 """The remedy that runs a traced step's own operations in another order."""
 
+import functools
 import math
+import re
+from collections import Counter
 from collections.abc import Hashable
 
 from memguard_callbacks.adapters.keras.engine import Engine, KerasStep
 from memguard_callbacks.aliases import Output
+from memguard_callbacks.causes.accounts import Activations, Device
+from memguard_callbacks.causes.breakdown import GRADIENTS
 from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.graph_engine.planner import Plan, Recipe
 from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
+from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook, fitting_rows
 from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector
-from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal
+from memguard_callbacks.recovery.refusal import Obstacle, Refusal
 from memguard_callbacks.recovery.remedy import Remedy, Shortage
 from memguard_callbacks.recovery.split import sizing
 from memguard_callbacks.sizes import format_size
@@ -25,7 +31,8 @@ _NEAR_MISS_AIM = 0.8
 _MOST_COMPILATIONS, _LEAST_NODES = 1.5, 1000
 _MOST_NODES_KEPT = 100_000
 """Over all shapes of batch. Each takes some tens of KiB."""
-_OWN_RNG = " Its stateful random operations draw other numbers than they would have."
+_OUTSIDE = "the step outside its layers"
+_OWN_RNG = "Its stateful random operations draw other numbers than they would have."
 
 
 class Reschedule(Remedy[KerasStep]):
@@ -38,12 +45,13 @@ class Reschedule(Remedy[KerasStep]):
         self._fitted = self._estimate = math.inf
         self._recipe: Recipe | None = None
         self._known_error: BaseException | None = None
-        self._most_parts = 0
+        self._most_parts, self._usable = 0, 0.0
 
     def run(self, step: KerasStep, load: int) -> Output:
         traced = self._traced(step)
         traced.limit, traced.compiled_nodes = self._attempts.limit, 0
         failed = traced.planner.whole_peak
+        self._run.causes.accounts.activations = functools.partial(_activations, traced, step.engine)
         if self.shortage.error is not self._known_error:
             self._note_failure(failed, self.shortage.excess)
         while True:
@@ -72,9 +80,9 @@ class Reschedule(Remedy[KerasStep]):
     ) -> tuple[Output, Exception | None]:
         try:
             return self._attempts.attempt(step.engine.run_scheduled, traced, schedule, step.batch)
-        except Obstacle as obstacle:
+        except Obstacle:
             step.undo()
-            raise _advised(str(obstacle), step.engine) from None
+            raise
         except Exception as fault:
             if schedule.runs or isinstance(fault, Refusal):
                 raise
@@ -108,7 +116,8 @@ class Reschedule(Remedy[KerasStep]):
         is_near_miss = failed < planner.whole_peak and self._estimate < math.inf
         aim = (_NEAR_MISS_AIM if is_near_miss else _AIM) * failed
         usable = _SHARE_OF_ROOM * traced.room_beside_compiler(room)
-        budget = min(aim, usable, self._estimate, 1.1 * self._fitted)
+        self._usable = min(usable, self._estimate)
+        budget = min(aim, self._usable, 1.1 * self._fitted)
         if traced.compiled_nodes <= _MOST_COMPILATIONS * max(planner.nodes, _LEAST_NODES):
             try:
                 with traced.limit.lifted():
@@ -123,7 +132,7 @@ class Reschedule(Remedy[KerasStep]):
         if failed < planner.whole_peak:
             size = format_size(int(failed))
             reason = f"it doesn't fit even with its tensors down to about {size}."
-        raise _advised(reason, engine)
+        raise Obstacle(reason)
 
     def _room(self) -> float:
         with contained("reading the devices' room"):
@@ -132,40 +141,50 @@ class Reschedule(Remedy[KerasStep]):
         return self._attempts.limit.room()
 
     def _announce(self, traced: TracedStep, plan: Plan) -> None:
-        run, phase, resource = self._run, self.shortage.phase, self.shortage.resource
-        planner = traced.planner
+        run, phase, planner, applied = self._run, self.shortage.phase, traced.planner, []
         rows = planner.rows * traced.shards
-        size = "one row" if rows == 1 else f"{rows} rows"
-        lack = f"a {phase} step of {size} ran out of {resource.replace('_', ' ')}"
-        draws = _OWN_RNG * planner.has_rng_state
-        if plan.parts > self._most_parts and plan.parts > 1:
-            replicas = planner.replicas * traced.shards
-            piece_rows = sizing.largest_piece(rows // replicas, plan.parts) * replicas
-            pieces = f"{plan.parts} pieces of {piece_rows}"
-            pieces += f" over {replicas} replicas" if replicas > 1 else ""
+        if plan.parts > max(self._most_parts, 1):
+            replicas, self._most_parts = planner.replicas * traced.shards, plan.parts
+            each = sizing.largest_piece(rows // replicas, plan.parts) * replicas
+            chunks = f"of {each}" + f" over {replicas} replicas" * (replicas > 1)
             if axis := plan.recipe.axis:
-                pieces, piece_rows = f"{plan.parts} pieces along axis {axis}", rows
-            run.log.record(
-                "split",
-                f"{lack}; it fits with its network run in {pieces}. "
-                f"The rest of the step sees the whole batch.{draws}",
-                quiet=self._most_parts > 0,
-                scope="network",
-                phase=phase,
-                resource=resource,
-                rows=rows,
-                piece_rows=piece_rows,
-                replicas=replicas,
-            )
-            self._most_parts = plan.parts
-        if plan.recomputes:
-            message = f"{lack}; it fits with activations recomputed in backward.{draws}"
-            run.record_once(phase, "recompute", message, phase=phase, resource=resource)
+                chunks, each = f"along axis {axis}", rows
+            details = {"scope": "network", "rows": rows, "piece_rows": each, "replicas": replicas}
+            clause = f"its network run in {plan.parts} chunks {chunks}"
+            applied.append(Applied("split", clause, {**details}))
+        if plan.recomputes and run.is_first(("recompute", phase)):
+            applied.append(Applied("recompute", "activations recomputed in backward", {}))
+        if applied:
+            announcer = Announcer(run, phase, rows, self.shortage.resource)
+            remarks = ["The rest of the step sees the whole batch."] * (applied[0].kind == "split")
+            outlook = self._outlook(traced, plan) if announcer.is_news else Outlook()
+            announcer.announce_fit(applied, outlook, remarks + [_OWN_RNG] * planner.has_rng_state)
+
+    def _outlook(self, traced: TracedStep, plan: Plan) -> Outlook:
+        planner = traced.planner
+        account = self._run.causes.account_for_recovery(self.shortage.phase, self.shortage.error)
+        gradients = account.breakdown.size_of(GRADIENTS) if account else 0
+        room = max(plan.peak, self._usable if self._usable < planner.whole_peak else 0)
+        share = (room - gradients) / max(planner.whole_peak - gradients, 1)
+        rows = fitting_rows(planner.rows // planner.replicas, share) * planner.replicas
+        return Outlook(
+            round(max(plan.cost / planner.whole_cost, 1), 1), rows * traced.shards, account
+        )
 
 
-def _advised(reason: str, engine: Engine) -> Obstacle:
-    """Add the advice, unless the next remedy will give it."""
-    return Obstacle(reason if engine.can_split else f"{reason} {SMALLER_BATCH}")
+def _activations(traced: TracedStep, engine: Engine, device: Device) -> Activations:
+    """Add up what a whole step holds at its peak, by the layers whose names its scopes have."""
+    layers = {layer.name: layer for layer in engine.model._flatten_layers(include_self=False)}
+    sizes: Counter[str] = Counter()
+    for scope, size in traced.planner.held_at_peak().items():
+        # TensorFlow adds a number to a scope's name.
+        words = re.findall(r"[\w.-]+", scope)[::-1]
+        names = (n for word in words for n in (word.rpartition("_")[0], word) if n in layers)
+        name = next(names, None)
+        sizes[f"`{name}` ({type(layers[name]).__name__})" if name else _OUTSIDE] += size
+    total = min(sizes.total(), int(traced.planner.whole_peak))
+    scale = total / max(sizes.total(), 1)  # A compiler never makes some of them.
+    return Activations(total, tuple((name, int(n * scale)) for name, n in sizes.most_common(3)))
 
 
 def _obstacle(what: str, fault: Exception) -> Obstacle:

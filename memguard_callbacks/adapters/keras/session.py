@@ -177,7 +177,7 @@ class KerasSession:
         if task == "fit" and self._runner:
             with run.feature("the retry of the callbacks' own calls"):
                 other_calls.cover_within(run, self.model, self._runner)
-        run.causes.scene = causes.scene_of(self.model, self._callbacks.callbacks, frame)
+        run.causes.scene = causes.scene_of(frame)
         if loop.is_keras_own(caller):
             with run.feature("explaining errors between steps"):
                 loop.watch_for_errors(run, caller)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -68,7 +69,9 @@ class KerasView(TrainerView):
         return None
 
     def parts(self) -> Iterable[object]:
-        return *self._callbacks, self.arguments.get("x"), self.arguments.get("val_x")
+        metrics = (getattr(metric, "metrics", None) or [metric] for metric in self.model.metrics)
+        data = self.arguments.get("x"), self.arguments.get("val_x")
+        return *self._callbacks, *data, *self.model.layers, *itertools.chain(*metrics)
 
     def planned_length(self, steps_done: int) -> FitLength:
         return self._length

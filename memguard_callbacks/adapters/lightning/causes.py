@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 import torchmetrics
 
-from memguard_callbacks.causes import Cause, Pile, Scene
+from memguard_callbacks.causes import Cause, Scene
 from memguard_callbacks.causes.activities import (
     NOT_THE_BATCH,
     Outputs,
@@ -19,6 +18,7 @@ from memguard_callbacks.causes.activities import (
     saving,
 )
 from memguard_callbacks.causes.stack import Call
+from memguard_callbacks.probes.holdings import bytes_in
 from memguard_callbacks.sizes import MIB, format_size
 
 if TYPE_CHECKING:
@@ -44,17 +44,13 @@ _LARGE_STATE = 8 * MIB
 
 
 def scene_of(trainer: pl.Trainer) -> Scene:
-    def owners() -> Iterator[tuple[str, object]]:
-        yield from trainer.lightning_module.named_modules(prefix="self")
-        yield from ((type(callback).__name__, callback) for callback in trainer.callbacks)
-
-    def outputs() -> Outputs | None:
+    def outputs() -> Outputs:
         gathered = trainer.predict_loop.predictions if trainer.predicting else None
-        return Outputs(gathered, _WRITE_PREDICTIONS) if gathered else None
+        return Outputs(gathered, _WRITE_PREDICTIONS)
 
     metric, hook = (functools.partial(activity, trainer) for activity in (_metric, _hook))
     activities = (metric, reading_data, saving(_SMALLER_FILE), loading(_WEIGHTS_ONLY), hook)
-    return Scene(activities, owners, outputs)
+    return Scene(activities, outputs)
 
 
 def _metric(trainer: pl.Trainer, calls: list[Call], on_device: bool) -> Cause | None:
@@ -71,7 +67,7 @@ def _metric(trainer: pl.Trainer, calls: list[Call], on_device: bool) -> Cause | 
     name = _name_of(trainer, metric)
     sentence = f"It ran out in `compute` of the metric {f'`{name}` ({kind})' if name else kind}"
     states = list(metric.metric_state.values())
-    size = Pile.of(states).size
+    size = bytes_in(states)
     is_large = size >= _LARGE_STATE
     sentence += f", which has kept {format_size(size)}." if is_large else "."
     remedies = []
@@ -82,7 +78,8 @@ def _metric(trainer: pl.Trainer, calls: list[Call], on_device: bool) -> Cause | 
         )
     if any(isinstance(state, list) for state in states):
         if on_device:
-            remedies.append("Give it compute_on_cpu=True.")
+            # Logging a metric object moves its state back to the device.
+            remedies.append("Give it compute_on_cpu=True, and log its `compute()`, not itself.")
         remedies.append("Update it with fewer values, such as a random sample of each batch.")
     remedies.append("Use a metric with a small state of fixed size, such as sums or counts.")
     return Cause("metric", f"{sentence} {NOT_THE_BATCH}", tuple(remedies), is_large)

@@ -6,20 +6,9 @@ from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from memguard_callbacks import nests
-from memguard_callbacks.aliases import Array
-from memguard_callbacks.frameworks import loaded
-from memguard_callbacks.frameworks.lightning import trainer_classes
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
-
-
-def optimizer_state_of(module: object) -> list[Array]:
-    """A Lightning module keeps its trainer alive, and with it the optimizers."""
-    trainer: pl.Trainer = getattr(module, "_trainer", None)
-    optimizers = trainer.optimizers if isinstance(trainer, trainer_classes()) else ()
-    values = (v for o in optimizers for state in o.state.values() for v in state.values())
-    return list(filter(loaded("torch").is_tensor, values))
 
 
 def stop_leftover_workers(trainer: pl.Trainer, held_by_user: Container[int]) -> None:

@@ -51,7 +51,7 @@ PRIVATE_NAMES = NameTable(
         },
         "a failed sync": {"<trainer>": "_teardown"},
         "spawned ranks": {"<trainer>": "_run_stage"},
-        "folds": {"<module>": "_trainer", "<loader>": "_iterator._shutdown_workers"},
+        "folds": {"<loader>": "_iterator._shutdown_workers"},
     }
 )
 

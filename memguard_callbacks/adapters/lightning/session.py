@@ -43,8 +43,6 @@ class LightningSession:
         self._runner = _new_runner(run, trainer)
         self._stage: object = None
         self._counts_steps = True
-        self._awaits_update = run.task == "fit"
-        self._updates_before: int | None = None
 
     @classmethod
     def open(
@@ -77,8 +75,6 @@ class LightningSession:
             self._counts_steps = not self._validating_within_fit()
             if self._runner:
                 self._runner.forget_model()
-        if self._awaits_update:
-            self._look_for_first_update()
         if sample := self._run.begin_step(self._counts_steps):
             self._publish(sample)
 
@@ -91,15 +87,6 @@ class LightningSession:
 
     def close(self, error: BaseException | None = None) -> None:
         self._run.close(error)
-
-    def _look_for_first_update(self) -> None:
-        """Measure growth from the first update on, since the optimizer's state is no leak."""
-        if self._updates_before is None:
-            self._updates_before = self._trainer.global_step
-        elif self._trainer.global_step != self._updates_before:
-            self._awaits_update = False
-            with contained("measuring memory"):
-                self._run.causes.growth.note_start()
 
     def _validating_within_fit(self) -> bool:
         return self._run.task == "fit" and not self._trainer.training

@@ -25,13 +25,14 @@ from memguard_callbacks.adapters.loop.saves import guarding_saves
 from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView, Models
 from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.aliases import Nest, Output, Phase
-from memguard_callbacks.events import EventLog, in_brief
+from memguard_callbacks.events import EventLog, contained, in_brief
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import NewRun
 from memguard_callbacks.settings import Settings
 from memguard_callbacks.torch_engine.operators import is_compiling, is_in_backward
+from memguard_callbacks.torch_engine.prefetching import Prefetching
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.runner import StepRunner, trainers_runner
 from memguard_callbacks.torch_engine.watch import Watch
@@ -129,6 +130,7 @@ class ProtectedModels:
                 enter(guarding_updates(self._update))
             if self._settings.check_disk:
                 enter(guarding_saves(self._models, self._settings, self._log))
+            Prefetching(self._log, patches, contained)  # Workers start before the first call.
             return patches.pop_all()
 
     def _forget_if_all_are_gone(self) -> None:

@@ -1,6 +1,5 @@
 """The run of a torch loop that the user writes, for both `protect` and `loop`."""
 
-import functools
 import weakref
 from collections.abc import Callable
 
@@ -38,8 +37,7 @@ class LoopRun:
     ) -> None:
         self.view, self.trainer = view, trainer
         self.run = run = new_run(view, task)
-        owners = functools.partial(trainer.named_parts, "model")
-        run.causes.scene = Scene((reading_data, saving(), loading()), owners)
+        run.causes.scene = Scene((reading_data, saving(), loading()))
         self.runner = StepRunner(Attempts(run), trainer, give_way)
         self.obstacle = obstacle_in(trainer.module)
         self._survey()

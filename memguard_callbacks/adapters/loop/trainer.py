@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 import torch
@@ -123,11 +123,6 @@ class LoopTrainer(TorchTrainer):
         if optimizer not in self._optimizers and updates(optimizer, self.module):
             self._optimizers.add(optimizer)
         return optimizer in self._optimizers
-
-    def named_parts(self, prefix: str) -> Iterator[tuple[str, torch.nn.Module]]:
-        """Yield the model and its modules, with their paths from `prefix`."""
-        for model in self.module.alive() if isinstance(self.module, Models) else [self.module]:
-            yield from model.named_modules(prefix=prefix)
 
     def name_of(self, module: torch.nn.Module, path: str) -> str:
         return path.partition(".")[2] if isinstance(self.module, Models) else path

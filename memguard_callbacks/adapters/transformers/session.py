@@ -5,6 +5,7 @@ from types import TracebackType
 from transformers import Trainer, TrainerControl
 
 from memguard_callbacks.adapters.transformers import causes, checkpoints
+from memguard_callbacks.adapters.transformers.logits import GatheredLogits
 from memguard_callbacks.adapters.transformers.resume import TransformersFit
 from memguard_callbacks.adapters.transformers.runner import TransformersRunner
 from memguard_callbacks.adapters.transformers.view import TransformersView
@@ -43,8 +44,9 @@ class TransformersSession:
 
     def start(self) -> None:
         run, trainer, handler = self._run, self._trainer, self._trainer.callback_handler
-        with run.feature("naming what an evaluation holds"):
-            run.causes.scene = causes.scene_of(run, trainer)
+        with run.feature("offloading an evaluation's logits"):
+            gathered = GatheredLogits(run, _EVALUATING[run.task])
+            run.causes.scene = causes.scene_of(trainer, gathered.held)
         with run.feature("ending all ranks when one fails"):
             alarm.attach(run)
         seams: list[tuple[object, str, Around]] = [

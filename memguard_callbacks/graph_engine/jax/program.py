@@ -133,6 +133,7 @@ class _Primitive(Operation):
     def __init__(self, equation: core.JaxprEqn) -> None:
         self._equation = equation
         self._name = name = equation.primitive.name
+        self.scope = str(equation.source_info.name_stack)
         self.is_pure = not equation.effects
         self.linear_in = batching_rules.linear_in(equation)
         self.fusion = batching_rules.fusion(name)

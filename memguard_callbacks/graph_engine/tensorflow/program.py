@@ -219,7 +219,7 @@ class _Constant(Operation):
 
 class _Operation(Operation):
     def __init__(self, op: tf.Operation, inputs: list[_Tensor], scope: _Scope) -> None:
-        self._op, self._inputs = op, _facts(inputs)
+        self._op, self._inputs, self.scope = op, _facts(inputs), op.name
         self._device, self._in_xla = op.device or scope.device, scope.in_xla
         self._bodies: list[Program] = []
         self.outputs = list(map(_value, op.outputs, self._infer(scope)))

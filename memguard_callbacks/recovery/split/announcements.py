@@ -1,12 +1,15 @@
-"""Telling the user that steps run in pieces, and how they differ. Each thing is said once."""
+"""Telling the user that steps run on microbatches, and how they differ. Each thing is said once."""
 
+from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
 from memguard_callbacks.recovery.remedy import Shortage
 from memguard_callbacks.recovery.split import sizing
 from memguard_callbacks.recovery.split.batches import CuttableBatch
 from memguard_callbacks.recovery.split.findings import ONCE_PER_PIECE, Findings
 
 
-class Announcer:
+class MicrobatchAnnouncer:
+    """One for each phase."""
+
     def __init__(self, shortage: Shortage) -> None:
         self._shortage = shortage
         self._run = shortage.attempts.run
@@ -14,9 +17,10 @@ class Announcer:
         self._told_causes: set[str] = set()
 
     def announce(self, batch: CuttableBatch, parts: int, findings: Findings) -> None:
+        """Tell of a step that has fitted in so many microbatches, if anything about it is new."""
         run, phase = self._run, self._shortage.phase
         if parts > self._most_parts:
-            self._announce_pieces(batch, parts, findings)
+            self._announce_fit(batch, parts, findings)
             self._most_parts = parts
         if causes := {k: v for k, v in findings.causes().items() if k not in self._told_causes}:
             self._told_causes.update(causes)
@@ -30,24 +34,19 @@ class Announcer:
                 layers=sorted(findings.batch_norms),
             )
 
-    def _announce_pieces(self, batch: CuttableBatch, parts: int, findings: Findings) -> None:
-        phase, resource = self._shortage.phase, self._shortage.resource
+    def _announce_fit(self, batch: CuttableBatch, parts: int, findings: Findings) -> None:
+        shortage, phase = self._shortage, self._shortage.phase
         rows = sum(batch.shard_rows(range(batch.rows)))
-        piece_rows = sum(batch.shard_rows(range(sizing.largest_piece(batch.rows, parts))))
+        each = sum(batch.shard_rows(range(sizing.largest_piece(batch.rows, parts))))
         shared = f" over {batch.replicas} replicas" if batch.replicas > 1 else ""
         what = "one update" if phase == "training" else "one result"
-        summary = (
-            f"a {phase} step of {rows} rows ran out of {resource.replace('_', ' ')}; "
-            f"it fits in {parts} pieces of {piece_rows}{shared}, with {what}."
-        )
-        self._run.log.record(
-            "split",
-            " ".join([summary, *findings.remarks()]),
-            quiet=self._most_parts > 0,
-            scope="step",
-            phase=phase,
-            resource=resource,
-            rows=rows,
-            piece_rows=piece_rows,
-            replicas=batch.replicas,
+        details = {"scope": "step", "rows": rows, "piece_rows": each, "replicas": batch.replicas}
+        announcer = Announcer(self._run, phase, rows, shortage.resource)
+        account = None
+        if announcer.is_news:
+            account = self._run.causes.account_for_recovery(phase, shortage.error, False)
+        announcer.announce_fit(
+            [Applied("split", f"{parts} microbatches of {each}{shared}, and {what}", {**details})],
+            Outlook(None, each, account),
+            [f"Such a step takes about as long as {parts} of that size.", *findings.remarks()],
         )

@@ -8,19 +8,13 @@ from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.recovery.excess import Excess
 from memguard_callbacks.recovery.failures import collector, release
 from memguard_callbacks.recovery.malloc import tighten_heap_for_pieces
-from memguard_callbacks.recovery.refusal import FailedPiece, Obstacle, filled_up
+from memguard_callbacks.recovery.refusal import Obstacle, SplitStepNotAllowed
 from memguard_callbacks.recovery.remedy import Remedy, Shortage, StepT
 from memguard_callbacks.recovery.split import sizing
-from memguard_callbacks.recovery.split.announcements import Announcer
+from memguard_callbacks.recovery.split.announcements import MicrobatchAnnouncer
 from memguard_callbacks.recovery.split.batches import CuttableBatch
 from memguard_callbacks.recovery.split.splitter import Splitter
 from memguard_callbacks.recovery.split.trials import Trials
-
-SPLIT_STEP_WOULD_GO_ON = (
-    'Lower the batch size, or pass MemGuard(split_step="last") to go on. That runs your step again,'
-    " once for each piece of the batch, which changes whatever it counts, keeps or scores over the"
-    " whole batch, such as BatchNorm or a contrastive loss."
-)
 
 
 class SplitStep(Remedy[StepT]):
@@ -32,7 +26,7 @@ class SplitStep(Remedy[StepT]):
         self._attempts = shortage.attempts
         self._run = shortage.attempts.run
         self._trials = Trials(self._attempts.ran_out, self._run.settings.min_batch_size)
-        self._announcer = Announcer(shortage)
+        self._announcer = MicrobatchAnnouncer(shortage)
         self._counts_vary = False
         self._excess: Excess | None = None
         """Of pieces whose memory had to be freed before their error came out."""
@@ -53,7 +47,7 @@ class SplitStep(Remedy[StepT]):
 
     def _cuttable(self, step: StepT) -> CuttableBatch:
         if self._run.settings.split_step == "never":
-            raise Obstacle(SPLIT_STEP_WOULD_GO_ON.replace("Lower", "lower"))
+            raise SplitStepNotAllowed
         return self._splitter.cuttable(step)
 
     def _run_sized(self, batch: CuttableBatch, load: int) -> Output:
@@ -138,14 +132,15 @@ class SplitStep(Remedy[StepT]):
         least = self._least_rows(batch)
         if sizing.can_be_finer(batch.rows, parts, least):
             return
-        run, error = self._run, self.shortage.error
-        if growth := run.causes.note_release(error):
-            raise Obstacle(filled_up(run.all_steps - 1, growth))
         rows = sizing.largest_piece(batch.rows, parts)
-        piece = FailedPiece(rows, batch.replicas, run.causes.is_certain(error))
+        each = f" on each of the {batch.replicas} replicas" * (batch.replicas > 1)
+        size = "a single row" if rows == 1 else f"{rows} rows"
+        reason = f"it ran out even with {size}{each}"
+        if (earlier := self._run.earlier_steps(self.shortage.phase)) > 1:
+            reason = f"{earlier:,} earlier steps ran, but this one ran out even with {size}{each}"
         if rows == 1:
-            raise Obstacle(piece.as_single_row(run.earlier_steps(self.shortage.phase)))
+            raise Obstacle(f"{reason}.")
         if least > self._least_allowed(batch):
-            raise Obstacle(piece.as_least("BatchNorm needs two a piece."))
-        setting = f"min_batch_size={run.settings.min_batch_size}"
-        raise Obstacle(piece.as_least(f"{setting} allows no smaller pieces. Lower it."))
+            raise Obstacle(f"{reason}, and BatchNorm needs two in a microbatch.")
+        setting = f"min_batch_size={self._run.settings.min_batch_size}"
+        raise Obstacle(f"{reason}, and {setting} allows no fewer. Lower it.")

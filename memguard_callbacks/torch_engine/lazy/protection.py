@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from memguard_callbacks.aliases import Batch, Phase
 from memguard_callbacks.events import contained
+from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
 from memguard_callbacks.recovery.arrays import load_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.torch_engine.arrays import TorchArrays
@@ -135,15 +136,10 @@ class LazyProtection:
         return self._trainable, min(steps, _STEPS_UNTIL_ROUTINE if phase == "training" else 1)
 
     def _announce(self, step: LazyStep) -> None:
-        if step.error and (resource := self._attempts.ran_out(step.error)):
+        run = self._attempts.run
+        resource = step.error and self._attempts.ran_out(step.error)
+        if resource and run.is_first(("recompute", step.phase)):
             how = f"in {step.stages} stages" if step.stages > 1 else "apart from the update"
-            self._attempts.run.record_once(
-                step.phase,
-                "recompute",
-                f"a {step.phase} step ran out of {resource.replace('_', ' ')}; it fits with its "
-                f"backward pass run {how}, and the forward pass recomputed.",
-                phase=step.phase,
-                resource=resource,
-                modules=[],
-                stages=step.stages,
-            )
+            clause = f"its backward pass run {how}, and the forward pass recomputed"
+            applied = Applied("recompute", clause, {"modules": [], "stages": step.stages})
+            Announcer(run, step.phase, None, resource).announce_fit([applied], Outlook())

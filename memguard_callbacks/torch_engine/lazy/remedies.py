@@ -11,7 +11,7 @@ from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.patching import replaced
 from memguard_callbacks.recovery.arrays import load_of
-from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal
+from memguard_callbacks.recovery.refusal import Obstacle, Refusal
 from memguard_callbacks.recovery.remedy import Remedy, Shortage
 from memguard_callbacks.recovery.split.remedy import SplitStep
 from memguard_callbacks.torch_engine.arrays import TorchArrays
@@ -25,7 +25,7 @@ from memguard_callbacks.torch_engine.step import TorchStep
 _ARRAYS = TorchArrays(has_row_lists=True)
 _STILL_HELD = (
     "a tensor that is too large to compute is still held, as in a list outside the model, and "
-    f"torch_xla's next sync would fail on it. Keep no tensors from within a step. {SMALLER_BATCH}"
+    "torch_xla's next sync would fail on it. Keep no tensors from within a step."
 )
 
 

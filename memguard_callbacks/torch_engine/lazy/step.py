@@ -11,6 +11,7 @@ from memguard_callbacks import nests
 from memguard_callbacks.aliases import Nest, Phase
 from memguard_callbacks.events import note_fault
 from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.recovery.announcements import Announcer
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.failures import release
 from memguard_callbacks.torch_engine.lazy import programs
@@ -99,6 +100,8 @@ class LazyStep:
             if error is None:
                 return
             self.error = error
+            resource = self._attempts.ran_out(error) or "device_memory"
+            Announcer(self._attempts.run, self.phase, None, resource).announce_start(compiles=True)
             release(error)
             if self.stages >= min(self._most_stages, len(inner)):
                 self.is_beyond_stages = True

@@ -12,13 +12,12 @@ from memguard_callbacks.frameworks.torch_xla import finish_pending_work
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.reasons import add_reason
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Refusal
+from memguard_callbacks.recovery.refusal import Refusal
 from memguard_callbacks.torch_engine.lazy import programs
 
 LOST = (
     "memory ran out in torch_xla's sync, and all that it was to compute is lost, updated weights "
-    f"included. Reload your last checkpoint. {SMALLER_BATCH} If it fails even so, try an optimizer "
-    "with less state."
+    "included. Reload your last checkpoint."
 )
 # Waiting for the latest would leave the device idle while the next step is recorded.
 _MOST_UNCHECKED = 2

@@ -8,8 +8,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras.src import backend
 
-from memguard_callbacks.adapters.keras import optimizer_state
-from memguard_callbacks.frameworks import Buffer, tensorflow
+from memguard_callbacks.frameworks import tensorflow
 from memguard_callbacks.patching import Function, patch
 
 
@@ -45,20 +44,3 @@ def clear_session(live_layers: Iterable[tf_keras.layers.Layer]) -> None:
 
 def _reset_default_graph(original: Function) -> None:
     tf.compat.v1.reset_default_graph()
-
-
-def variables_of(layer: tf_keras.layers.Layer) -> list[tf.Variable]:
-    """List a model's variables and its optimizer's, each shard by itself."""
-    optimizer = getattr(layer, "optimizer", None)
-    is_compiled = optimizer_state.is_optimizer(optimizer)
-    state = optimizer_state.variables_of(optimizer) if is_compiled else []
-    try:
-        weights = layer.weights
-    except ValueError:  # A model that isn't built, whose layers may be.
-        weights = [variable for inner in layer.layers for variable in variables_of(inner)]
-    return [part for v in (*weights, *state) for part in getattr(v, "variables", [v])]
-
-
-def buffers_of(layer: tf_keras.layers.Layer) -> list[Buffer]:
-    """List the buffers of a variable, layer or model, without reading their values."""
-    return [tensorflow.buffer(v) for v in variables_of(layer) if isinstance(v, tf.Variable)]

@@ -12,7 +12,7 @@ from memguard_callbacks.adapters.keras.split.terms import GRADIENT_WEIGHT, TOLER
 from memguard_callbacks.adapters.keras.stock import users_layers, users_own
 from memguard_callbacks.aliases import Array, Output
 from memguard_callbacks.recovery.failures import release
-from memguard_callbacks.recovery.refusal import SMALLER_BATCH, Obstacle, Refusal, quoted
+from memguard_callbacks.recovery.refusal import Obstacle, Refusal, quoted
 from memguard_callbacks.recovery.split.batches import SUPPLY_THE_SPLIT, CuttableBatch
 from memguard_callbacks.recovery.split.joining import CannotJoin, join, the_constant
 from memguard_callbacks.recovery.split.splitter import Pieces, Splitter
@@ -62,9 +62,7 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
 
     def cuttable(self, step: KerasStep) -> CuttableBatch:
         if self._stateful:
-            raise Obstacle(
-                f"{self._stateful} is stateful, and so needs all the rows. {SMALLER_BATCH}"
-            )
+            raise Obstacle(f"{self._stateful} is stateful, and so needs all the rows.")
         return self._engine.cuttable(step.batch)
 
     def save(self) -> object:

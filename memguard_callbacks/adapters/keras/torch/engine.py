@@ -22,7 +22,6 @@ from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.failures import release
 from memguard_callbacks.recovery.refusal import (
-    SMALLER_BATCH,
     TORN_WEIGHTS,
     UPDATE_DOES_NOT_FIT,
     Obstacle,
@@ -46,8 +45,7 @@ from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup, TensorSna
 
 _VALUE = attrgetter("_value")
 _AFTER_AN_UPDATE = (
-    "memory ran out after the step had begun to update the weights, so it can't be run again. "
-    + SMALLER_BATCH
+    "memory ran out after the step had begun to update the weights, so it can't be run again."
 )
 
 

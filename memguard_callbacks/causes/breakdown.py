@@ -1,0 +1,179 @@
+"""Where a step's memory goes: its parts, against the limit of one device or of the host."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from memguard_callbacks.probes.gauges import HOST, Gauge
+from memguard_callbacks.probes.heap import idle_heap
+from memguard_callbacks.probes.sampling import Sample
+from memguard_callbacks.sizes import format_size
+
+WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS = "weights", "gradients", "optimizer", "activations"
+OUTPUTS, VARIABLES, GROWTH, WORKERS = "outputs", "variables", "growth", "workers"
+FRAGMENTS, OTHERS, REST = "fragments", "other_processes", "rest"
+LABELS = {
+    WEIGHTS: "weights",
+    GRADIENTS: "gradients",
+    OPTIMIZER: "optimizer state",
+    ACTIVATIONS: "activations",
+    OUTPUTS: "gathered predictions",
+    VARIABLES: "your variables",
+    GROWTH: "other growth since the first step",
+    WORKERS: "loader workers",
+    FRAGMENTS: "the allocator's fragments",
+    OTHERS: "other processes",
+    REST: "libraries and the rest",
+}
+_LEAST_SHARE = 0.01
+
+
+class Part(NamedTuple):
+    """One use of memory.
+
+    Attributes:
+        kind: A key of `LABELS`.
+        largest: The modules or variables that hold most of it, with their bytes.
+        is_floor: The step failed before all of it was allocated, so it may be far larger.
+    """
+
+    kind: str
+    size: int
+    largest: tuple[tuple[str, int], ...] = ()
+    is_floor: bool = False
+
+    @property
+    def label(self) -> str:
+        return LABELS[self.kind]
+
+    @property
+    def amount(self) -> str:
+        return "over " * self.is_floor + format_size(self.size)
+
+    @property
+    def detail(self) -> str:
+        large = (pair for pair in self.largest if pair[1] > _LEAST_SHARE * self.size / 10)
+        return ", ".join(f"{name} {format_size(size)}" for name, size in large)
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """The parts of one step's memory.
+
+    Attributes:
+        step: Which step, such as "the training step that failed".
+        device: The accelerator's index, or None for the host.
+    """
+
+    step: str
+    device: int | None
+    limit: int | None
+    parts: tuple[Part, ...]
+
+    @property
+    def total(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def title(self) -> str:
+        total = "over " * any(part.is_floor for part in self.parts) + format_size(self.total)
+        limit = f", against a limit of {format_size(self.limit)}" if self.limit else ""
+        return f"{gauge_of(self.device).label} in {self.step}: {total}{limit}"
+
+    @property
+    def large_parts(self) -> list[Part]:
+        """Those that matter, the largest first."""
+        large = (part for part in self.parts if part.size > _LEAST_SHARE * self.total)
+        return sorted(large, key=lambda part: -part.size)
+
+    @property
+    def footnote(self) -> str:
+        small = [part.label for part in self.parts if part not in self.large_parts]
+        return f"Under 1% each: {', '.join(small)}." if small else ""
+
+    def size_of(self, kind: str) -> int:
+        return sum(part.size for part in self.parts if part.kind == kind)
+
+    def lines(self) -> Iterator[str]:
+        """Yield the title, and an indented table."""
+        yield f"{self.title}."
+        width = max((len(part.label) for part in self.large_parts), default=0)
+        for part in self.large_parts:
+            yield f"  {part.label:{width}}  {part.amount:>15}  {part.detail}".rstrip()
+        if self.footnote:
+            yield f"  {self.footnote}"
+
+    def to_record(self) -> dict[str, Any]:
+        parts = {
+            part.kind: {"bytes": part.size, "largest": dict(part.largest), "floor": part.is_floor}
+            for part in self.parts
+        }
+        return {"of": self.step, "device": self.device, "limit": self.limit, "parts": parts}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Breakdown | None":
+        """Read what `to_record` has made. Return None if it is damaged."""
+        try:
+            parts = tuple(
+                Part(
+                    kind,
+                    _size(part["bytes"]),
+                    tuple((name, _size(size)) for name, size in part["largest"].items()),
+                    bool(part["floor"]),
+                )
+                for kind, part in record["parts"].items()
+                if kind in LABELS
+            )
+            device = None if record["device"] is None else _size(record["device"])
+            return cls(str(record["of"]), device, _size(record["limit"] or 0) or None, parts)
+        except (LookupError, TypeError, AttributeError, ValueError):
+            return None
+
+
+class Use(NamedTuple):
+    """How one memory is taken now.
+
+    Attributes:
+        own: By this process's tensors; on the host, by all that it holds.
+        room: What it could still take, or None if that is unknown.
+        beside: The parts that are neither: fragments, workers and other processes.
+    """
+
+    own: int
+    limit: int | None
+    room: int | None
+    beside: dict[str, int]
+
+    def with_idle_as_room(self) -> "Use":
+        """Count the allocator's idle blocks as room, as they are once a step has freed them."""
+        idle = self.beside.get(FRAGMENTS, 0)
+        room = None if self.room is None else self.room + idle
+        return self._replace(room=room, beside={**self.beside, FRAGMENTS: 0})
+
+    @classmethod
+    def of(cls, sample: Sample, device: int | None) -> "Use | None":
+        """Read a sample. Return None if it has no figures for this memory."""
+        figures = sample.figures()
+        if device is None and (host := sample.host):
+            limit, room = figures["host_limit"], figures["host_available"]
+            if room < min(host.available, host.limit - figures["host_used"]):
+                # A limit of this process's own, towards which others don't count.
+                idle = min(idle_heap(), limit - room)
+                return cls(limit - room - idle, limit, room, {FRAGMENTS: idle, OTHERS: 0})
+            others = max(limit - room - figures["host_used"], 0)
+            return cls(host.own.held, limit, room, {WORKERS: host.workers.held, OTHERS: others})
+        for found in (each for each in sample.devices if each.index == device):
+            size = gauge_of(device).limit(figures)
+            left = size and max(size - found.used - found.idle - found.foreign, 0)
+            return cls(found.used, size, left, {FRAGMENTS: found.idle, OTHERS: found.foreign})
+        return None
+
+
+def gauge_of(device: int | None) -> Gauge:
+    return HOST if device is None else Gauge("device", str(device))
+
+
+def _size(number: object) -> int:
+    if type(number) is not int or not 0 <= number < 1 << 64:
+        raise ValueError(number)
+    return number
