@@ -30,7 +30,7 @@ def assert_same_columns(expected, found):
             assert row[key] == value or float(row[key]) == pytest.approx(float(value), abs=1e-5)
 
 
-@pytest.mark.exhaustive_where_traced
+@pytest.mark.exhaustive
 @on_stacks(*KERAS_STACKS)
 def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack):
     import keras
@@ -88,7 +88,7 @@ def test_a_csv_file_stays_aligned_when_only_one_half_of_a_run_is_guarded(stack, 
     assert all(float(row[HOST_USED]) > 0 for row in both)
 
 
-@pytest.mark.exhaustive_where_traced
+@pytest.mark.exhaustive
 @on_stacks(*KERAS_STACKS)
 def test_a_run_resumes_the_same_with_the_guard_on_either_side(stack):
     import keras
