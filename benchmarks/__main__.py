@@ -17,13 +17,13 @@ from benchmarks.harness.figures import markdown
 from benchmarks.harness.lanes import Lane, run_all
 from benchmarks.harness.setting import CLOCKS, Setting
 from memguard_callbacks.probes.gpu import GpuProbe
-from tests.support.children import STACKS
 
 _STACK_NAMES = {
     "tensorflow": "TensorFlow",
     "jax": "JAX",
     "torch": "Keras on torch",
     "lightning": "Lightning",
+    "loop": "Plain loop",
 }
 _PACKAGES = ("keras", "tensorflow", "jax", "torch", "pytorch-lightning", "accelerate", "toma")
 
@@ -39,7 +39,8 @@ def parse_arguments():
     )
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE")
-    add("--stack", action="append", choices=STACKS, help="may be repeated; default: all four")
+    add("--stack", action="append", choices=_STACK_NAMES, help="may be repeated; default: all")
+    add("--model", action="append", default=[], help="an architecture; may be repeated")
     add("--quick", action="store_true", help="small sizes and one round: shows that a case runs")
     add("--rounds", type=_count, help="repeat each comparison this often, in new processes")
     add("--device", choices=["cpu", "gpu"], help="default: a GPU if there is one")
@@ -64,9 +65,10 @@ def plan(options):
         case = CASES.get(name)
         if case is None or (case.needs_cpu and options.device == "gpu"):
             continue
-        chosen = [stack for stack in case.stacks if stack in (options.stack or STACKS)]
+        chosen = [stack for stack in case.stacks if stack in (options.stack or _STACK_NAMES)]
         for stack in chosen if case.stacks else [None]:
-            setting = Setting(stack, options.device, options.clock, options.quick, options.rounds)
+            how = options.device, options.clock, options.quick, options.rounds
+            setting = Setting(stack, *how, tuple(options.model))
             yield name, case.function, setting
 
 
@@ -83,7 +85,7 @@ def measure(tasks, options):
 def print_case(name, results):
     rows, failures = [], []
     for (case, _, setting), result in results.items():
-        label = {"Stack": _STACK_NAMES[setting.stack]} if setting.stack else {}
+        label = {"Stack": _STACK_NAMES[setting.stack]} if len(CASES[case].stacks) > 1 else {}
         if case == name and isinstance(result, Exception):
             failures.append(f"**Failed** on {setting.stack or 'import'}:\n\n```\n{result}\n```")
         elif case == name:

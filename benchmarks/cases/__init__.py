@@ -16,7 +16,7 @@ class Case:
     needs_cpu: bool = False
 
 
-_LIGHTNING = ("lightning",)
+_LOOP = ("loop",)
 
 CASES = {
     "healthy": Case("Healthy run, steps of 10 ms or more", "healthy:ordinary_steps"),
@@ -24,19 +24,14 @@ CASES = {
         "The heap's part in that", "healthy:heap_effects", ("torch", "lightning"), needs_cpu=True
     ),
     "tiny": Case("Healthy run, tiny MLP", "healthy:tiny_steps"),
-    "per-step": Case("What the guard adds to a step", "per_step:added_to_a_step"),
+    "per-step": Case("What the guard adds to a step", "per_step:added_to_a_step", (*STACKS, "loop")),
     "varying": Case("Healthy run, batches of varying length", "healthy:varying_lengths"),
     "short": Case("A fit of one step", "healthy:short_fits"),
     "host-limit": Case("Healthy run with `host_limit`", "healthy:under_host_limit", needs_cpu=True),
-    "resnet": Case(
-        "ResNet-18, beside checkpoints placed by hand", "remedies:recovered_resnet", _LIGHTNING
-    ),
-    "gpt2": Case("distilgpt2, the same", "remedies:recovered_gpt2", _LIGHTNING),
-    "gpt2-plain": Case(
-        "The same without dropout", "remedies:recovered_gpt2_without_dropout", _LIGHTNING
-    ),
-    "largest": Case("The largest batch that fits exactly", "remedies:largest_batches", _LIGHTNING),
-    "ready": Case("A torch step at risk", "remedies:steps_at_risk", _LIGHTNING),
+    "less-memory": Case("torch: steps in less memory", "remedies:in_less_memory", _LOOP),
+    "long-row": Case("torch: one long row", "remedies:one_long_row", _LOOP),
+    "watched": Case("torch: a watched step that fits", "remedies:watched_steps", _LOOP),
+    "giving-up": Case("torch: giving up", "remedies:giving_up", _LOOP),
     "too-large": Case("Every batch is too large", "splitting:every_batch"),
     "split-peak": Case("Peak memory, every batch too large", "splitting:peak_of_every_batch"),
     "one-in-50": Case("One batch in 50 is too large", "peers:one_in_fifty"),

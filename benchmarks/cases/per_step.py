@@ -15,7 +15,7 @@ from benchmarks.harness import devices
 from benchmarks.harness.figures import median_with_interval, milliseconds
 from benchmarks.harness.turns import alternate
 from benchmarks.training import Job, new_training
-from memguard_callbacks import MemGuard
+from memguard_callbacks import MemGuard, patching
 
 _SETTLING_STEPS, _TIMED_STEPS = 1, 3
 _BLOCK = _SETTLING_STEPS + _TIMED_STEPS
@@ -26,7 +26,7 @@ _ARMS = ("plain", *_COLUMNS)
 
 
 class _Switch:
-    """A seam is (owner, attribute), which only the guarded arms have."""
+    """Takes away the guard's patches, and its other seams, which are (owner, attribute)."""
 
     def __init__(self, training):
         self._owner, self._empty = training.callbacks_owner(), training.empty_callback()
@@ -38,6 +38,8 @@ class _Switch:
         is_guarded = arm == "guard"
         others = [c for c in self._callbacks if is_guarded or not isinstance(c, MemGuard)]
         self._owner.callbacks = others + [self._empty] * (arm == "empty")
+        for patch in patching._patches.values():
+            patch._put(patch._wrapper if is_guarded else patch._before)
         for attributes, name, guarded in self._seams:
             if is_guarded:
                 attributes[name] = guarded

@@ -1,193 +1,243 @@
-"""The remedies below a Lightning step, on real architectures with real activations."""
+"""The torch engine on public architectures, in a plain loop with `guard.protect`."""
 
-import io
+import functools
 import statistics
+import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-import pytorch_lightning as pl
 import torch
-import transformers
-from memguard_callbacks.torch_engine.below.risk import Risk
-from torch.utils.checkpoint import checkpoint
 
 from benchmarks.harness import devices
-from benchmarks.harness.figures import MIB, Figure, seconds
+from benchmarks.harness.figures import MIB, Figure, mebibytes
 from benchmarks.harness.turns import ArmFailed, alternate, in_rounds
+from benchmarks.training import architectures
+from benchmarks.training.architectures import ARCHITECTURES
 from memguard_callbacks import MemGuard, explain
-from tests.support.lightning_jobs import new_trainer
+from memguard_callbacks.torch_engine.risk import Risk
 from tests.support.limits import limited
 from tests.support.outcomes import kinds
 
-_MULTIPLES = (1.5, 2, 3, 4, 6, 8, 16)
-
-
-class ResNet18(pl.LightningModule):
-    config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
-    )
-
-    def __init__(self, by_hand):
-        super().__init__()
-        self.net = transformers.ResNetForImageClassification(self.config)
-        stages = self.net.resnet.encoder.stages
-        blocks = [self.net.resnet.embedder, *(block for s in stages for block in s.layers)]
-        for block in blocks if by_hand else ():
-            block.forward = lambda x, call=block.forward: checkpoint(call, x, use_reentrant=False)
-
-    @staticmethod
-    def batch(rows, size):
-        return {"pixel_values": torch.randn(rows, 3, size, size), "labels": torch.arange(rows) % 2}
-
-    def training_step(self, batch):
-        return self.net(**batch).loss
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 1e-4)
-
-
-class DistilGpt2(ResNet18):
-    config = transformers.GPT2Config(use_cache=False)
-    dropout = 0.1
-
-    def __init__(self, by_hand):
-        pl.LightningModule.__init__(self)
-        self.net = self.load().train()
-        if by_hand:
-            self.net.gradient_checkpointing_enable({"use_reentrant": False})
-
-    def load(self):
-        rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), self.dropout)
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        return load("distilbert/distilgpt2", use_cache=False, **rates)
-
-    @classmethod
-    def batch(cls, rows, size):
-        tokens = torch.randint(cls.config.vocab_size, (rows, size))
-        return {"input_ids": tokens, "labels": tokens}
-
-
-class DistilGpt2WithoutDropout(DistilGpt2):
-    dropout = 0.0
+_ACTIVATIONS = 400 * MIB
+_MEASURED_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Fit:
-    """One arm, whose turns are its steps."""
+class Steps:
+    """One arm, whose turns are its steps.
 
-    model: type
-    rows: int
+    Attributes:
+        way: "plain", "by hand", "guard", or "watched" for a guard that takes every step as at risk.
+        room: The bytes that it may take beside its weights, gradients and batch. None for any.
+        measures: Return its peak, for which each block of memory is mapped apart.
+    """
+
+    model: str
     size: int
-    headroom: int | None
-    way: str = "guard"
+    way: str = "plain"
+    room: int | None = None
     steps: int = 1
-    split_step: str = "never"
+    measures: bool = False
 
     def __call__(self, turns):
+        device = "cuda" if turns.setting.device == "gpu" else "cpu"
+        architecture = architectures.named(self.model)
+        if self.room or self.measures:
+            devices.map_blocks_above(64 << 10)  # As the guard does after a failure.
         torch.manual_seed(0)
-        module = self.model(self.way == "by hand")
-        guard = MemGuard(log_dir=None, split_step=self.split_step)
-        batches = [self.model.batch(self.rows, self.size)] * self.steps
-        if self.way == "at risk":
+        model, guard = architecture.build().to(device).train(), MemGuard(log_dir=None)
+        small, batch = (_on(device, architecture.batch(size)) for size in (2, self.size))
+        if self.way == "by hand":
+            architecture.by_hand(model)
+        elif self.way != "plain":
+            guard.protect(model)
+        if self.way == "watched":
             Risk.threatens = lambda *_: True
-        if self.way == "unrepeatable":  # The guard runs no module twice that uses a file.
-            file = io.StringIO()
-            for inner in module.net.modules():
-                inner.register_forward_pre_hook(lambda *_: file.flush())
-        callbacks = [] if self.way in ("plain", "by hand") else [guard]
-        callbacks.append(pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: turns.end()))
-        trainer = new_trainer(callbacks, max_epochs=1, logger=False)
-        data = torch.utils.data.DataLoader(batches, None)
-        if self.headroom is None:
-            return trainer.fit(module, data)
-        devices.map_blocks_above(64 << 10)  # As the guard does after a failure.
-        with limited("lightning", turns.setting.device, self.headroom):
-            trainer.fit(module, data)
-        return ", ".join(dict.fromkeys(kinds(guard)))
+        model(**small)["loss"].backward()  # For the gradients, and what is loaded on first use.
+        peak = devices.Peak(turns.setting)
+        with limited("loop", turns.setting.device, self.room) if self.room else nullcontext():
+            for _ in range(self.steps):
+                model.zero_grad(set_to_none=False)
+                torch.manual_seed(1)
+                turns.end()
+                model(**batch)["loss"].backward()
+            turns.end()
+        rise = peak.rise()
+        sketch = torch.cat(
+            [p.grad.flatten()[:256] for p in model.parameters() if p.grad is not None]
+        )
+        return {"peak": rise, "gradient": sketch.cpu().numpy(), "remedies": sorted({*kinds(guard)})}
 
 
-def recovered_resnet(setting):
-    return [_recovered(setting, "ResNet-18", Fit(ResNet18, 48, 128, 330 * MIB))]
+def _on(device, batch):
+    return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
-def recovered_gpt2(setting):
-    return [_recovered(setting, "distilgpt2", Fit(DistilGpt2, 6, 128, 1100 * MIB))]
+def _alone(setting, arm):
+    return alternate(setting, {"arm": arm})["arm"]
 
 
-def recovered_gpt2_without_dropout(setting):
-    fit = Fit(DistilGpt2WithoutDropout, 6, 128, 980 * MIB)
-    return [_recovered(setting, "distilgpt2, no dropout", fit)]
+def _peak(setting, arm):
+    return _alone(setting, replace(arm, measures=True, steps=1)).result["peak"]
 
 
-def _recovered(setting, name, fit):
-    if _fits(setting, replace(fit, way="plain", steps=2)):
-        raise ArmFailed(f"{name} fits without the guard")
-    fit = replace(fit, steps=setting.size(6, 3))
-    rounds = in_rounds(setting, {"guard": fit, "by hand": replace(fit, way="by hand")}, 2)
-    return {
-        "Model": name,
-        "Remedies": rounds[0]["guard"].result,
-        "Step by hand": seconds([statistics.median(_later(r["by hand"])) for r in rounds]),
-        "Time": _ratio(rounds, "guard", "by hand"),
-    }
+def _fits(setting, arm):
+    try:
+        return _alone(setting, arm)
+    except ArmFailed as failure:
+        if explain(str(failure)).resource not in ("host_memory", "device_memory"):
+            raise
+    return None
 
 
-def steps_at_risk(setting):
+def _steady(record):
+    """The first turn is the set-up, the second is the step that fails, and the last is the end."""
+    return record.seconds[2:-1]
+
+
+def _ratio(rounds, ours, theirs):
+    pairs = (zip(_steady(r[ours]), _steady(r[theirs]), strict=True) for r in rounds)
+    return Figure([statistics.median(a / b for a, b in pair) for pair in pairs], "{:.2f}")
+
+
+def _step_time(rounds, name):
+    return f"{statistics.median(s for r in rounds for s in _steady(r[name])):.2f} s"
+
+
+def _difference(rounds, ours, theirs):
+    found, expected = (rounds[0][name].result["gradient"] for name in (ours, theirs))
+    return f"{abs(found - expected).max() / abs(expected).max():.0e}"
+
+
+def _models(setting):
+    return setting.only or list(ARCHITECTURES)[: setting.size(None, 1)]
+
+
+def _sized(setting, model):
+    """Return an arm whose activations take about the same on each model, and their bytes."""
+    wanted = setting.size(_ACTIVATIONS, _ACTIVATIONS // 2) * (10 if setting.device == "gpu" else 1)
+    rows = round(wanted / _peak(setting, Steps(model, _MEASURED_ROWS)) * _MEASURED_ROWS)
+    arm = Steps(model, rows, steps=setting.size(4, 2))
+    return arm, _peak(setting, arm)
+
+
+def in_less_memory(setting):
     rows = []
-    for name, fit in {
-        "ResNet-18": Fit(ResNet18, 8, 64, None, "at risk", setting.size(30, 3)),
-        "distilgpt2": Fit(DistilGpt2, 1, 32, None, "at risk", setting.size(12, 3)),
-    }.items():
-        rounds = in_rounds(setting, {"at risk": fit, "plain": replace(fit, way="plain")}, 2)
-        step = seconds([statistics.median(_later(r["plain"])) for r in rounds])
-        rows.append({"Model": name, "Step": step, "Time": _ratio(rounds, "at risk", "plain")})
-    return rows
-
-
-def largest_batches(setting):
-    rows = []
-    for name, (fit, most) in {
-        "ResNet-18": (Fit(ResNet18, 1, 128, 250 * MIB, "plain"), 32),
-        "distilgpt2": (Fit(DistilGpt2, 1, 64, 900 * MIB, "plain"), 16),
-    }.items():
-        low, high = 0, most
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (
-                (middle, high) if _fits(setting, replace(fit, rows=middle)) else (low, middle)
-            )
-        largest, remedies = low, ""
-        for multiple in _MULTIPLES[: setting.size(None, 1)]:
-            guarded = replace(fit, rows=round(low * multiple), way="guard")
-            if not (record := _fits(setting, guarded)):
-                break
-            largest, remedies = guarded.rows, record.result
-        times = f"{largest / low:.1f}"
+    for model in _models(setting):
+        plain, need = _sized(setting, model)
+        hand_need = _peak(setting, by_hand := replace(plain, way="by hand"))
+        arms = {
+            "plain": plain,
+            "by hand": replace(by_hand, room=max(need // 2, 2 * hand_need)),
+            **{n: replace(plain, way="guard", room=need // n) for n in (2, 4, 8)},
+        }
+        rounds = in_rounds(setting, arms, 1)
         rows.append(
             {
-                "Model": name,
-                "Unguarded": low,
-                "Guarded": largest,
-                "Times": times,
-                "Remedies": remedies,
+                "Model": model,
+                "Rows": plain.size,
+                "Activations": f"{need / MIB:.0f} MiB",
+                "Step": _step_time(rounds, "plain"),
+                "By hand: memory": f"{hand_need / need:.2f}",
+                "By hand: time": _ratio(rounds, "by hand", "plain"),
+                **{f"In 1/{n}": _ratio(rounds, n, "plain") for n in (2, 4, 8)},
+                "1/2 ÷ by hand": _ratio(rounds, 2, "by hand"),
+                "Gradients differ by": _difference(rounds, 8, "plain"),
             }
         )
     return rows
 
 
-def _later(record):
-    """The first step fails, and the last turn is the fit's end."""
-    return record.seconds[1:-1]
+def watched_steps(setting):
+    rows = []
+    for model in _models(setting):
+        plain = Steps(model, 4 if setting.device == "cpu" else 64, steps=setting.size(16, 2))
+        watched = replace(plain, way="watched")
+        rounds = in_rounds(setting, {"plain": plain, "watched": watched}, 1)
+        rows.append(
+            {
+                "Model": model,
+                "Step": _step_time(rounds, "plain"),
+                "Time": _ratio(rounds, "watched", "plain"),
+                "Peak": f"{_peak(setting, watched) / _peak(setting, plain):.2f}",
+                "Gradients differ by": _difference(rounds, "watched", "plain"),
+            }
+        )
+    return rows
 
 
-def _ratio(rounds, ours, theirs):
-    pairs = (zip(_later(r[ours]), _later(r[theirs]), strict=True) for r in rounds)
-    return Figure([statistics.median(a / b for a, b in pair) for pair in pairs])
+def one_long_row(setting):
+    tokens = setting.size(256, 128) * (8 if setting.device == "gpu" else 1)
+    plain = Steps("one row", tokens, steps=setting.size(3, 2))
+    room = int(1.02 * _peak(setting, plain))
+    if not _fits(setting, replace(plain, room=room, steps=1)):
+        raise ArmFailed("The short row doesn't fit in the room that was measured for it.")
+    rows = []
+    for times in setting.size((4, 16), (4,)):
+        long = replace(plain, size=times * tokens)
+        arms = {
+            "guard": replace(long, way="guard", room=room),
+            "by hand": replace(long, way="by hand", room=4 * room),
+        }
+        rounds = in_rounds(setting, arms, 1)
+        rows.append(
+            {
+                "Room": mebibytes([room]),
+                "Tokens that fit unguarded": tokens,
+                "Tokens": long.size,
+                "Step by hand": _step_time(rounds, "by hand"),
+                "Time": _ratio(rounds, "guard", "by hand"),
+                "Gradients differ by": _difference(rounds, "guard", "by hand"),
+            }
+        )
+    return rows
 
 
-def _fits(setting, fit):
-    try:
-        return alternate(setting, {"fit": fit})["fit"]
-    except ArmFailed as failure:
-        if explain(str(failure)).resource not in ("host_memory", "device_memory"):
-            raise
-    return None
+@dataclass(frozen=True)
+class _Hopeless:
+    """Times a step that fits, and then one whose last operator no remedy serves."""
+
+    steps: Steps
+
+    def __call__(self, turns):
+        architecture, device = architectures.named(self.steps.model), turns.setting.device
+        devices.map_blocks_above(64 << 10)
+        place = "cuda" if device == "gpu" else "cpu"
+        model, batch = (
+            architecture.build().to(place),
+            _on(place, architecture.batch(self.steps.size)),
+        )
+        times = []
+
+        def timed(step):
+            began = time.perf_counter()
+            try:
+                step()
+            finally:
+                devices.wait_for_steps(turns.setting)
+                times.append(time.perf_counter() - began)
+
+        def step(side):
+            loss = model(**batch)["loss"]
+            torch.linalg.qr(loss.expand(side, side))[1].sum().backward()
+
+        for _ in range(2):
+            timed(functools.partial(step, 1))
+        MemGuard(log_dir=None).protect(model)
+        with limited("loop", device, self.steps.room):
+            try:
+                timed(functools.partial(step, int(self.steps.room**0.5)))
+            except RuntimeError:
+                return times[2] / times[1]
+        raise ArmFailed("It fits.")
+
+
+def giving_up(setting):
+    rows = []
+    for model in _models(setting):
+        plain, need = _sized(setting, model)
+        times = {
+            n: _alone(setting, _Hopeless(replace(plain, room=need // n))).result for n in (2, 8)
+        }
+        rows.append({"Model": model, **{f"In 1/{n}": f"{t:.1f} steps" for n, t in times.items()}})
+    return rows

@@ -2,7 +2,9 @@
 
 import ctypes
 import importlib
+import re
 import sys
+from pathlib import Path
 
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.probes.process_memory import own_memory
@@ -48,6 +50,29 @@ def host_memory():
     """Resident bytes, without mapped files or the heap's free pages."""
     ctypes.CDLL(None).malloc_trim(0)
     return own_memory().held
+
+
+class Peak:
+    """How far a torch process's memory rises from now on, on its device."""
+
+    def __init__(self, setting):
+        self._cuda = sys.modules["torch"].cuda if setting.device == "gpu" else None
+        if self._cuda:
+            self._cuda.reset_peak_memory_stats()
+            self._before = self._cuda.memory_allocated()
+        else:
+            host_memory()
+            Path("/proc/self/clear_refs").write_text("5")
+            self._before = _status("VmHWM")
+
+    def rise(self):
+        return (
+            self._cuda.max_memory_allocated() if self._cuda else _status("VmHWM")
+        ) - self._before
+
+
+def _status(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def keep_heap():

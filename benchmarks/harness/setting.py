@@ -13,10 +13,12 @@ class Setting:
     clock: str = "wall"
     quick: bool = False
     rounds: int | None = None
+    only: tuple[str, ...] = ()
+    """The architectures to measure, if not all."""
 
     @property
     def backend(self):
-        return "torch" if self.stack == "lightning" else self.stack
+        return "torch" if self.stack in ("lightning", "loop") else self.stack
 
     def size(self, full, quick):
         return quick if self.quick else full

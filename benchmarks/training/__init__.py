@@ -55,7 +55,7 @@ class Job:
 
 
 def stack_module(stack):
-    name = "lightning" if stack == "lightning" else "keras"
+    name = {"lightning": "lightning", "loop": "a_loop"}.get(stack, "keras")
     return importlib.import_module(f"{__name__}.in_{name}")
 
 

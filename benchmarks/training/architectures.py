@@ -3,6 +3,7 @@
 Each is called with a batch's items as keywords, and returns a mapping with "loss".
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 import transformers as hf
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 CLASSES = 10
 
@@ -20,6 +22,12 @@ class Architecture(NamedTuple):
     build: Callable[[], nn.Module]
     batch: Callable[[int], dict]
     blocks: Callable[[nn.Module], list[nn.Module]]
+
+    def by_hand(self, model):
+        """Save memory as a person would."""
+        model.is_chunked = True
+        for block in self.blocks(model):
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
 
 class UNet(nn.Module):
@@ -43,6 +51,29 @@ class UNet(nn.Module):
         logits = self.head(x)
         dice = 2 * (logits.sigmoid() * labels).sum() / (logits.sigmoid().sum() + labels.sum())
         return {"loss": F.binary_cross_entropy_with_logits(logits, labels) + 1 - dice}
+
+
+class LanguageModel(nn.Module):
+    """A small Llama with a real vocabulary, whose head and loss can be chunked by hand."""
+
+    is_chunked = False
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
+        config = hf.LlamaConfig(vocab_size=32_000, num_hidden_layers=2, use_cache=False, **sizes)
+        self.llama = hf.LlamaForCausalLM(config)
+
+    def forward(self, input_ids, labels):
+        if not self.is_chunked:
+            return self.llama(input_ids=input_ids, labels=labels)
+        hidden, targets = self.llama.model(input_ids).last_hidden_state[0, :-1], labels[0, 1:]
+        chunks = zip(hidden.split(128), targets.split(128), strict=True)
+        total = sum(checkpoint(self._summed_loss, *chunk, use_reentrant=False) for chunk in chunks)
+        return {"loss": total / len(targets)}
+
+    def _summed_loss(self, hidden, targets):
+        return F.cross_entropy(self.llama.lm_head(hidden), targets, reduction="sum")
 
 
 def _double_convolution(inputs, width):
@@ -136,3 +167,10 @@ ARCHITECTURES = {
     "DeBERTa": Architecture(_deberta, _sentences, _named("DebertaV2Layer")),
     "GPT-2": Architecture(_gpt2, text, _named("GPT2Block")),
 }
+
+
+def named(name):
+    """For "one row", a batch's size is its number of tokens."""
+    if name == "one row":
+        return Architecture(LanguageModel, functools.partial(text, 1), lambda _: [])
+    return ARCHITECTURES[name]

@@ -84,13 +84,8 @@ class Training:
         return pl.Callback()
 
     def guards_seams(self):
-        """During a fit: the attributes through which the guard meets a step."""
-        trainer = self.model.trainer
-        in_strategy = "batch_to_device", "training_step", "optimizer_step"
-        return [
-            (trainer.precision_plugin, "backward"),
-            *((trainer.strategy, name) for name in in_strategy),
-        ]
+        """During a fit: the attributes through which the guard meets a step, beside its patches."""
+        return []
 
     def gradient_bytes(self):
         return sum(parameter.nbytes for parameter in self.model.parameters())
