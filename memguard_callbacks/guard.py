@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # Lightning gives each callback these methods of the module, which would keep it alive.
 _LIGHTNING_ADDS = ("log", "log_dict")
+_RESCUE_ARGUMENTS = ("time_limit", "resume", "save_every", "rescue_path")
 
 
 class MemGuard(DualCallback):
@@ -265,8 +266,9 @@ class MemGuard(DualCallback):
         if task == "fit":
             with contained("trying the folders"):
                 check_folders(self.settings, self._log)
-            if obstacle := trainer.obstacle_to_stopping():
-                run.on_step.append(functools.partial(self._tell_of_no_rescue, run, obstacle))
+            given = [name for name in _RESCUE_ARGUMENTS if getattr(self.settings, name)]
+            if given and (obstacle := trainer.obstacle_to_stopping()):
+                run.on_step.append(functools.partial(self._tell_of_no_rescue, run, given, obstacle))
         if loaded("torch"):
             from memguard_callbacks.torch_engine.prefetching import Prefetching
 
@@ -275,12 +277,9 @@ class MemGuard(DualCallback):
             run.on_start.append(functools.partial(_check_parameter_servers, run))
         return run
 
-    def _tell_of_no_rescue(self, run: "Run", obstacle: str) -> None:
+    def _tell_of_no_rescue(self, run: "Run", given: list[str], obstacle: str) -> None:
         """Name the arguments that this fit can't serve. By its first step `epochs` has begun."""
-        if run.all_steps or (self._counts_epochs and run.trainer.framework == "loop"):
-            return
-        names = ("time_limit", "resume", "save_every", "rescue_path")
-        if given := [name for name in names if getattr(self.settings, name)]:
+        if not run.all_steps and not (self._counts_epochs and run.trainer.framework == "loop"):
             run.turn_off(" and ".join(given), obstacle)
 
     def _origin(self) -> "tuple[Address, int | None]":

@@ -24,7 +24,9 @@ CASES = {
         "The heap's part in that", "healthy:heap_effects", ("torch", "lightning"), needs_cpu=True
     ),
     "tiny": Case("Healthy run, tiny MLP", "healthy:tiny_steps"),
-    "per-step": Case("What the guard adds to a step", "per_step:added_to_a_step", (*STACKS, "loop")),
+    "per-step": Case(
+        "What the guard adds to a step", "per_step:added_to_a_step", (*STACKS, "loop")
+    ),
     "varying": Case("Healthy run, batches of varying length", "healthy:varying_lengths"),
     "short": Case("A fit of one step", "healthy:short_fits"),
     "host-limit": Case("Healthy run with `host_limit`", "healthy:under_host_limit", needs_cpu=True),

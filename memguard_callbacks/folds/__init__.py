@@ -34,14 +34,14 @@ class Folds:
     """One for each guard.
 
     Attributes:
-        before_reset: Called as a fold ends.
+        on_change: Called as a fold begins or ends.
     """
 
     def __init__(self, log: EventLog, time_limit: float | None, clock: Clock) -> None:
         self._log = log
         self._clock = clock
         self._time_limit = time_limit
-        self.before_reset: list[Callable[[], None]] = []
+        self.on_change: list[Callable[[], None]] = []
         self._by_hand = _Series()
         self._loops: list[_Series] = []
         self._has_fitted = False
@@ -109,9 +109,16 @@ class Folds:
                 series.fold = (series.fold or 0) + 1
                 if series.fold > 1:
                     self._begin_fold(series)
+                else:
+                    self._tell_of_change()
                 yield item
         finally:
+            self._tell_of_change()
             self._loops = [loop for loop in self._loops if loop is not series]
+
+    def _tell_of_change(self) -> None:
+        for listener in self.on_change:
+            listener()
 
     def _is_out_of_time(self, fold: int) -> bool:
         """End the loop at the deadline: an untrained fold's scores would mix with the others'."""
@@ -126,8 +133,7 @@ class Folds:
     @interrupts_kept()
     def _begin_fold(self, series: _Series) -> None:
         advice.advisor.knows_folds = True
-        for listener in self.before_reset:
-            listener()
+        self._tell_of_change()
         before = _memory_in_use()
         failures = release_objects()
         tpu_restarted, about_tpu = self._restart_tpu()

@@ -168,6 +168,15 @@ class HostLimit:
             self._heap_is_tight = False
             relax_heap()
 
+    def is_absent(self) -> bool:
+        """Return whether nothing limits the process's memory but the machine."""
+        if sys.platform != "linux":
+            return True
+        return (
+            not self.is_set
+            and getrlimit(RLIMIT_DATA)[0] == getrlimit(RLIMIT_AS)[0] == RLIM_INFINITY
+        )
+
     def headroom(self) -> float:
         """Return the bytes that are left under any limit: infinite without one."""
         left = self.hard_headroom()

@@ -4,6 +4,7 @@ Within a watched step that state is evicted like any tensor. Between steps, what
 is parked: its tensors are ordinary CPU tensors, so `state_dict` and checkpoints work as ever.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,12 +29,17 @@ _homes = WeakIdKeyDictionary()
 
 
 class Optimizers:
-    """One for each run."""
+    """One for each run.
+
+    Attributes:
+        updates: How many each optimizer has made, by its `id`.
+    """
 
     def __init__(self, trainer: TorchTrainer, cleanup: ExitStack) -> None:
         self._trainer = trainer
-        self._updates: Counter[int] = Counter()
+        self.updates: Counter[int] = Counter()
         self._routine_from: int | None = None
+        self._early_steps = 0
         self._hook = register_optimizer_step_post_hook(self._note_update)
         cleanup.callback(self._hook.remove)
 
@@ -51,15 +57,16 @@ class Optimizers:
         if self._routine_from is None:
             updates = self._trainer.updates_after(steps - 1)
             if updates is None:
-                counts = (self._updates[id(unwrapped(o))] for o in self._trainer.optimizers)
+                counts = (self.updates[id(unwrapped(o))] for o in self._trainer.optimizers)
                 updates = min(counts, default=0)
-            if updates >= 2 or steps > _MOST_EARLY_STEPS:
+            self._early_steps += 1
+            if updates >= 2 or self._early_steps > _MOST_EARLY_STEPS:
                 self._routine_from = steps - 1
         return min(steps, self._routine_from or steps)
 
     def count_update(self, optimizer: Optimizer) -> Hashable:
         """Do for an update what `stage` does: the first makes the state, the second meets it."""
-        return min(self._updates[id(optimizer)], 1)
+        return min(self.updates[id(optimizer)], 1)
 
     def state_tensors(self) -> Iterator[torch.Tensor]:
         return (
@@ -96,7 +103,11 @@ class Optimizers:
                     del _homes[tensor]
 
     def _note_update(self, optimizer: Optimizer, *_: Nest) -> None:
-        self._updates[id(optimizer)] += 1
+        if (key := id(optimizer)) not in self.updates:  # Its state is new to the next steps.
+            weakref.finalize(optimizer, self.updates.pop, key, None).atexit = False
+            if optimizer in map(unwrapped, self._trainer.optimizers):
+                self._routine_from, self._early_steps = None, 0
+        self.updates[key] += 1
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Decides which steps and updates are watched, and remembers what they have needed."""
 
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -41,11 +42,12 @@ class Protection:
     Attributes:
         is_active: A watched step or update is under way.
         is_in_step: A step is under way, watched or not.
+        is_routine: The latest step or update is at no risk, and under no limit of the process.
         watch: It may stay open after its step, while some tensor is evicted.
     """
 
     def __init__(self, trainer: TorchTrainer, attempts: Attempts) -> None:
-        self.is_active = self.is_in_step = False
+        self.is_active = self.is_in_step = self.is_routine = False
         self.optimizers = Optimizers(trainer, attempts.run.cleanup)
         self._trainer, self._attempts = trainer, attempts
         self._risks = defaultdict[Hashable, Risk](lambda: Risk(attempts.limit))
@@ -55,7 +57,10 @@ class Protection:
         self._trainable: int | None = None
         self._steps = 0
         self._phase: Phase = "training"
-        self._loads: dict[Risk, int] = {}
+        self._loads: dict[Hashable, int] = {}
+        self._routine: dict[Hashable, tuple[int, float]] = {}
+        self._limit = attempts.limit
+        self._rows: int | None = None
         self._has_pinned = self._is_early = False
         attempts.run.cleanup.callback(self._close)
 
@@ -88,22 +93,38 @@ class Protection:
     def _judge(self, phase: Phase, kind: Hashable, batch: Batch, step: int, is_wary: bool) -> None:
         self.is_in_step = True
         try:
+            load = self._loads[kind] = self._loads.get(kind, 0) + (_ARRAYS.load(batch) or 1)
+            if self._stays_routine(kind, load):
+                return
             risk = self._risks[kind]
-            load = self._loads[risk] = self._loads.get(risk, 0) + (_ARRAYS.load(batch) or 1)
             circumstances: Hashable = self._survey() if self._trainable is None else self._trainable
             if phase == "training":
                 circumstances = circumstances, self.optimizers.stage(step)
             is_at_risk = (is_wary and risk.threatens(load, circumstances)) or risk.is_short(load)
-            if (is_at_risk or self.watch or self.optimizers.is_parked) and not self.is_active:
+            if not (is_at_risk or self.watch or self.optimizers.is_parked):
+                self._routine[kind] = load, risk.reading_due
+            elif not self.is_active:
                 self._open(phase, risk.is_short(load), rows_of(batch))
         except Exception as error:
             self._attempts.run.turn_off("the retry", error)
+
+    def _stays_routine(self, kind: Hashable, load: int) -> bool:
+        """Return whether a verdict of no risk still holds. It is all that most steps cost."""
+        most, until = self._routine.get(kind, (0, 0.0))
+        self.is_routine = load <= most and time.monotonic() < until and self._limit.is_absent()
+        return self.is_routine
 
     def begin_after_failure(self, phase: Phase, batch: Batch, error: BaseException) -> None:
         """Watch, and keep to a budget, a step that has failed unwatched and has been undone."""
         self._risks[phase].note_failed(_ARRAYS.load(batch) or 1)
         self._lessons.error = error
+        self._routine.clear()
         self.begin(phase, batch)
+
+    def is_routine_update(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Return whether an update needs nothing of `updating`."""
+        key = id(optimizer)
+        return key in self.optimizers.updates and self._stays_routine((key, False), 1)
 
     @contextmanager
     def updating(
@@ -114,12 +135,14 @@ class Protection:
         Args:
             is_loading: It is `load_state_dict`, which copies all the state to the device.
         """
-        risk, is_in_step = self._risks[id(optimizer), is_loading], self.is_active
+        risk, is_in_step = self._risks[kind := (id(optimizer), is_loading)], self.is_active
         try:
             stage = self._trainable, self.optimizers.count_update(optimizer)
             is_at_risk = is_loading or risk.threatens(1, stage) or risk.is_short(1)
-            if not is_in_step and (is_at_risk or self.watch or self.optimizers.is_parked):
-                self._loads = {risk: 1}
+            if not (is_at_risk or self.watch or self.optimizers.is_parked):
+                self._routine[kind] = 1, risk.reading_due
+            elif not is_in_step:
+                self._loads = {kind: 1}
                 self._open("training", risk.is_short(1), None)
         except Exception as error:
             self._attempts.run.turn_off("the retry", error)
@@ -152,8 +175,8 @@ class Protection:
             return
         remedies = watch.pager.remedies
         self._lessons.error = error = remedies.error or self._lessons.error
-        for risk, load in self._loads.items():
-            risk.note_need(load, watch.tape.peak)
+        for kind, load in self._loads.items():
+            (risk := self._risks[kind]).note_need(load, watch.tape.peak)
             (risk.note_failed if remedies and error else risk.note_fitted)(load)
         if remedies and error:
             if counts:
@@ -200,8 +223,10 @@ class Protection:
     def forget_model(self) -> None:
         """Callbacks may add layers or unfreeze them between epochs."""
         self._trainable = None
+        self._routine.clear()
 
     def _open(self, phase: Phase, is_short: bool, rows: int | None) -> None:
+        self._routine.clear()
         if self.watch is None:
             if open_watch():  # That of an outer guard sees these operators.
                 return

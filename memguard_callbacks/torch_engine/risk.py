@@ -19,6 +19,8 @@ _SLACK = 8 * MIB
 _NEAR_THE_LIMIT = 0.6
 # Reading the room may take this share of the time.
 _READING_SHARE = 1 / 200
+# The machine's RAM is dear to read, and its end is also watched for elsewhere.
+_SECONDS_BETWEEN_HOST_READINGS = 0.25
 _SIZES_PER_DOUBLING = 4
 
 
@@ -27,6 +29,9 @@ class Risk:
 
     A step is at risk until one as large has fitted, and for as long as that one's need comes near
     the room that is left.
+
+    Attributes:
+        reading_due: Until this time, a step that was not at risk stays so.
     """
 
     def __init__(self, limit: HostLimit) -> None:
@@ -36,7 +41,7 @@ class Risk:
         self._circumstances: Hashable = None
         self._least_headroom = math.inf
         self._rooms: dict[torch.device, float] = {}
-        self._reading_due, self._reading_seconds = 0.0, math.inf
+        self.reading_due, self._reading_seconds = 0.0, math.inf
 
     def threatens(self, load: int, circumstances: Hashable) -> bool:
         """Return whether a step is at risk. When `circumstances` change, all steps are again."""
@@ -51,7 +56,7 @@ class Risk:
         need = self._needs.get(size) or self._needs.get(
             min((s for s in self._needs if s > size), default=0), {}
         )
-        if need and time.monotonic() >= self._reading_due:
+        if time.monotonic() >= self.reading_due:
             self._read_rooms(need)
         for device, nbytes in need.items():
             room = self._rooms.get(device, math.inf)
@@ -65,7 +70,7 @@ class Risk:
 
     def note_need(self, load: int, need: Need) -> None:
         """Note what a watched step has taken, or would have with nothing evicted."""
-        earlier, self._reading_due = self._needs.get(size := _size_class(load), {}), 0.0
+        earlier, self.reading_due = self._needs.get(size := _size_class(load), {}), 0.0
         self._needs[size] = {d: max(need.get(d, 0), earlier.get(d, 0)) for d in {*need, *earlier}}
 
     def note_fitted(self, load: int) -> None:
@@ -86,7 +91,9 @@ class Risk:
                 available() if device.type == "cpu" else free_memory(device, enough)
             )
         self._reading_seconds = min(self._reading_seconds, time.monotonic() - began)
-        self._reading_due = began + self._reading_seconds / _READING_SHARE
+        self.reading_due = began + self._reading_seconds / _READING_SHARE
+        if all(device.type == "cpu" for device in need):
+            self.reading_due += _SECONDS_BETWEEN_HOST_READINGS
 
 
 def _size_class(load: int) -> int:

@@ -1,7 +1,7 @@
 """The one way in for every torch trainer: its steps, backward passes and updates."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NoReturn, TypeVar
 
 import torch
@@ -143,35 +143,55 @@ class StepRunner:
             announce_no_retry(attempts.run, obstacle)
             return attempts.refusing(unsupported(obstacle), step)
 
-    @contextmanager
-    def updating(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Guard an optimizer's update. Within a step, it is a part of that step."""
+    def update(self, optimizer: torch.optim.Optimizer, step: Callable[[], T]) -> T:
+        """Run an optimizer's update. Within a step, it is a part of that step."""
         try:
+            if self.protection.is_routine_update(optimizer):
+                return step()
             with self.attempts.limit, self.protection.updating(optimizer):
-                yield
+                return step()
         except Exception as error:
-            if self.attempts.ran_out(error) and not has_reason(error):
-                if self.attempts.run.causes.is_outside_step(error):  # In a hook, say.
-                    raise
-                self._refuse_update(error)
+            self._refuse_if_in_update(error)
             raise
 
-    def update(
+    def update_with_closure(
         self,
         optimizer: torch.optim.Optimizer,
         step: Callable[[Callable[[], object]], T],
         closure: Callable[[], object],
     ) -> T:
         """Call `step(closure)`, and guard as an update what follows each call of the closure."""
-        with ExitStack() as update:
+        is_updating, contexts = False, None
 
-            def then_update() -> object:
-                update.close()
-                loss = closure()
-                update.enter_context(self.updating(optimizer))
-                return loss
+        def then_update() -> object:
+            nonlocal is_updating, contexts
+            if contexts:
+                contexts.close()
+            is_updating, contexts = False, None
+            loss, is_updating = closure(), True
+            if not self.protection.is_routine_update(optimizer):
+                (contexts := ExitStack()).enter_context(self.attempts.limit)
+                contexts.enter_context(self.protection.updating(optimizer))
+            return loss
 
-            return step(then_update)
+        try:
+            result = step(then_update)
+        except BaseException as error:
+            if contexts:
+                contexts.__exit__(type(error), error, error.__traceback__)
+            if is_updating:
+                self._refuse_if_in_update(error)
+            raise
+        if contexts:
+            contexts.close()
+        return result
+
+    def _refuse_if_in_update(self, error: BaseException) -> None:
+        is_new = (
+            isinstance(error, Exception) and self.attempts.ran_out(error) and not has_reason(error)
+        )
+        if is_new and not self.attempts.run.causes.is_outside_step(error):  # In a hook, say.
+            self._refuse_update(error)
 
     def loading_state(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
         """Give the context for loading an optimizer's state, which may not fit on the device."""
@@ -188,6 +208,8 @@ class StepRunner:
         *args: Batch,
     ) -> T:
         try:
+            if self.protection.is_routine:
+                return call(*args)
             with self.attempts.limit:
                 if not self.protection.is_active:
                     return call(*args)

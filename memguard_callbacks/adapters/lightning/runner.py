@@ -103,7 +103,7 @@ class LightningRunner:
     ) -> object:
         if not self._is_guarded("training"):
             return original(optimizer, closure, *args, **kwargs)
-        return self._runner.update(
+        return self._runner.update_with_closure(
             optimizer, lambda closure: original(optimizer, closure, *args, **kwargs), closure
         )
 

@@ -5,10 +5,12 @@ module's state, and costs other modules nothing.
 """
 
 import sys
+import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -17,12 +19,23 @@ from memguard_callbacks.aliases import Nest
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.torch_engine.operators import hide_from_compiler
 
-Listener = Callable[[nn.Module, Function, tuple[Nest, ...], dict[str, Nest]], Nest]
-"""Given the module, the function that does its call, and that call's arguments."""
+
+class Listener(Protocol):
+    """Attributes:
+    lock: While it is held, calls pass the listener by.
+    """
+
+    lock: threading.Lock
+
+    def on_call(
+        self, module: nn.Module, call: Function, args: tuple[Nest, ...], kwargs: dict[str, Nest]
+    ) -> Nest:
+        """Do a module's call, which `call` does unheard."""
+
 
 _SLOT = "_compiled_call_impl"
 # `generate`, `encode` and a direct `forward` call a model's parts, and not the model.
-_OUTER_MODULES = 12
+_OUTER_MODULES = 8
 
 
 class Entry:
@@ -38,10 +51,11 @@ class Entry:
         # A replica of `DataParallel` has a copy of the attribute, and must call itself.
         module = sys._getframe(1).f_locals["self"]
         call = self.compiled or module._call_impl
-        is_in_compiled_code = torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-        if module is not self.module() or is_in_compiled_code:
+        if self.listener.lock.locked() or module is not self.module():
             return call(*args, **kwargs)
-        return self.listener(module, call, args, kwargs)
+        if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:  # In compiled code.
+            return call(*args, **kwargs)
+        return self.listener.on_call(module, call, args, kwargs)
 
     def __bool__(self) -> bool:
         """Tell libraries that look at the attribute whether the module is compiled."""
@@ -59,7 +73,8 @@ def listen(model: nn.Module, listener: Listener) -> None:
     for _ in range(_OUTER_MODULES):
         if waiting:
             _enter(module := waiting.popleft(), listener)
-            waiting += module.children()
+            children = list(module.children())
+            waiting += (c for c in children if c._modules or (module is model and c is children[0]))
 
 
 @contextmanager
@@ -67,11 +82,11 @@ def following_wrappers(listener: Listener) -> Iterator[None]:
     """Keep listening to a model that is compiled, or wrapped in another module, later on."""
 
     def adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is not None and listener_of(child) == listener and not listener_of(parent):
+        if child is not None and listener_of(child) is listener and not listener_of(parent):
             _enter(parent, listener)
 
     def compile_anew(original: Function, module: nn.Module, /, *args: Nest, **kwargs: Nest) -> None:
-        is_ours = listener_of(module) == listener
+        is_ours = listener_of(module) is listener
         original(module, *args, **kwargs)
         if is_ours:
             _enter(module, listener)

@@ -46,15 +46,15 @@ class Loop:
         trainer = LoopTrainer(ddp.module if ddp else model, ddp is not None, scaler, accelerator)
         self._open = loop = LoopRun(self._new_run, LoopView(model), trainer)
 
-        def update(optimizer: torch.optim.Optimizer, call: Callable[[StepRunner], T]) -> T:
-            return call(loop.runner) if trainer.adopt(optimizer) else NotImplemented
+        def runner_for(optimizer: torch.optim.Optimizer) -> StepRunner | None:
+            return loop.runner if trainer.adopt(optimizer) else None
 
         if trainer.has_peers:
             with contained("listening to the other ranks"):
                 alarm.attach(loop.run)
         if loop.retries:
             with loop.run.feature("the retry of updates"):
-                loop.run.cleanup.enter_context(guarding_updates(update))
+                loop.run.cleanup.enter_context(guarding_updates(runner_for))
         loop.run.start()
         return self
 

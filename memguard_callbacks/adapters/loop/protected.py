@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ from memguard_callbacks.adapters.loop.runs import LoopRun
 from memguard_callbacks.adapters.loop.saves import guarding_saves
 from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView, Models
 from memguard_callbacks.adapters.loop.updates import guarding_updates
-from memguard_callbacks.aliases import Nest, Output, Phase
+from memguard_callbacks.aliases import Nest, Output
 from memguard_callbacks.events import EventLog, contained, in_brief
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.torch import in_process_group
@@ -46,10 +46,7 @@ _MOST_CALLS_WITHOUT_A_GRAPH, _MOST_OPERATORS_AFTER_A_CALL = 8, 256
 class Folds(Protocol):
     """What this needs of `folds.Folds`."""
 
-    before_reset: list[Callable[[], None]]
-
-    @property
-    def fold(self) -> int | None: ...
+    on_change: list[Callable[[], None]]
 
 
 class _Graph:
@@ -60,12 +57,12 @@ class ProtectedModels:
     """One for each guard. It opens a run at the first call, and holds no model."""
 
     def __init__(self, new_run: NewRun, settings: Settings, log: EventLog, folds: Folds) -> None:
-        self._new_run, self._settings, self._log, self._folds = new_run, settings, log, folds
-        folds.before_reset.append(self.end_run)
+        self._new_run, self._settings, self._log = new_run, settings, log
+        folds.on_change.append(lambda: None if self.lock.locked() else self.end_run())
         self._models = Models()
         self._patches: ExitStack | None = None
         self._loop: LoopRun | None = None
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         """Held within a call. Those within it, and those of other threads, pass by."""
         self._process, self._thread = os.getpid(), 0
         self._epoch: int | None = None
@@ -79,14 +76,14 @@ class ProtectedModels:
             PRIVATE_NAMES.check("protect", module=model)
         except (AttributeError, ImportError) as error:
             return self._turn_off(error)
-        if self._loop:
-            self._loop.run.close_if_abandoned()
+        if not self._is_in_step:  # What earlier steps have needed says nothing of this model.
+            self.end_run()
         if self._patches is None:
             self._patches = self._install()
-        # As when a notebook's cell is run again.
-        if (earlier := getattr(entries.listener_of(model), "__self__", self)) is not self:
+        earlier = entries.listener_of(model)  # As when a notebook's cell is run again.
+        if isinstance(earlier, ProtectedModels) and earlier is not self:
             earlier.remove(model)
-        entries.listen(model, self._on_call)
+        entries.listen(model, self)
         self._models.add(model)
         weakref.finalize(model, self._forget_if_all_are_gone).atexit = False
         if self._loop:
@@ -123,11 +120,11 @@ class ProtectedModels:
     def _install(self) -> ExitStack:
         with ExitStack() as patches:
             enter = patches.enter_context
-            enter(entries.following_wrappers(self._on_call))
+            enter(entries.following_wrappers(self))
             enter(patch(torch.autograd, "_engine_run_backward", self._on_backward))
             if self._settings.retry_oom:
                 enter(patch(torch.no_grad, "__exit__", self._on_no_grads_end))
-                enter(guarding_updates(self._update))
+                enter(guarding_updates(self._runner_for, self._on_error))
             if self._settings.check_disk:
                 enter(guarding_saves(self._models, self._settings, self._log))
             Prefetching(self._log, patches, contained)  # Workers start before the first call.
@@ -147,12 +144,12 @@ class ProtectedModels:
 
     def _loop_for(self, trains: bool) -> LoopRun | None:
         """Return the run for a step, which is opened if need be. None after a fault in that."""
-        if loop := self._open_loop():
-            if loop.run.fold == self._folds.fold and (loop.run.task == "fit" or not trains):
-                return loop
-            self.end_run()
+        if (loop := self._open_loop()) and (loop.run.task == "fit" or not trains):
+            return loop
+        self.end_run()
         try:
-            self._loop = None if self._is_off else self._open(trains)
+            is_left_alone = self._is_off or torch.utils.data.get_worker_info()
+            self._loop = None if is_left_alone else self._open(trains)
         except Exception as error:
             self._turn_off(error)
         return self._loop
@@ -167,7 +164,7 @@ class ProtectedModels:
         loop = LoopRun(self._new_run, view, trainer, "fit" if trains else "predict", self.end_run)
         run, self._process = loop.run, os.getpid()
         if not isinstance(loop.runner.protection, Protection):
-            loop.obstacle = _ON_XLA
+            loop.obstacle, loop.retries = _ON_XLA, False
         run.epoch, run.status_if_abandoned = self._epoch or 0, "finished"
         atexit.register(self._on_exit)
         run.cleanup.callback(atexit.unregister, self._on_exit)
@@ -193,94 +190,89 @@ class ProtectedModels:
 
     def _take_turn(self) -> bool:
         """Take the lock, unless this is within a call, or another thread has a watch open."""
-        if is_in_backward() or not self._lock.acquire(blocking=False):
+        if is_in_backward() or not self.lock.acquire(blocking=False):
             return False
         if (thread := threading.get_ident()) != self._thread and self._watch:
-            self._lock.release()
+            self.lock.release()
             return False
         self._thread = thread
         return True
 
     # Calls, backward passes and updates
 
-    def _on_call(
+    def on_call(
         self, module: nn.Module, call: Function, args: tuple[Nest, ...], kwargs: dict[str, Nest]
     ) -> Output:
-        if torch.jit.is_tracing() or torch.compiler.is_compiling() or not self._take_turn():
+        """Run a call as the beginning of a step, or as a further part of the one under way."""
+        if torch._C._is_tracing() or torch.compiler.is_compiling() or not self._take_turn():
             return call(*args, **kwargs)
+        whole, batch = functools.partial(call, *args, **kwargs), [*args, *kwargs.values()]
         try:
-            whole = functools.partial(call, *args, **kwargs)
-            batch = [*args, *kwargs.values()]
             if runner := trainers_runner():
                 return runner.run_between_steps(batch, whole)
-            if torch.utils.data.get_worker_info():
+            trains = torch.is_grad_enabled()
+            if (loop := self._loop_for(trains)) is None:
                 return whole()
-            return self._call(module, batch, whole)
+            if is_first := not (self._graphs and self._goes_on()):
+                if self._is_in_step:
+                    self._end_step()
+                loop.begin_step(trains)
+            if not loop.retries:
+                return loop.runner.run_unguarded(whole, loop.obstacle)
+            protection, self._is_in_step = cast(Protection, loop.runner.protection), True
+            protection.add_call("training" if trains else "prediction", id(module), batch, is_first)
+            if protection.watch:
+                self._follow(protection.watch)
+            output = loop.runner.run_part(whole, _NOT_A_FUNCTION)
+            self._operators_after_call = 0
+            if not (trains and self._note_graph(output)):
+                self._calls_without_a_graph += 1
+                if not self._graphs and not protection.is_active:
+                    self._end_step()
+            return output
+        except BaseException as error:
+            self._on_error(error)
+            raise
         finally:
-            self._lock.release()
-
-    def _call(self, module: nn.Module, batch: Nest, call: Callable[[], Output]) -> Output:
-        trains = torch.is_grad_enabled()
-        if (loop := self._loop_for(trains)) is None:
-            return call()
-        if not self._goes_on():
-            self._end_step()
-            loop.begin_step(trains)
-        if not loop.retries:
-            return self._guarded(loop, loop.runner.run_unguarded, call, loop.obstacle)
-        phase: Phase = "training" if trains else "prediction"
-        is_first, self._is_in_step = not self._is_in_step, True
-        loop.runner.protection.add_call(phase, id(module), batch, is_first)  # type: ignore[union-attr]
-        if watch := self._watch:
-            self._follow(watch)
-        output = self._guarded(loop, loop.runner.run_part, call, _NOT_A_FUNCTION)
-        self._operators_after_call = 0
-        if not (trains and self._note_graph(output)):
-            self._calls_without_a_graph += 1
-            if not self._graphs and not loop.runner.protection.is_active:
-                self._end_step()
-        return output
+            self.lock.release()
 
     def _on_backward(self, original: Function, /, *args: Nest, **kwargs: Nest) -> Nest:
-        is_ours = self._is_in_step and (not self._graphs or self._has_graph())
-        if is_compiling() or not is_ours or not self._take_turn():
+        loop, graphs = self._loop, self._graphs
+        is_ours = self._is_in_step and (not graphs or graphs[-1]() or self._has_graph())
+        if not (loop and is_ours) or is_compiling() or not self._take_turn():
             return original(*args, **kwargs)
         try:
             backward = functools.partial(original, *args, **kwargs)
-            if (loop := self._open_loop()) is None:
-                return backward()
-            gradients = self._guarded(loop, loop.runner.run_part, backward, _NOT_A_FUNCTION)
+            gradients = loop.runner.run_part(backward, _NOT_A_FUNCTION)
             self._operators_after_call = 0
             if not args[2]:  # `retain_graph`
                 self._end_step()
             return gradients
-        finally:
-            self._lock.release()
-
-    def _update(
-        self, optimizer: torch.optim.Optimizer, update: Callable[[StepRunner], Nest]
-    ) -> Nest:
-        """Run an optimizer's step or load through the runner, if it is a protected model's."""
-        if trainers_runner() or not self._models.are_updated_by(optimizer) or not self._take_turn():
-            return NotImplemented
-        try:
-            self._end_step()
-            loop = self._loop_for(trains=True)
-        finally:
-            self._lock.release()  # Its closure may call the model.
-        if loop is None or not loop.retries:
-            return NotImplemented
-        return self._guarded(loop, update, loop.runner)
-
-    def _guarded(self, loop: LoopRun, function: Function, /, *args: Nest) -> Nest:
-        """End the step on any error, and the run on one that it must explain."""
-        try:
-            return function(*args)
         except BaseException as error:
-            self._graphs, self._is_in_step = [], False
-            if not isinstance(error, Exception) or loop.runner.attempts.ran_out(error):
-                self.end_run(error)
+            self._on_error(error)
             raise
+        finally:
+            self.lock.release()
+
+    def _runner_for(self, optimizer: torch.optim.Optimizer) -> StepRunner | None:
+        """Return the runner for an optimizer's update, if it is a protected model's."""
+        if trainers_runner() or not self._models.are_updated_by(optimizer) or not self._take_turn():
+            return None
+        try:
+            if self._is_in_step:
+                self._end_step()
+            loop = self._loop_for(trains=True)
+            return loop.runner if loop and loop.retries else None
+        finally:
+            self.lock.release()  # The update's closure may call the model.
+
+    def _on_error(self, error: BaseException) -> None:
+        """End the step on any error, and the run on one that it must explain."""
+        self._graphs, self._is_in_step = [], False
+        if (loop := self._loop) and (
+            not isinstance(error, Exception) or loop.runner.attempts.ran_out(error)
+        ):
+            self.end_run(error)
 
     # The step's end
 
@@ -319,7 +311,7 @@ class ProtectedModels:
                 if self._watch:
                     self._loop.runner.protection.close_if_idle()  # type: ignore[union-attr]
             finally:
-                self._lock.release()
+                self.lock.release()
 
     # While a watch is open
 
@@ -331,14 +323,16 @@ class ProtectedModels:
 
     def _on_operator(self, operator: Callable[[], Nest]) -> Nest:
         loop, watch = self._loop, self._watch
-        if not (loop and watch and self._is_in_step) or self._lock.locked() or is_in_backward():
+        if not (loop and watch and self._is_in_step) or self.lock.locked() or is_in_backward():
             return operator()
         try:
             results = loop.runner.attempts.limited(operator)
         except Exception as error:
             if loop.runner.attempts.ran_out(error):
-                with self._lock, suppress(Exception):  # That is this error, with its reason.
-                    self._guarded(loop, loop.runner.refuse, error)
+                with self.lock:
+                    with suppress(Exception):  # That is this error, with its reason.
+                        loop.runner.refuse(error)
+                    self._on_error(error)
             elif not watch.tape.evicted:
                 watch.after_operator(self._end_step_between_calls)
             raise
@@ -358,6 +352,6 @@ class ProtectedModels:
 
     def _on_graphs_death(self, _: object) -> None:
         """Runs at any point, and on any thread."""
-        is_own_thread = self._thread == threading.get_ident() and not self._lock.locked()
+        is_own_thread = self._thread == threading.get_ident() and not self.lock.locked()
         if is_own_thread and (watch := self._watch) and not self._has_graph():
             watch.after_operator(self._end_step_between_calls)

@@ -25,6 +25,7 @@ class LoopRun:
 
     Attributes:
         obstacle: Why its steps get no remedy, if they don't.
+        retries: Whether they do.
     """
 
     def __init__(
@@ -40,11 +41,8 @@ class LoopRun:
         run.causes.scene = Scene((reading_data, saving(), loading()))
         self.runner = StepRunner(Attempts(run), trainer, give_way)
         self.obstacle = obstacle_in(trainer.module)
+        self.retries = run.settings.retry_oom and not self.obstacle
         self._survey()
-
-    @property
-    def retries(self) -> bool:
-        return self.run.settings.retry_oom and not self.obstacle
 
     def begin_step(self, trains: bool) -> None:
         """Count a step, and look at the model anew if layers may have been unfrozen."""

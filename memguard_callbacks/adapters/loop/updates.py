@@ -7,7 +7,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from torch.optim import Optimizer
 
@@ -16,41 +16,42 @@ from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.torch_engine.operators import is_compiling
 from memguard_callbacks.torch_engine.runner import StepRunner
 
-Guard = Callable[[Optimizer, Callable[[StepRunner], Nest]], Nest]
-"""Calls the function with a runner if the optimizer is its own, and else returns NotImplemented."""
+Handler = Callable[[BaseException], None]
 
 
 @contextmanager
-def guarding_updates(guard: Guard) -> Iterator[None]:
-    """Offer the steps and loads of all optimizers, present and future, to `guard`."""
+def guarding_updates(
+    runner_for: Callable[[Optimizer], StepRunner | None], on_error: Handler = lambda _: None
+) -> Iterator[None]:
+    """Guard the steps and loads of optimizers, present and future.
+
+    Args:
+        runner_for: Gives None for an optimizer that is to be left alone.
+        on_error: Told of an error in a guarded step.
+    """
     classes: set[type] = set()
 
     def step(original: Function, optimizer: Optimizer, /, *args: Nest, **kwargs: Nest) -> Nest:
-        if is_compiling():
+        if is_compiling() or (runner := runner_for(optimizer)) is None:
             return original(optimizer, *args, **kwargs)
-
-        def guarded(runner: StepRunner) -> Nest:
-            if closure := kwargs.pop("closure", None):
-                return runner.update(optimizer, lambda c: plain(closure=c), closure)
+        call = functools.partial(original, optimizer)
+        try:
             if args and callable(args[0]):
-                return runner.update(
-                    optimizer, lambda c: original(optimizer, c, *args[1:], **kwargs), args[0]
+                return runner.update_with_closure(
+                    optimizer, lambda c: call(c, *args[1:], **kwargs), args[0]
                 )
-            with runner.updating(optimizer):
-                return plain()
-
-        def plain(**closure: Function) -> Nest:
-            return original(optimizer, *args, **kwargs, **closure)
-
-        result = guard(optimizer, guarded)
-        return plain() if result is NotImplemented else result
+            if closure := kwargs.pop("closure", None):
+                return runner.update_with_closure(
+                    optimizer, lambda c: call(*args, closure=c, **kwargs), closure
+                )
+            return runner.update(optimizer, functools.partial(call, *args, **kwargs))
+        except BaseException as error:
+            on_error(error)
+            raise
 
     def load(original: Function, optimizer: Optimizer, state_dict: Nest) -> None:
-        def guarded(runner: StepRunner) -> None:
-            with runner.loading_state(optimizer):
-                original(optimizer, state_dict)
-
-        if guard(optimizer, guarded) is NotImplemented:
+        runner = runner_for(optimizer)
+        with runner.loading_state(optimizer) if runner else nullcontext():
             original(optimizer, state_dict)
 
     def follow(optimizer: Optimizer) -> None:

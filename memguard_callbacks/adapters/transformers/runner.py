@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 
 import torch
 from transformers import Trainer
@@ -68,14 +68,12 @@ class TransformersRunner:
             return self._runner.forward(phase, inputs, step)
         return self._run_once(phase, inputs, functools.partial(step, inputs))
 
-    def updating(self) -> AbstractContextManager[None]:
-        """Give the context for the optimizer's step."""
-        if (
-            not self._settings.retry_oom
-            or self._obstacles.get("training", _UNSURVEYED).to_any_remedy
-        ):
-            return self._runner.attempts.limit
-        return self._runner.updating(self._trainer.optimizer.optimizer)
+    def update(self, step: Callable[[], object]) -> object:
+        """Run the optimizer's step."""
+        obstacle = self._obstacles.get("training", _UNSURVEYED).to_any_remedy
+        if obstacle or not self._settings.retry_oom:
+            return self._runner.attempts.limited(step)
+        return self._runner.update(self._trainer.optimizer.optimizer, step)
 
     def load_optimizer(self, original: Function, checkpoint: str | None) -> None:
         """Stand in for `_load_optimizer_and_scheduler`."""

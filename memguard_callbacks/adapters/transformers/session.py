@@ -1,5 +1,6 @@
 """Follows a `Trainer`'s `train`, `evaluate` or `predict`."""
 
+import functools
 from types import TracebackType
 
 from transformers import Trainer, TrainerControl
@@ -105,8 +106,7 @@ class TransformersSession:
         return original(*args, **kwargs)
 
     def _update(self, original: Function, *args: Nest, **kwargs: Nest) -> object:
-        with self._steps().updating():
-            return original(*args, **kwargs)
+        return self._steps().update(functools.partial(original, *args, **kwargs))
 
     def _on_epoch_begin(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         self._run.epoch = int(self._trainer.state.epoch or 0)

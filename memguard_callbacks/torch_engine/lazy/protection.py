@@ -43,6 +43,8 @@ class LazyProtection:
         step: The protected step under way.
     """
 
+    is_routine = False
+
     def __init__(self, trainer: TorchTrainer, attempts: Attempts) -> None:
         self.step: LazyStep | None = None
         self.syncs = Syncs(attempts, trainer.device)
@@ -87,6 +89,9 @@ class LazyProtection:
     def backward(self) -> AbstractContextManager[object]:
         assert self.step
         return self.step.backward()
+
+    def is_routine_update(self, optimizer: object) -> bool:
+        return False
 
     def updating(
         self, optimizer: object, is_loading: bool = False
