@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import huggingface_hub
 import nbformat
 import pytest
 from jupyter_client.manager import AsyncKernelManager
@@ -77,6 +78,19 @@ def test_a_quick_start_fails_recovers_is_interrupted_and_runs_again(name):
         for printed in (first, session.printed("guarded")):
             assert printed.count("MemGuard: a training step of 1024 rows ran out") == 1
     assert [run["status"] for run in runs()] == ["finished", "interrupted", "finished"]
+
+
+def test_a_protected_pretrained_model_trains_and_predicts_on_longer_data():
+    try:
+        huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
+    except OSError:
+        pytest.skip("huggingface.co can't be reached")
+    with has_run("torch_quick_start", "import os; del os.environ['HF_HUB_OFFLINE']") as session:
+        assert explain(session.printed("failure")).resource == "host_memory"
+        assert re.search("(?s)a training step.*epoch 1: loss", session.printed("guarded"))
+        assert "a prediction step" in session.printed("inference")
+        assert session.printed("inference").count("LABEL_") == 16
+    assert [run["status"] for run in runs()] == ["finished"] * 3
 
 
 def test_the_plain_loop_dies_in_a_later_fold_and_the_guarded_one_finishes():
