@@ -90,7 +90,7 @@ def test_a_protected_pretrained_model_trains_and_predicts_on_longer_data():
         assert re.search("(?s)a training step.*epoch 1: loss", session.printed("guarded"))
         assert "a prediction step" in session.printed("inference")
         assert session.printed("inference").count("LABEL_") == 16
-    assert [run["status"] for run in runs()] == ["finished"] * 3
+    assert [run["status"] for run in runs()] == ["finished"] * 2
 
 
 def test_the_plain_loop_dies_in_a_later_fold_and_the_guarded_one_finishes():

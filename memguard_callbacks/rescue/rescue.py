@@ -171,7 +171,8 @@ class Rescue:
                 rng = self.generators.capture() if self._settings.resume else None
                 self._before_update = run.step, rng
             elif point == "pause" and self.checkpoints:
-                self._pause = _Pause(self._snapshot(), self._fit.weights_digest())
+                weights = self._fit.weights_digest()
+                self._pause = _Pause(self._snapshot(), weights, has_other_weights=not weights)
             reason = self._reason(point)
             if point == "end":
                 self._finish(reason)
@@ -243,7 +244,7 @@ class Rescue:
             elif self._is_late(0):
                 reason = "time_limit"
         if reason:
-            pause.has_other_weights = not pause.weights or self._has_other_weights(pause)
+            pause.has_other_weights = self._has_other_weights(pause)
         if reason and not pause.has_other_weights:
             pause.is_saved = True
             self._act(reason, may_stop=False)
@@ -271,7 +272,9 @@ class Rescue:
             return
         state: State | None
         if pause := self._pause:
-            if not pause.weights or self._has_other_weights(pause):
+            if not pause.weights:
+                return None
+            if self._has_other_weights(pause):
                 return add_reason(error, "Nothing is saved: these may not be the trained weights.")
             state = pause.state
         elif state := self._fit.snapshot_after(error):

@@ -220,6 +220,22 @@ def test_what_cannot_be_helped_is_explained_and_ends_the_run(stack, where):
     assert "split_step" not in reason
 
 
+@on_a_card
+def test_a_failure_within_the_guards_epochs_ends_their_run_unless_it_is_caught(stack):
+    guard, model = new_guard(), network().to("sim")
+    model.register_forward_hook(lambda _, __, output: torch.linalg.qr(output @ output.T)[0])
+    guard.protect(model)
+    with torch.sim.limited(MIB):
+        for _ in guard.epochs(2, model):
+            with pytest.raises(torch.OutOfMemoryError, match="MemGuard"):
+                model(torch.ones(1024, 16, device="sim"))
+            model(torch.ones(4, 16, device="sim"))
+        with pytest.raises(torch.OutOfMemoryError):
+            for _ in guard.epochs(2, model):
+                model(torch.ones(1024, 16, device="sim"))
+    assert [run.status for run in guard.report().runs] == ["finished", "failed"]
+
+
 def real_job(train, guards):
     """Train on the host, with activations of 64 MiB, and return the weights."""
     torch.manual_seed(0)
@@ -491,7 +507,7 @@ def test_each_fold_and_its_epochs_are_in_the_journal(stack):
             for _ in range(3):
                 model(torch.randn(4, 16)).sum().backward()
                 optimizer.step()
-    runs = [run for run in guard.report().to_dict()["runs"] if run["framework"] == "loop"]
+    runs = guard.report().to_dict()["runs"]
     assert [(r["fold"], r["step"], r["status"]) for r in runs] == [
         (fold, 6, "finished") for fold in (1, 2)
     ]

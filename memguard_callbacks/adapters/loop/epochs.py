@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import logging
+import math
 import numbers
 import sys
 from collections.abc import Iterator
@@ -70,35 +71,41 @@ class Epochs:
         return self._walk(EpochLoop(self._count, *given))
 
     def _walk(self, loop: "EpochLoop") -> Iterator[int]:
+        protected = self._protected
+        protected.end_run()
         run = self._new_run(loop, "fit")
         try:
+            protected.join(run, loop)
             rescue = loop.attach(run)
             while loop.epoch < self._count and not rescue.at("pause"):
-                run.epoch = loop.epoch
-                run.begin_step()
-                loop.epoch += 1
+                loop.begin_epoch(run)
                 try:
-                    with self._protected.in_epoch(run.epoch):
-                        yield run.epoch
+                    yield run.epoch
                 except GeneratorExit:
                     if not _is_leaving_by_break():
-                        return run.close(status="interrupted")
+                        return self._end_by_exception(run)
                     break
                 finally:
-                    _log_memory(run)
+                    protected.end_run()
+                    loop.end_epoch(run)
             rescue.at("end")
         except BaseException as error:
             run.close(error)
             raise
-        finally:
-            self._protected.end_run()
         return run.close()
+
+    def _end_by_exception(self, run: Run) -> None:
+        """A generator isn't told which exception leaves its loop, but a protected model is."""
+        error, self._protected.error = self._protected.error, None
+        run.close(error, status=None if error else "interrupted")
 
 
 class EpochLoop(TrainerView, ResumableFit):
-    """The user's loop. To the guard each epoch is one step, with a pause before it."""
+    """The user's loop. Each epoch has a pause before it, and counts as one step unless the model
+    is protected.
+    """
 
-    name = "a loop's epochs"
+    name = "a torch loop"
     framework = "epochs"
     backend = "torch"
     first_epoch_number = 0
@@ -109,6 +116,9 @@ class EpochLoop(TrainerView, ResumableFit):
     def __init__(self, count: int, state: tuple[Any, ...], data: list[DataLoader]) -> None:
         self.epoch = 0
         """The next one."""
+        self.trains = True
+        self._run: Run
+        self._epoch_steps, self._step_at_start = math.inf, 0
         self._count, self._state, self._data = count, state, data
         self._modules = torch.nn.ModuleList(s for s in state if isinstance(s, torch.nn.Module))
         self._optimizers = [each for each in state if hasattr(each, "param_groups")]
@@ -118,7 +128,7 @@ class EpochLoop(TrainerView, ResumableFit):
 
     def attach(self, run: Run) -> Rescue:
         """Start the run, and restore the state if there is a checkpoint to go on from."""
-        self._spill_dir = run.settings.spill_dir
+        self._run, self._spill_dir = run, run.settings.spill_dir
         # A signal would have to wait for the epoch's end.
         rescue = Rescue(run, self, holds_signals=False)
         rescue.saves_whole_epochs = run.settings.resume and not run.settings.save_every
@@ -130,6 +140,22 @@ class EpochLoop(TrainerView, ResumableFit):
             rescue.note_restored()
         return rescue
 
+    def begin_epoch(self, run: Run) -> None:
+        run.epoch, self._step_at_start = self.epoch, run.step
+        run.begin_step(counted=False)
+        self.epoch += 1
+
+    def end_epoch(self, run: Run) -> None:
+        run.step = max(run.step, self._step_at_start + 1)
+        self._epoch_steps = run.step - self._step_at_start
+        _log_memory(run)
+
+    def steps_done_in_epoch(self) -> float:
+        return self._run.step - self._step_at_start
+
+    def is_training(self) -> bool:
+        return self.trains
+
     def platform(self) -> str | None:
         return next((weight.device.type for weight in self._modules.parameters()), None)
 
@@ -137,7 +163,7 @@ class EpochLoop(TrainerView, ResumableFit):
         return *self._state, *self._data
 
     def planned_length(self, steps_done: int) -> FitLength:
-        return FitLength(1, self._count)
+        return FitLength(self._epoch_steps, self._count)
 
     def identity(self) -> Identity:
         return Identity.of(

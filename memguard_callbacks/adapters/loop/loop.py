@@ -44,7 +44,8 @@ class Loop:
         (model, scaler, accelerator), self._given = self._given, None
         ddp = ddp_in(model)  # Its own forward communicates, so the remedies start within it.
         trainer = LoopTrainer(ddp.module if ddp else model, ddp is not None, scaler, accelerator)
-        self._open = loop = LoopRun(self._new_run, LoopView(model), trainer)
+        view = LoopView(model)
+        self._open = loop = LoopRun(self._new_run(view, "fit"), view, trainer)
 
         def runner_for(optimizer: torch.optim.Optimizer) -> StepRunner | None:
             return loop.runner if trainer.adopt(optimizer) else None

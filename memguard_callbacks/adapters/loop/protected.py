@@ -10,8 +10,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Protocol, cast
 
 import torch
@@ -20,7 +20,7 @@ from torch import nn
 from memguard_callbacks import nests
 from memguard_callbacks.adapters.loop import entries
 from memguard_callbacks.adapters.loop.private_names import PRIVATE_NAMES
-from memguard_callbacks.adapters.loop.runs import LoopRun
+from memguard_callbacks.adapters.loop.runs import LoopRun, View
 from memguard_callbacks.adapters.loop.saves import guarding_saves
 from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView, Models
 from memguard_callbacks.adapters.loop.updates import guarding_updates
@@ -29,7 +29,7 @@ from memguard_callbacks.events import EventLog, contained, in_brief
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch
-from memguard_callbacks.run import NewRun
+from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.settings import Settings
 from memguard_callbacks.torch_engine.operators import is_compiling, is_in_backward
 from memguard_callbacks.torch_engine.prefetching import Prefetching
@@ -65,7 +65,9 @@ class ProtectedModels:
         self.lock = threading.Lock()
         """Held within a call. Those within it, and those of other threads, pass by."""
         self._process, self._thread = os.getpid(), 0
-        self._epoch: int | None = None
+        self._host: tuple[Run, View] | None = None
+        self.error: BaseException | None = None
+        """What the latest step of a joined run has run out of memory with."""
         self._is_off = self._is_in_step = False
         self._graphs: list[weakref.ref[_Graph]] = []
         self._calls_without_a_graph = self._operators_after_call = 0
@@ -95,27 +97,27 @@ class ProtectedModels:
         self._models.remove(model)
         self._forget_if_all_are_gone()
 
-    @contextmanager
-    def in_epoch(self, epoch: int) -> Iterator[None]:
-        """Count the steps of a block as those of one epoch."""
-        self._epoch = epoch
-        if self._loop:
-            self._loop.run.epoch = epoch
-        try:
-            yield
-        finally:
-            self._epoch = None
-            if loop := self._open_loop():
-                self._end_step()
-                loop.end_epoch()
+    def join(self, run: Run, view: View) -> None:
+        """Count the steps as those of a run of `guard.epochs`, for as long as that lasts."""
+        self._host = run, view
+        run.cleanup.callback(self._leave_host)
 
     def end_run(self, error: BaseException | None = None) -> None:
-        """End the run, if there is one. The next call begins another."""
-        if loop := self._open_loop():
-            if error is None:
-                self._end_step()
+        """End the run, if there is one of its own, and else the step. The next call begins anew."""
+        if (loop := self._open_loop()) is None:
+            return
+        if error is None:
+            self._end_step()
+        if self._host:
+            self.error = error or self.error
+            loop.runner.forget_model()
+        else:
             self._loop, self._graphs, self._is_in_step = None, [], False
             loop.run.close(error)
+
+    def _leave_host(self) -> None:
+        self._host = self._loop = self.error = None
+        self._graphs, self._is_in_step = [], False
 
     def _install(self) -> ExitStack:
         with ExitStack() as patches:
@@ -160,12 +162,15 @@ class ProtectedModels:
         self._log.record("unguarded", message, features=["protect"])
 
     def _open(self, trains: bool) -> LoopRun:
-        view, trainer = LoopView(self._models), LoopTrainer(self._models, in_process_group())
-        loop = LoopRun(self._new_run, view, trainer, "fit" if trains else "predict", self.end_run)
-        run, self._process = loop.run, os.getpid()
+        own = LoopView(self._models)
+        run, view = self._host or (self._new_run(own, "fit" if trains else "predict"), own)
+        loop = LoopRun(run, view, LoopTrainer(self._models, in_process_group()), self.end_run)
+        self._process = os.getpid()
         if not isinstance(loop.runner.protection, Protection):
             loop.obstacle, loop.retries = _ON_XLA, False
-        run.epoch, run.status_if_abandoned = self._epoch or 0, "finished"
+        if self._host:
+            return loop
+        run.status_if_abandoned = "finished"
         atexit.register(self._on_exit)
         run.cleanup.callback(atexit.unregister, self._on_exit)
         if shell := loaded("IPython") and loaded("IPython").get_ipython():
@@ -216,6 +221,7 @@ class ProtectedModels:
             if is_first := not (self._graphs and self._goes_on()):
                 if self._is_in_step:
                     self._end_step()
+                self.error = None
                 loop.begin_step(trains)
             if not loop.retries:
                 return loop.runner.run_unguarded(whole, loop.obstacle)

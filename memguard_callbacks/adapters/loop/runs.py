@@ -2,19 +2,25 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Protocol
 
-from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView
+from memguard_callbacks.adapters.loop.trainer import LoopTrainer
 from memguard_callbacks.causes import Scene
 from memguard_callbacks.causes.activities import loading, reading_data, saving
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.run import NewRun
+from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.obstacles import obstacle_in
 from memguard_callbacks.torch_engine.runner import StepRunner
-from memguard_callbacks.trainer_view import Task
 
 # Nothing says when the user adds a layer, and walking the model on every step is too slow.
 _STEPS_BETWEEN_SURVEYS = 500
 _FROZEN_FOLLOWED = 32
+
+
+class View(Protocol):
+    """A trainer's view that is told whether the coming step trains."""
+
+    trains: bool
 
 
 class LoopRun:
@@ -30,14 +36,12 @@ class LoopRun:
 
     def __init__(
         self,
-        new_run: NewRun,
-        view: LoopView,
+        run: Run,
+        view: View,
         trainer: LoopTrainer,
-        task: Task = "fit",
         give_way: Callable[[], None] | None = None,
     ) -> None:
-        self.view, self.trainer = view, trainer
-        self.run = run = new_run(view, task)
+        self.run, self.view, self.trainer = run, view, trainer
         run.causes.scene = Scene((reading_data, saving(), loading()))
         self.runner = StepRunner(Attempts(run), trainer, give_way)
         self.obstacle = obstacle_in(trainer.module)
