@@ -18,8 +18,8 @@ from memguard_callbacks.torch_engine.risk import Risk
 from tests.support.limits import limited
 from tests.support.outcomes import kinds
 
-_ACTIVATIONS = 400 * MIB
-_MEASURED_ROWS = 8
+_ACTIVATIONS = 800 * MIB
+_MEASURED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,9 @@ def _models(setting):
 
 def _sized(setting, model):
     """Return an arm whose activations take about the same on each model, and their bytes."""
-    wanted = setting.size(_ACTIVATIONS, _ACTIVATIONS // 2) * (10 if setting.device == "gpu" else 1)
+    wanted = setting.size(_ACTIVATIONS, _ACTIVATIONS // 3) * (10 if setting.device == "gpu" else 1)
     rows = round(wanted / _peak(setting, Steps(model, _MEASURED_ROWS)) * _MEASURED_ROWS)
-    arm = Steps(model, rows, steps=setting.size(4, 2))
+    arm = Steps(model, rows, steps=setting.size(3, 2))
     return arm, _peak(setting, arm)
 
 

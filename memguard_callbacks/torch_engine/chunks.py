@@ -5,10 +5,13 @@ recipe, or fetches it from where it was offloaded.
 """
 
 import functools
+import itertools
 import math
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
@@ -34,6 +37,15 @@ _MOST_VIEWS_KEPT = 1 << 12
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+class _Job(NamedTuple):
+    """A call that is split, with the claims on those of its results that are made whole."""
+
+    splitting: Splitting
+    views: dict[int, View]
+    claims: dict[int, weakref.ref[Claim]]
+    module: torch.nn.Module | None
+
+
 class Chunker:
     """Splits calls for a pager.
 
@@ -42,6 +54,7 @@ class Chunker:
 
     Attributes:
         most_chunks: No operator is cut finer than this.
+        shared: What the waiting calls read. Call `run_waiting` before an operator that doesn't.
     """
 
     def __init__(self, pager: Pager, result_views: dict[Hashable, dict[int, View]]) -> None:
@@ -49,7 +62,10 @@ class Chunker:
         self._pager, self._tape = pager, pager.tape
         self._result_views = result_views
         self._recent: OrderedDict[Hashable, torch.Tensor] = OrderedDict()
+        self._splittings: dict[Call, Splitting] = {}
         self._chunk_bytes = 0.0
+        self.shared: Value | None = None
+        self._waiting: list[_Job] = []
         pager.fill_in_chunks = self.fill
 
     def split(self, call: Call, module: torch.nn.Module | None) -> list[torch.Tensor | None]:
@@ -72,22 +88,58 @@ class Chunker:
         copies = self._copies_of_unsteady_inputs(call) if large else {}
         recipe = call.with_values({value: claim.value for value, claim in copies.items()})
         results: list[torch.Tensor | None] = [None] * len(call.operator._schema.returns)
-        sinks: dict[int, _Sink] = {}
         claims: dict[int, Claim] = {}
         for index, (_, layout, device) in views.items():
             value = tape.add_result(storage := new_evicted(device), layout.nbytes, device)
             results[index], value.module, claims[index] = layout.on(storage), module, Claim(value)
             pager.mark_evicted(claims[index])
             tape.set_recipe(value, recipe, index, layout)
-            if index not in large:
-                sinks[index] = _Memory(pager, splitting, index, views[index])
-            elif sink := self._back_up(splitting, index, layout, claims[index]):
-                sinks[index] = sink
-        self._sweep(splitting, sinks, max(x.nbytes for x in layouts.values()), module)
-        for index, result in sinks.items():
-            if isinstance(result, _Memory):
-                pager.settle(claims[index], result.finish())
+        job = _Job(
+            splitting, views, {i: weakref.ref(claims[i]) for i in views if i not in large}, module
+        )
+        values = [claim.value for claim in claims.values()]
+        source = None if large else _recomputed_source(call, self._chunk_bytes)
+        if (
+            source
+            and self.shared in (None, source)
+            and all(policy.replay_cost(v) < math.inf for v in values)
+        ):
+            # The next operator may read it too, as the two products in a Linear's backward do.
+            for value in values:
+                pager.rely_on_recipe(value)
+            self.shared = source
+            self._waiting.append(job)
+            pager.remedies.split[module] = None
+        else:
+            backups = {i: self._back_up(splitting, i, layouts[i], claims[i]) for i in large}
+            self._run_together([job], {i: sink for i, sink in backups.items() if sink})
         return results
+
+    def run_waiting(self) -> None:
+        """Run the calls that have waited for each other, so that they share each chunk."""
+        jobs = self._waiting
+        self.forget()
+        with suppress(OutOfRoom):  # Then each result is computed when it is needed.
+            self._prepare(jobs[0].splitting.call)
+            self._run_together(jobs, {})
+
+    def forget(self) -> None:
+        self._waiting, self._splittings, self.shared = [], {}, None
+
+    def _run_together(self, jobs: list[_Job], offloaded: "dict[int, _Offloaded]") -> None:
+        pager, sweeps, built = self._pager, [], []
+        for splitting, views, claims, module in jobs:
+            sinks: dict[int, _Sink] = dict(offloaded)
+            for index, reference in claims.items():
+                if (claim := reference()) and claim.value.is_evicted and not claim.offloaded:
+                    sinks[index] = sink = _Memory(pager, splitting, index, views[index])
+                    built.append((claim, sink))
+            nbytes = max(view.layout.nbytes for view in views.values())
+            sweeps.append(self._chunks(splitting, sinks, nbytes, module))
+        self._take_turns(sweeps)
+        for claim, sink in built:
+            if claim.value.is_evicted:
+                pager.settle(claim, sink.finish())
 
     def split_in_place(
         self, call: Call, module: torch.nn.Module | None, rule: BatchingRule | None = None
@@ -167,15 +219,26 @@ class Chunker:
         is_small = sum(self._pager.load(value).nbytes() for value in unsteady) <= self._chunk_bytes
         return {value: self._pager.copy_of(value) for value in unsteady if is_small}
 
-    def _sweep(
+    def _take_turns(self, sweeps: list[Iterator[None]]) -> None:
+        try:
+            for _ in itertools.zip_longest(*sweeps):
+                self._recent.clear()
+        finally:
+            self._recent.clear()
+            self._splittings.clear()
+
+    def _sweep(self, *arguments: Nest, **options: bool) -> None:
+        self._take_turns([self._chunks(*arguments, **options)])
+
+    def _chunks(
         self,
         splitting: Splitting,
         sinks: "dict[int, _Sink]",
         result_bytes: int,
         module: torch.nn.Module | None,
         is_in_place: bool = False,
-    ) -> None:
-        """Hand each chunk's results to their sinks. A chunk that doesn't fit is halved."""
+    ) -> Iterator[None]:
+        """Hand each chunk's results to their sinks, and yield. One that doesn't fit is halved."""
         call, pager = splitting.call, self._pager
         pager.remedies.split[module] = None
         if not sinks:
@@ -198,13 +261,13 @@ class Chunker:
                 pager.spend_patience()
                 wanted = 1.25 * chunks
                 pending.append(box)
-                continue
-            finally:
                 self._recent.clear()
+                continue
             for index, sink in sinks.items():
                 pager.attempt(functools.partial(sink.put, box, results[index]), call.device)
             pager.remedies.chunks = max(pager.remedies.chunks, round(chunks))
             del results
+            yield
 
     def _compute(
         self, splitting: Splitting, box: Box, wanted: set[int], is_in_place: bool = False
@@ -249,7 +312,9 @@ class Chunker:
         call, index, base = value.recipe
         if not base.fills(value.nbytes) or base.dtype.itemsize != layout.dtype.itemsize:
             raise Unsplittable
-        splitting, (boxes, view) = Splitting(call), region_of(base, layout)
+        if (splitting := self._splittings.get(call)) is None:
+            splitting = self._splittings[call] = Splitting(call)
+        boxes, view = region_of(base, layout)
         labels: Labels = splitting.rule.output(index) or {}
         dims = {label: labels[label] for label in splitting.extents if label in labels}
         if not dims:
@@ -375,6 +440,13 @@ def _halves(box: Box) -> list[Box]:
         if (half := (len(indices) + 1) // 2) < len(indices):
             return [box | {label: indices[:half]}, box | {label: indices[half:]}]
     return []
+
+
+def _recomputed_source(call: Call, least_bytes: float) -> Value | None:
+    """Return a call's largest input, if each of its chunks has to be computed to be read."""
+    value = max(call.values, key=lambda value: value.nbytes, default=None)
+    claim = value.claim() if value and not value.is_resident else None
+    return value if claim and not claim.offloaded and claim.value.nbytes > least_bytes else None
 
 
 def _widest_source(call: Call) -> int:

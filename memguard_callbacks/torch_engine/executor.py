@@ -124,6 +124,8 @@ class Executor:
         except Exception as error:
             self._on_fault(error)
             return operator(*args, **kwargs)
+        if (shared := self.chunker.shared) and not (schema.is_pure and shared in call.values):
+            self.chunker.run_waiting()
         return self._run_somehow(call, args, kwargs)
 
     def _run_somehow(self, call: Call, args: Nest, kwargs: Arguments) -> Nest:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 
 from memguard_callbacks.diagnosis import explain
+from memguard_callbacks.events import tell
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.failures import empty_device_cache, release
 from memguard_callbacks.recovery.malloc import tighten_heap_for_pieces
@@ -40,6 +41,7 @@ _HOST_RESERVE = 4 * MIB
 _SPARE_SHARE = 1 / 24
 _MOST_WORKSPACE = 2.0
 PATIENCE = 64
+_ONEDNN_FAILED = "could not create a primitive"
 _IS_RESIDENT = attrgetter("is_resident")
 
 
@@ -185,6 +187,8 @@ class Pager:
                     raise
                 failed, asked = CPU if resource == "host_memory" else device, _requested(error)
                 is_first = self.note_failure(error)
+                if has_failed and _ONEDNN_FAILED in str(error) and _turn_off_onednn():
+                    continue
             if is_first:  # Garbage may be all that was in the way.
                 continue
             left = self.room(failed).left()
@@ -463,6 +467,14 @@ class Pins(list[tuple[Value, Storage]]):
 
 def _requested(error: BaseException) -> int:
     return explain(error).requested_bytes or 0
+
+
+def _turn_off_onednn() -> bool:
+    """Once oneDNN has lacked the memory to generate a kernel, it never generates another."""
+    was_on, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    if was_on:
+        tell("oneDNN has stopped working for lack of memory, so torch's slower CPU kernels go on.")
+    return was_on
 
 
 def _host_reserve() -> mmap.mmap | None:

@@ -3,6 +3,7 @@
 It is done by address arithmetic, so it holds for any chain of views and needs no rule for each.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class Region(NamedTuple):
     view: Layout
 
 
+@functools.lru_cache(1 << 12)
 def region_of(base: Layout, view: Layout) -> Region:
     """Find the least of `base` that must be computed to give `view`, which shares its storage."""
     dims = [dim for dim in base.order if base.shape[dim] > 1]

@@ -118,6 +118,7 @@ class Watch(OperatorMode):
         self.is_off = self.is_closed = True
         self.on_backward = tuple
         self.tape.clear()
+        self.executor.chunker.forget()
         self.pager.close()
         loosen_heap_after_pieces()
         if self not in _stack():  # It is closed from within one of its operators.

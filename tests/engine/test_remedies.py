@@ -183,3 +183,28 @@ def test_generate_with_rows_that_end_apart_under_inference_mode(stack):
     expected = tokens(None)
     assert 0 < (expected[:, -1] == 0).sum() < len(prompts)
     assert torch.equal(in_less_room(64 * MIB, tokens, model), expected)
+
+
+@on_stacks("sim")
+def test_both_gradients_of_a_head_share_each_chunk_of_its_logits(stack):
+    from memguard_callbacks.torch_engine.tape import Call
+    from tests.engine.on_a_card import assert_exact_in, in_a_loop
+
+    rows, run = [], Call.run
+
+    def counting(call, given):
+        result = run(call, given)
+        if call.schema.name == "_log_softmax_backward_data" and len(result) > 2:
+            rows.append(len(result))
+        return result
+
+    def step(head, x):
+        labels = torch.arange(len(x), device=x.device)
+        return torch.nn.functional.cross_entropy(head(x), labels)
+
+    def head():
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1024))
+
+    Call.run = counting
+    assert_exact_in(0.2, in_a_loop(head, step, lambda: torch.randn(1, 1024, 4).double().to("sim")))
+    assert sum(rows) == 1024
