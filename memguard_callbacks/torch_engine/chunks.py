@@ -136,7 +136,7 @@ class Chunker:
                     built.append((claim, sink))
             nbytes = max(view.layout.nbytes for view in views.values())
             sweeps.append(self._chunks(splitting, sinks, nbytes, module))
-        self._take_turns(sweeps)
+        self._take_turns(*sweeps)
         for claim, sink in built:
             if claim.value.is_evicted:
                 pager.settle(claim, sink.finish())
@@ -159,7 +159,7 @@ class Chunker:
             if rule is None:
                 tape.set_recipe(new, splitting.call, 0, layout)
             sink = self._back_up(splitting, 0, layout, claim)
-            self._sweep(splitting, {0: sink} if sink else {}, old.nbytes, module)
+            self._take_turns(self._chunks(splitting, {0: sink} if sink else {}, old.nbytes, module))
             tape.add_version(old, new)
             return pager.mark_evicted(claim)
         with pager.holding([old]):
@@ -168,14 +168,16 @@ class Chunker:
         with pager.holding([new := tape.add_version(old)]):
             splitting = Splitting(call.with_values({old: new}), rule)
             splitting.cut_outermost_first({})
-            return self._sweep(splitting, {0: _Sink()}, 0, module, is_in_place=True)
+            return self._take_turns(
+                self._chunks(splitting, {0: _Sink()}, 0, module, is_in_place=True)
+            )
 
     def fill(self, value: Value) -> Storage:
         """Compute a whole value from its recipe, in chunks. Raises `OutOfRoom` if it can't."""
         splitting, index, layout = _splitting_of(value)
         sink = _Memory(self._pager, splitting, index, View(None, layout, value.device))
         self._prepare(splitting.call)
-        self._sweep(splitting, {index: sink}, value.nbytes, value.module)
+        self._take_turns(self._chunks(splitting, {index: sink}, value.nbytes, value.module))
         self._pager.remedies.note_computed(value)
         return sink.finish()
 
@@ -186,7 +188,7 @@ class Chunker:
             splitting.keep_sums_whole(index)
             self._prepare(splitting.call)
             sink = _Offloaded(buffer := self._pager.new_buffer(value), splitting, index, layout)
-            self._sweep(splitting, {index: sink}, value.nbytes, value.module)
+            self._take_turns(self._chunks(splitting, {index: sink}, value.nbytes, value.module))
             claim.offloaded, claim.inputs = buffer, None
         return claim.offloaded
 
@@ -219,16 +221,14 @@ class Chunker:
         is_small = sum(self._pager.load(value).nbytes() for value in unsteady) <= self._chunk_bytes
         return {value: self._pager.copy_of(value) for value in unsteady if is_small}
 
-    def _take_turns(self, sweeps: list[Iterator[None]]) -> None:
+    def _take_turns(self, *sweeps: Iterator[None]) -> None:
+        """Run one chunk of each sweep in turn, so that they share what they recompute."""
         try:
             for _ in itertools.zip_longest(*sweeps):
                 self._recent.clear()
         finally:
             self._recent.clear()
             self._splittings.clear()
-
-    def _sweep(self, *arguments: Nest, **options: bool) -> None:
-        self._take_turns([self._chunks(*arguments, **options)])
 
     def _chunks(
         self,
