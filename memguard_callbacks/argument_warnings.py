@@ -1,4 +1,4 @@
-"""Arguments that are allowed, but won't do what the user hopes. Better said now than in hour 8."""
+"""Warnings, given at the start, about arguments that are allowed but won't have their effect."""
 
 import os
 import re
@@ -31,7 +31,7 @@ def check_folders(settings: Settings, log: EventLog) -> None:
 
 
 def _check_persistence(log: EventLog, place: str) -> None:
-    """Say if the checkpoints to resume from will be thrown away with a notebook's machine."""
+    """Warn if the checkpoints to resume from will be lost with a Kaggle or Colab machine."""
     advice = None
     if run_type := os.environ.get("KAGGLE_KERNEL_RUN_TYPE"):  # Kaggle sets Colab's variable too.
         if not place.startswith("/kaggle/working") or run_type == "Interactive":

@@ -29,7 +29,7 @@ _DISTRIBUTIONS = (
 
 
 class Checkup:
-    """Prints for people; `figures` is the same for JSON, in bytes."""
+    """This machine's limits and versions: `str` for people, and `figures` in bytes for JSON."""
 
     def __init__(self) -> None:
         host, group = HostProbe().read().figures(), Cgroup().read()

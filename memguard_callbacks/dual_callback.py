@@ -22,7 +22,7 @@ KNOWN_TRAINERS = (
 
 
 class _Root:
-    """Python refuses new bases to a class that derives directly from `object`."""
+    """A base for `_Callbacks`: a direct subclass of `object` can't be given new bases."""
 
 
 if TYPE_CHECKING:  # A framework that isn't installed is `Any` to a checker.
@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # A framework that isn't installed is `Any` to a checker.
 else:
 
     class _Callbacks(_Root):
-        """Its bases are the `Callback` classes of the frameworks imported so far."""
+        """A class whose bases are the `Callback` classes of the frameworks imported so far."""
 
 
 class _KerasModel:

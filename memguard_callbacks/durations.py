@@ -1,4 +1,4 @@
-"""Lengths of time, read from people."""
+"""Parsing durations such as "8h30m"."""
 
 import math
 import numbers

@@ -2,5 +2,5 @@
 
 
 def printable(text: object) -> str:
-    """Users' text must not move the cursor or start a line of its own."""
+    """Escape control characters, so that users' text can't move the cursor or start a line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

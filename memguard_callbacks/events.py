@@ -16,7 +16,14 @@ logger = logging.getLogger("memguard_callbacks")
 
 @dataclass(frozen=True)
 class Event:
-    """One record in `MemGuard.events`. `details` holds only values that JSON can store."""
+    """Something that the guard did or noticed, as listed in `MemGuard.events`.
+
+    Args:
+        kind: A fixed name to filter by, such as "save_skipped". The reference lists them all.
+        message: The text that the user was shown.
+        details: Figures and paths, as values that JSON can store.
+        time: When it happened, in seconds since 1970.
+    """
 
     kind: str
     message: str
@@ -93,6 +100,9 @@ def in_brief(error: BaseException) -> str:
 
 
 def note_fault(activity: str, error: Exception) -> None:
-    """Log a contained fault. Code on every step calls this from a `try`, which costs no calls."""
+    """Log one of the guard's own faults at DEBUG, and never raise.
+
+    Per-step code calls this from a plain `try`, which is cheaper than `contained`.
+    """
     with suppress(Exception):  # The user's log handler may be what is broken.
         logger.debug("MemGuard: %s failed", activity, exc_info=error)

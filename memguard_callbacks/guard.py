@@ -50,17 +50,17 @@ class MemGuard(DualCallback):
     Sizes are bytes, or text such as "2GiB".
 
     Args:
-        retry_oom: Run a step that runs out of memory in less, with the same update.
-        split_step: When your step may run again, once for each piece of its batch, which can
+        retry_oom: Retry a step that runs out of memory so that it needs less, with the same update.
+        split_step: When your step may run again, once for each microbatch, which can
             change its result: "never"; "last", if nothing else fits; or "first", which is fastest.
             The default is "never", or "first" if `loss_weight`, `count_rows`, `take_rows` or
             `join_outputs` is given.
-        min_batch_size: The smallest piece to try.
-        loss_weight: `piece -> number`, a piece's share of the loss, such as its count of real
+        min_batch_size: The smallest microbatch to try.
+        loss_weight: `microbatch -> number`, its share of the loss, such as its count of real
             tokens. For losses whose reduction the guard can't work out.
         count_rows: `batch -> int`. With `take_rows`, for batches whose rows are not on axis 0.
-        take_rows: `(batch, list of row numbers) -> piece`.
-        join_outputs: `list of the pieces' predictions -> the batch's`, where the rows of the
+        take_rows: `(batch, list of row numbers) -> microbatch`.
+        join_outputs: `list of the microbatches' predictions -> the batch's`, where the rows of the
             predictions are not on axis 0.
         host_limit: Make a step's allocations fail once this process would hold more than this,
             so that the step is retried where the kernel would have killed it. Linux only.
@@ -160,21 +160,25 @@ class MemGuard(DualCallback):
 
     @property
     def events(self) -> list[Event]:
-        """What the guard has done or noticed, oldest first, over all its runs."""
+        """Return what the guard has done or noticed, oldest first, over all its runs."""
         self._recorder.collect_from_ranks()
         return self._log.events
 
     @property
     def stopped(self) -> bool:
-        """Whether this process has left work undone, so that the script must be run again."""
+        """Return whether this process has left work undone, so that the script must run again."""
         return self._recorder.has_stopped_fits() or self._folds.has_deadline_stopped_work()
 
     def folds(self, iterable: Iterable[T]) -> Iterable[T]:
-        """Yield the items unchanged, and reset the frameworks and accelerators between them."""
+        """Yield the items unchanged, and reset the frameworks and accelerators between them.
+
+        Args:
+            iterable: One item for each fold or trial, such as `KFold().split(x)`.
+        """
         return self._folds.over(iterable)
 
     def new_fold(self) -> None:
-        """Do by hand the reset that `folds` does between two items."""
+        """Reset the frameworks and accelerators now, as `folds` does between two items."""
         self._folds.reset()
 
     def protect(self, model: T) -> T:
@@ -220,6 +224,11 @@ class MemGuard(DualCallback):
                 loss = loop.backward(lambda b: model(**b).loss, batch)
                 optimizer.step()
                 optimizer.zero_grad()
+
+        Args:
+            model: The module that the loop trains, or a list of several.
+            scaler: The loop's `GradScaler`, or its `Accelerator`.
+            accelerator: The loop's `Accelerator`, given by name.
         """
         from memguard_callbacks.adapters.loop.loop import Loop
 
@@ -278,7 +287,10 @@ class MemGuard(DualCallback):
         return run
 
     def _tell_of_no_rescue(self, run: "Run", given: list[str], obstacle: str) -> None:
-        """Name the arguments that this fit can't serve. By its first step `epochs` has begun."""
+        """Warn, at the first step, that this fit can't honour the `given` rescue arguments.
+
+        A plain loop can if it uses `epochs`, which has been called by then.
+        """
         if not run.all_steps and not (self._counts_epochs and run.trainer.framework == "loop"):
             run.turn_off(" and ".join(given), obstacle)
 

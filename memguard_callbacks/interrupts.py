@@ -12,7 +12,7 @@ from memguard_callbacks.patching import replaced
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """An interrupt within this block takes effect at its end."""
+    """Defer a Ctrl-C within the block until its end."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -29,9 +29,10 @@ def interrupts_deferred() -> Iterator[None]:
 
 @contextmanager
 def interrupts_kept() -> Iterator[list[type[BaseException]]]:
-    """Python drops an exception that is raised in a finalizer or a callback of the collector,
-    and freeing memory runs many. An interrupt that lands in one is raised at this block's end,
-    unless the block takes it from the list that is yielded.
+    """Re-raise at the block's end a Ctrl-C that Python dropped within it.
+
+    Python drops exceptions raised in finalizers and GC callbacks, and freeing memory runs many. The
+    block can cancel the raise by emptying the yielded list.
     """
     report, dropped = sys.unraisablehook, list[type[BaseException]]()
     if threading.current_thread() is not threading.main_thread():

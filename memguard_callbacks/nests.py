@@ -18,12 +18,12 @@ def is_array(node: object) -> bool:
 
 
 def is_plain_sequence(node: object) -> bool:
-    """A list or tuple, which may be either a structure or one item for each row."""
+    """Return whether `node` is a list or a tuple, but not a named tuple."""
     return isinstance(node, (list, tuple)) and not hasattr(node, "_fields")
 
 
 def children(node: object) -> dict[Any, Nest] | None:
-    """A container's items by key, or None for anything else."""
+    """Return a container's items by key, or None for a leaf."""
     if isinstance(node, (list, tuple)):
         return dict(enumerate(node))
     if isinstance(node, Mapping):
@@ -36,7 +36,7 @@ def children(node: object) -> dict[Any, Nest] | None:
 
 
 def rebuilt(node: Nest, items: dict[Any, Nest]) -> Nest:
-    """A container of the same type as `node`, holding `items`."""
+    """Return a container of the same type as `node` that holds `items`."""
     if isinstance(node, (list, tuple)):
         values = items.values()
         return type(node)(values) if is_plain_sequence(node) else type(node)._make(values)  # type: ignore[union-attr]
@@ -52,7 +52,7 @@ def rebuilt(node: Nest, items: dict[Any, Nest]) -> Nest:
 
 
 def mapped(function: Callable[[Any], Any], node: Nest) -> Nest:
-    """New containers, with `function` applied to each leaf."""
+    """Return a copy of the nest with `function` applied to each leaf."""
     items = children(node)
     if items is None:
         return function(node)
@@ -60,7 +60,7 @@ def mapped(function: Callable[[Any], Any], node: Nest) -> Nest:
 
 
 def leaves(node: Nest, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, with the keys that lead to it."""
+    """Yield each leaf's path of keys, and the leaf."""
     items = children(node)
     if items is None:
         yield path, node

@@ -100,7 +100,10 @@ class _Patch:
 
 
 def _defining_class(owner: type, name: str) -> type:
-    """Where a method is written in Python, a call through `super()` must meet the patch too."""
+    """Return the class to patch for a method: the base that defines it in Python, else `owner`.
+
+    Calls through `super()` then meet the patch too.
+    """
     getattr(owner, name)  # For the AttributeError.
     base = next(base for base in owner.__mro__ if name in vars(base))
     return base if isinstance(vars(base)[name], (FunctionType, staticmethod)) else owner

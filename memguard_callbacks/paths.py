@@ -13,7 +13,7 @@ def is_remote(path: str) -> bool:
 
 
 def local_path(path: str | os.PathLike[str], name: str) -> str:
-    """The path as the operating system spells it. Raises ValueError for a URL."""
+    """Return a local path with `~` expanded and no `file://`. Raise ValueError for a URL."""
     text = os.fsdecode(path).removeprefix("file://")
     if is_remote(text) or _URL.match(text):
         raise ValueError(
@@ -31,7 +31,7 @@ def nearest_existing(path: str) -> str:
 
 
 def why_unwritable(folder: str) -> str | None:
-    """Why no file can be made in `folder`, which need not exist yet. Nothing is left there."""
+    """Return why no file can be made in `folder`, which need not exist yet, or None if one can."""
     try:
         tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
     except OSError as error:

@@ -28,7 +28,7 @@ def has_reason(error: BaseException) -> bool:
 
 
 def full_text(error: BaseException) -> str:
-    """The message and the notes under it."""
+    """Return an error's message together with its notes."""
     return "\n".join((str(error), *getattr(error, "__notes__", ())))
 
 

@@ -33,7 +33,8 @@ class MemoryPressure(Protocol):
     save_bytes: Callable[[], int]
     steps_between_chances: int
 
-    def is_running_out(self) -> bool: ...
+    def is_running_out(self) -> bool:
+        """Return whether host memory will soon reach its limit."""
 
 
 class Run:
@@ -50,7 +51,7 @@ class Run:
         epoch: The epoch under way, from 0.
         step: Steps begun in this run; during a fit, training steps only.
         all_steps: The same with a fit's validation steps.
-        causes: Says why memory ran out, if it does.
+        causes: Explains an OOM.
         clock: Tells the time to all that is paced or has a deadline.
         sampler: Reads the probes, for the logged keys and for the journal.
         pressure: Follows the room in host memory, unless that watch is off.
@@ -61,7 +62,7 @@ class Run:
         overwritten_files: The latest that the script has saved in place, past the disk guard.
         status: "running", then "finished", "stopped", "failed" or "interrupted".
         stopped_for: Why the guard ends the fit early, if it does.
-        status_if_abandoned: What it becomes if the framework leaves without a word.
+        status_if_abandoned: The status to end with if the framework exits without a hook.
         error: The exception that ends the run, where known. Set only while `cleanup` unwinds.
         cleanup: Unwound when the run ends, however it ends, perhaps on the watcher thread.
         on_start: Called once the adapter has attached all its parts.
@@ -136,7 +137,11 @@ class Run:
             self.cleanup.callback(setattr, self.log, "rank", None)
 
     def start(self, still_running: Callable[[], bool] | None = None) -> None:
-        """Begin sampling. `still_running` is for a framework that can leave without a word."""
+        """Notify the `on_start` listeners and start the watcher thread.
+
+        Args:
+            still_running: Polled to end the run, for a framework that can exit without a hook.
+        """
         self._still_running = still_running
         self._notify(self.on_start)
         with self.feature("sampling within steps"):
@@ -199,7 +204,7 @@ class Run:
         return sample
 
     def begin_step(self, counted: bool = True) -> Sample | None:
-        """Note a new step. Returns a sample if one has been taken since the last was logged."""
+        """Count a new step, and return the sample taken since the last was logged, if any."""
         self._notify(self.on_step)
         if self.interruption:
             self._interrupt()
@@ -283,7 +288,7 @@ class Run:
             self.tick()
 
     def _notify(self, listeners: list[Callable[[], None]]) -> None:
-        """Call each listener. One that is a method may name its `feature` on its object."""
+        """Call each listener. If one fails, report its object's `feature`, if any, as off."""
         for listener in tuple(listeners):
             try:
                 listener()

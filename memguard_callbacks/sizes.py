@@ -1,4 +1,4 @@
-"""Sizes in bytes, read from and written for people."""
+"""Parsing and formatting sizes in bytes."""
 
 import math
 import numbers
@@ -11,7 +11,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def parse_size(size: object, name: str) -> int:
-    """Bytes in `size`: a number, or text such as "2GiB" (powers of 1024) or "2GB" (of 1000)."""
+    """Return the bytes in a number, or in text such as "2GiB" (base 1024) or "2GB" (base 1000)."""
     expected = f'{name} must be a number of bytes or text such as "2GiB". Received: {size!r}'
     if isinstance(size, str):
         match = _SIZE.fullmatch(size)

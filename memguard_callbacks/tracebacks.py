@@ -15,13 +15,16 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 def clear_frames(*errors: BaseException | None) -> None:
-    """Those of these errors and of all that led to them. Frames that still run are left alone."""
+    """Free the locals in the tracebacks of these errors and their causes, except running frames."""
     for error in _with_causes(list(errors)):
         _clear(error.__traceback__)
 
 
 def forget_last_error() -> None:
-    """A notebook keeps it. IPython has its own references to the frames, so they are cleared."""
+    """Free the last uncaught error, which a notebook keeps in `sys`.
+
+    Its frames are cleared too, since IPython has its own references to them.
+    """
     names = ("last_exc", "last_value", "last_traceback", "last_type")
     error, value, frames, _ = (vars(sys).pop(name, None) for name in names)
     _clear(frames)
@@ -55,10 +58,10 @@ def _clear(frames: TracebackType | None) -> None:
 
 
 def _empty_closures(cleared: set[FrameType]) -> None:
-    """From Python 3.11 on, a cleared frame still holds its function, and so that one's closure.
+    """Empty the closure cells that only the `cleared` frames can reach.
 
-    torch calls a module with hooks through a closure over its inputs, and so over their graph.
-    Only what nothing else can reach is emptied.
+    From Python 3.11 on, a cleared frame still holds its function's closure. torch calls a module
+    with hooks through a closure over its inputs, which keeps their graph alive.
     """
     functions = _unshared([f for f in gc.get_referents(*cleared) if isinstance(f, FunctionType)])
     closures = _unshared([function.__closure__ for function in functions if function.__closure__])
@@ -67,7 +70,10 @@ def _empty_closures(cleared: set[FrameType]) -> None:
 
 
 def _unshared(held: list[T]) -> list[T]:
-    """Given an object once for each of its known holders, those that have no other."""
+    """Return the objects in `held` that have no references but the known ones.
+
+    `held` lists each object once for each known reference to it.
+    """
     holders, control = Counter(map(id, held)), [object()]
     counts, (overhead,) = list(map(sys.getrefcount, held)), map(sys.getrefcount, control)
     # Each holder counts twice: for itself, and for its entry in the list.

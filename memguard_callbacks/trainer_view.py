@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 
 class TrainerView(Protocol):
-    """One for each run. A class that derives from it inherits what suits a single process.
+    """A run's view of its trainer. The defaults suit a single process.
 
     Attributes:
         name: For people, such as "Keras on jax".
@@ -51,7 +51,11 @@ class TrainerView(Protocol):
         return ()
 
     def planned_length(self, steps_done: int) -> FitLength:
-        """Return how long the fit is meant to be. It may be asked on any thread."""
+        """Return how long the fit is meant to be. This may be called on any thread.
+
+        Args:
+            steps_done: The run's training steps so far, as `Run.step` counts them.
+        """
 
     def steps_done_in_epoch(self) -> float:
         return 0
@@ -61,9 +65,9 @@ class TrainerView(Protocol):
         return 0
 
     def obstacle_to_stopping(self) -> str | None:
-        """Return why this fit can never be saved and stopped."""
+        """Return why this fit can never be saved and stopped, or None if it can."""
         return None
 
     def is_training(self) -> bool:
-        """Return whether the coming step trains, or is one of the fit's validation."""
+        """Return whether the coming step is a training step rather than a validation step."""
         return True

@@ -66,7 +66,7 @@ class Verdict:
 
 
 class Causes:
-    """One for each run. Adapters and engines tell it what they know.
+    """Works out why one run's memory ran out, from what adapters and engines tell it.
 
     Attributes:
         scene: The adapter's knowledge of its framework.
@@ -93,7 +93,7 @@ class Causes:
         self._remeasure: Callable[[], Account | None] | None = None
 
     def follow(self, all_steps: int, counted_steps: int) -> None:
-        """Look at the memory between two steps, ever more rarely."""
+        """Note memory use between two steps, at intervals that double after the first step."""
         self.due_step = all_steps + 1
         if self._has_settled:
             self.due_step = 2 * all_steps
@@ -111,7 +111,7 @@ class Causes:
         """Break down the memory of a step that has fitted only with remedies.
 
         Args:
-            was_seen_whole: False if all that is known of a whole step is that it failed.
+            was_seen_whole: False if the unsplit step's activations were never measured.
         """
         found = self._classified(error)
         failure = None if was_seen_whole else Failure(ACTIVATIONS, found.requested_bytes or 0)
@@ -120,7 +120,7 @@ class Causes:
         return self._kept(self._remeasure())
 
     def blame_growth(self, account: Account) -> Cause | None:
-        """Word what has grown since the first step, if that has taken much of the room."""
+        """Return growth since the first step as a cause, if it has taken much of the room."""
         if account.growth > 2 * (outputs := account.breakdown.size_of(OUTPUTS)):
             return advice.cause_of_growth(account.growth, account.grown)
         if account.growth:
@@ -131,7 +131,7 @@ class Causes:
         return self._activity(calls_of(error)) is not None
 
     def has_other_causes(self, error: BaseException) -> bool:
-        """Return whether faults other than a lack of memory give the same error."""
+        """Return whether this error can also come from a fault that is not an OOM."""
         with contained("classifying an error"):
             return self._classified(error).cause == "gpu_library"
         return False
@@ -139,10 +139,11 @@ class Causes:
     def tell(
         self, error: BaseException, could_split: bool = False, in_update: bool = False
     ) -> Verdict:
-        """Explain an error once, and add that to it if it is about a resource.
+        """Diagnose an error, once, and append the verdict to it if a resource ran out.
 
         Args:
-            could_split: It is that of a step which `split_step` might serve.
+            error: The exception that ends a step or the run.
+            could_split: It comes from a step that `split_step` might have recovered.
             in_update: It was raised in the optimizer's update.
         """
         # A refusal, or a run within this one which the error has escaped from, knew best.
@@ -166,7 +167,7 @@ class Causes:
         return verdict
 
     def close(self) -> None:
-        """Let go of the user's model."""
+        """Drop the references to the user's model."""
         self.scene, self.ran_out, self.due_step = Scene(), lambda error: None, sys.maxsize
         del self.accounts, self._trainer, self.on_breakdown, self._remeasure
 
@@ -208,7 +209,7 @@ class Causes:
         )
 
     def _held(self, account: Account, found: Explanation, step: Step | None) -> Sequence[Cause]:
-        """Blame growth if it has taken the room, and otherwise the largest parts too."""
+        """Return what holds the memory: growth, and the largest parts unless growth filled it."""
         causes, left = list(filter(None, [self.blame_growth(account)])), self.left_behind
         is_enough = left and left.size >= (found.requested_bytes or 0)
         if left and not causes and left.resource == found.resource and is_enough:
@@ -246,7 +247,7 @@ class Causes:
         return None
 
     def _hidden_by_a_save(self, error: BaseException) -> Explanation | None:
-        """Find the error of a save that ran out, and then failed again on closing its file."""
+        """Find the OOM behind the error of a save that then also failed to close its file."""
         first = error.__context__
         if first is None or not (found := explain(first)).allocation_failed:
             return None

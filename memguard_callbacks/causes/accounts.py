@@ -82,8 +82,7 @@ class _Growth(NamedTuple):
 
 
 class Accounts:
-    """One for each run.
-
+    """Measures where one run's memory goes.
     Attributes:
         optimizer_state: Gives the tensors of optimizers that the model doesn't lead to.
         activations: Gives those of the latest step that an engine has looked into.
@@ -100,12 +99,12 @@ class Accounts:
         self._first: tuple[Survey, dict[Device, int]] | None = None
 
     def note_start(self, with_model: bool) -> None:
-        """Measure growth from now on. With `with_model`, that of the model's own memory is none."""
+        """Set the baseline for growth. With `with_model`, the model's own growth won't count."""
         self._start = self._in_use()
         self._model_at_start = self._model().buffers if with_model else None
 
     def survey_if_growing(self) -> None:
-        """Take a first survey once growth begins to matter. A healthy run pays for none."""
+        """Survey the user's objects once growth begins to matter, so a healthy run never pays."""
         if self._first:
             return
         for device, used in self._in_use().items():
@@ -245,7 +244,7 @@ class Accounts:
 
 
 def _add_failure(sizes: dict[str, int], failure: Failure, use: Use, taken: int) -> None:
-    """Count what the failed code needed at least: what it had `taken`, and more than was left."""
+    """Add to `sizes` the least that the failed code needed: `taken`, plus its request."""
     # The error's own figure is from before anything was freed.
     freed = max(failure.idle - sizes.get(parts.FRAGMENTS, 0), 0)
     sizes[parts.FRAGMENTS] = sizes.get(parts.FRAGMENTS, 0) + freed
@@ -258,7 +257,7 @@ def _add_failure(sizes: dict[str, int], failure: Failure, use: Use, taken: int) 
 
 
 def _state_for(device: Device, model: ModelMemory) -> int:
-    """Return the optimizer's state for the weights on a device, though it may be offloaded."""
+    """Return the bytes of optimizer state for a device's weights, offloaded or not."""
     whole = size_of(model.optimizer_state)
     share = whole * _on(device, model.trainable) // max(size_of(model.trainable), 1)
     return max(share, _on(device, model.optimizer_state))

@@ -67,14 +67,14 @@ class Scene:
 
 
 def cause_in(calls: list[Call], scene: Scene, on_device: bool) -> Cause | None:
-    """Tell from its calls what was running when an error was raised. Return None for a step."""
+    """Return the activity that a traceback shows, such as a save, or None for a step."""
     if not calls or scene.has_failed_step(calls):
         return None
     return next(filter(None, (activity(calls, on_device) for activity in scene.activities)), None)
 
 
 def saving(*remedies: str) -> Activity:
-    """Make the activity of saving a checkpoint, with a trainer's own remedies."""
+    """Return a check for an OOM while saving a checkpoint, with a trainer's own remedies."""
 
     def activity(calls: list[Call], on_device: bool) -> Cause | None:
         if not _is_in(calls, _SAVES):
@@ -86,7 +86,7 @@ def saving(*remedies: str) -> Activity:
 
 
 def loading(*remedies: str) -> Activity:
-    """Make the activity of loading a checkpoint, with a trainer's own remedies."""
+    """Return a check for an OOM while loading a checkpoint, with a trainer's own remedies."""
 
     def activity(calls: list[Call], on_device: bool) -> Cause | None:
         if not _is_in(calls, _LOADS):

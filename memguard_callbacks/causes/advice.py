@@ -48,7 +48,7 @@ class Step(NamedTuple):
 
     @property
     def is_larger(self) -> bool:
-        """Whether its batch is clearly larger than any that has fitted."""
+        """Return whether the batch is clearly larger than any that has fitted."""
         return self.relative_load >= 1.2
 
 
@@ -71,7 +71,7 @@ class LeftBehind(NamedTuple):
 
 
 def cause_of_growth(amount: int, holders: Sequence[Holder]) -> Cause:
-    """Blame memory that has grown since the first step, and what was seen to grow with it."""
+    """Return the cause that blames growth since the first step, naming its `holders`."""
     sentences = [f"The memory in use has grown by {format_size(amount)} since the first step."]
     sentences += [holder.sentence for holder in holders] or ["The guard saw nothing grow with it."]
     remedies = [holder.remedy for holder in holders]
@@ -80,7 +80,7 @@ def cause_of_growth(amount: int, holders: Sequence[Holder]) -> Cause:
 
 
 def cause_of_outputs(size: int, remedies: Sequence[str]) -> Cause:
-    """Blame the predictions that the framework has gathered."""
+    """Return the cause that blames the predictions which the framework has gathered."""
     sentence = f"The predictions gathered so far take {format_size(size)}. {NOT_THE_BATCH}"
     return Cause(parts.OUTPUTS, sentence, remedies)
 

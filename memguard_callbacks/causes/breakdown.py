@@ -82,7 +82,7 @@ class Breakdown:
 
     @property
     def large_parts(self) -> list[Part]:
-        """Those that matter, the largest first."""
+        """Return the parts that are over 1% of the total, largest first."""
         large = (part for part in self.parts if part.size > _LEAST_SHARE * self.total)
         return sorted(large, key=lambda part: -part.size)
 
@@ -112,7 +112,7 @@ class Breakdown:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Breakdown | None":
-        """Read what `to_record` has made. Return None if it is damaged."""
+        """Rebuild a breakdown from `to_record`'s output, or return None if that is damaged."""
         try:
             parts = tuple(
                 Part(
@@ -145,14 +145,14 @@ class Use(NamedTuple):
     beside: dict[str, int]
 
     def with_idle_as_room(self) -> "Use":
-        """Count the allocator's idle blocks as room, as they are once a step has freed them."""
+        """Return a copy that counts the allocator's idle blocks as free, not as fragments."""
         idle = self.beside.get(FRAGMENTS, 0)
         room = None if self.room is None else self.room + idle
         return self._replace(room=room, beside={**self.beside, FRAGMENTS: 0})
 
     @classmethod
     def of(cls, sample: Sample, device: int | None) -> "Use | None":
-        """Read a sample. Return None if it has no figures for this memory."""
+        """Read one memory's use from a sample, or return None if it has no figures for it."""
         figures = sample.figures()
         if device is None and (host := sample.host):
             limit, room = figures["host_limit"], figures["host_available"]

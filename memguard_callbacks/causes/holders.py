@@ -139,7 +139,7 @@ def _outer_names(name: str, survey: Survey) -> Iterator[str]:
 
 
 def _unmeasured(before: Survey, after: Survey, device: int | None) -> Iterator[Holder]:
-    """Yield what has grown and holds memory that a survey can't see: graphs, and figures."""
+    """Yield growing holders whose size a survey can't see: autograd graphs, and open plots."""
     for name, holding in after.holdings.items():
         if (was := before.holdings.get(name)) is None:
             continue

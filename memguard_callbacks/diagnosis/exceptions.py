@@ -104,7 +104,7 @@ def _path(error: BaseException) -> str | None:
 
 
 def _is_the_allocators(error: BaseException) -> bool:
-    """Return whether the allocator's words are the exception's own, and not quoted from another."""
+    """Return whether the allocator raised this exception, which doesn't just quote its error."""
     message = _message(error)
     if message.startswith("Caught ") and "Original Traceback" in message:  # torch's relay
         return "DataLoader worker" not in message.partition("\n")[0]

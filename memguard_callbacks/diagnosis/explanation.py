@@ -45,12 +45,12 @@ class Explanation:
 
     @property
     def remedies(self) -> tuple[str, ...]:
-        """Best first."""
+        """Return what to try, best first."""
         return ADVICE[self.cause].remedies if self.cause else ()
 
     @property
     def headline(self) -> str:
-        """What ran out, and on what request."""
+        """Return one sentence that says what ran out, and on how large a request."""
         headline = HEADLINES[str(self.resource)]
         if not self.certain:
             headline = headline.replace("ran out", "probably ran out")
@@ -66,7 +66,7 @@ class Explanation:
 
     @cached_property
     def figures(self) -> str | None:
-        """For a live exception, the machine's figures, read when they are first asked for."""
+        """Return this machine's figures when first asked, for a live exception; else None."""
         if self.live and self.resource:
             with contained("reading the machine's figures"):
                 return _present_figures(self.resource, self.path)

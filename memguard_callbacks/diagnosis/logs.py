@@ -47,10 +47,11 @@ def read_log(text: Text, frames: str = "") -> tuple[Explanation, Rule | None]:
     """Explain the last certain error in `text`, or else the last likely one.
 
     Args:
-        frames: Those of a live exception whose message is `text`.
+        text: A message, a traceback or a log.
+        frames: The traceback of a live exception whose message is `text`.
 
     Returns:
-        The explanation, and the rule that it has met.
+        The explanation, and the rule that matched.
     """
     likely: tuple[Explanation, Rule | None] = (Explanation(), None)
     superseded, parts_left = False, _PARTS_BEFORE_A_LIKELY_ERROR
@@ -90,7 +91,7 @@ def _read_in_context(hit: Hit, words: bytes, frames: Callable[[], str]) -> Hit:
 
 
 def _parts_from_the_end(text: Text) -> Iterator[tuple[str, bytes, range]]:
-    """Yield each part with its neighbours' edges, its words, and which of those are its own."""
+    """Yield a log's chunks, last first: the text with overlap, its words, and their own range."""
     for start in reversed(range(0, len(text), _PART)):
         end = start + _PART
         before, after = text[max(start - _OVERLAP, 0) : start], text[end : end + _OVERLAP]

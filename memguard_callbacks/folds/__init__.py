@@ -31,8 +31,7 @@ class _Series:
 
 
 class Folds:
-    """One for each guard.
-
+    """Counts one guard's folds, and resets the frameworks between them.
     Attributes:
         on_change: Called as a fold begins or ends.
     """
@@ -51,7 +50,7 @@ class Folds:
 
     @property
     def fold(self) -> int | None:
-        """The fold under way, from 1."""
+        """Return the number of the fold under way, from 1, or None outside one."""
         return self._series.fold
 
     def attach(self, run: Run) -> None:
@@ -121,7 +120,10 @@ class Folds:
             listener()
 
     def _is_out_of_time(self, fold: int) -> bool:
-        """End the loop at the deadline: an untrained fold's scores would mix with the others'."""
+        """Return whether the time limit ends the loop before `fold`, and record that.
+
+        The fold is not begun, since its untrained scores would mix with the others'.
+        """
         deadline = deadline_of(self._time_limit, os.getpid()) if self._time_limit else None
         if not deadline or not deadline.is_within(0, self._clock):
             return False
@@ -194,7 +196,7 @@ def _memory_in_use() -> dict[str, int]:
 
 
 class FoldLoop(Generic[T]):
-    """Can be iterated as often as its iterable can."""
+    """The result of `guard.folds`, which can be iterated as often as its iterable can."""
 
     def __init__(self, iterable: Iterable[T], walk: Callable[[Iterable[T]], Iterator[T]]) -> None:
         self._iterable = iterable

@@ -45,8 +45,9 @@ class Advisor:
         log.record("use_folds", f"{reason} {RESET}")
 
     def left_behind(self, model: object) -> LeftBehind | None:
-        """Return the memory that earlier fits have left, not counting the libraries that they
-        loaded.
+        """Return the memory growth since the second model's fit, or None if it is small.
+
+        The first fit is left out, since it loads libraries.
         """
         if self.knows_folds or self._last_model() is model:
             return None

@@ -121,7 +121,7 @@ class Survivors:
 
 
 def places_by_variable() -> Iterator[tuple[str, list[Place]]]:
-    """Yield all that each of the user's variables leads to, but for the insides of models."""
+    """Yield each user variable's name and the objects that it reaches, not entering models."""
     for name, value in user_variables():
         yield name, list(walk([(name, value)], thorough=True))
 

@@ -41,7 +41,7 @@ def return_memory() -> list[str]:
 
 
 def live_instances(*classes: type[T]) -> list[T]:
-    """Find all living instances. It goes by `type`, since `isinstance` would wake lazy proxies."""
+    """Find all live instances of `classes`, by `type`: `isinstance` would wake lazy proxies."""
     return [o for o in gc.get_objects() if issubclass(type(o), classes)] if classes else []
 
 

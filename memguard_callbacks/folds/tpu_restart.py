@@ -68,7 +68,7 @@ def _retire_keras_models() -> bool:
 
 
 def _holders_of_bare_tpu_tensors() -> list[str]:
-    """Name what holds tensors outside Keras 3, which can't be swapped for copies on the host."""
+    """Name the variables whose TPU tensors a restart would destroy: all but Keras 3's weights."""
     tf = loaded("tensorflow")
     movable: set[int] = set()
     if keras := _keras_on_tensorflow():

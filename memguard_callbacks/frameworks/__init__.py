@@ -31,10 +31,10 @@ class Buffer(NamedTuple):
 
 
 def loaded(module: str) -> Any:
-    """The module if the user's program has imported it, else None."""
+    """Return a module if the program has already imported it, else None."""
     return sys.modules.get(module)
 
 
 def lineage(kind: type) -> list[str]:
-    """The names of a class and its ancestors. They need no import, and fit both Lightnings."""
+    """Return the names of a class and its ancestors, to check a type without importing it."""
     return [ancestor.__name__ for ancestor in kind.__mro__]

@@ -7,7 +7,7 @@ from memguard_callbacks.frameworks import Buffer, loaded, tensorflow, torch
 
 
 def loaded_keras() -> Any:
-    """Keras 3 if it has been imported, else None."""
+    """Return Keras 3 if it has been imported, else None."""
     keras = loaded("keras")
     return keras if hasattr(keras, "Operation") else None
 

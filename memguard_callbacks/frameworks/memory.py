@@ -9,7 +9,7 @@ __all__ = ["DeviceMemory", "device_memory", "device_memory_in_use"]
 
 
 def device_memory(backend: str) -> list[DeviceMemory]:
-    """Figures for the accelerators of "tensorflow", "jax" or "torch"; none on a CPU.
+    """Return the memory of each accelerator of "tensorflow", "jax" or "torch"; none on a CPU.
 
     Ask only about a framework that is running a model: asking may initialise its devices.
     """
@@ -23,7 +23,7 @@ def device_memory(backend: str) -> list[DeviceMemory]:
 
 
 def device_memory_in_use() -> int | None:
-    """Bytes over all frameworks and devices; None without figures. Initialises nothing."""
+    """Return the device bytes that all started frameworks use, or None without figures."""
     frameworks = (tensorflow, jax, torch, torch_xla)
     used = [device.used for f in frameworks if f.is_started() for device in f.memory()]
     return sum(used) if used else None

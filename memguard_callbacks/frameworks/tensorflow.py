@@ -70,7 +70,7 @@ def is_on_tpu(tensor: Array) -> bool:
 
 @contextmanager
 def user_state_kept() -> Iterator[None]:
-    """Have Keras's `clear_session` spare what the user's program depends on."""
+    """Keep Keras's `clear_session` from resetting seeded random ops or a graph in use."""
     tf = loaded("tensorflow")
     with ExitStack() as spared:
         # A seeded random op keeps its position in its cached kernel, and would start over.

@@ -83,12 +83,12 @@ def buffer(tensor: torch.Tensor) -> Buffer:
 
 
 def graph_of(tensor: torch.Tensor) -> torch.autograd.graph.Node | None:
-    """None also for what is no tensor of torch's."""
+    """Return a tensor's `grad_fn`, or None if it has none or is not a torch tensor."""
     return loaded("torch").Tensor.grad_fn.__get__(tensor) if is_tensor(type(tensor)) else None
 
 
 def without_subclass_hooks() -> AbstractContextManager[object]:
-    """A subclass's `__torch_function__` would be called for each property that is read."""
+    """Return a context in which reading a tensor's properties calls no `__torch_function__`."""
     torch = loaded("torch")
     return torch._C.DisableTorchFunction() if torch else nullcontext()
 
@@ -99,7 +99,7 @@ def is_module(kind: type) -> bool:
 
 
 def compiler_is_loaded() -> bool:
-    """Resetting the compiler imports it, which takes seconds."""
+    """Return whether `torch._dynamo` is imported. Importing it only to reset it takes seconds."""
     return loaded("torch._dynamo") is not None
 
 
@@ -109,13 +109,13 @@ def clear_compiled_code() -> None:
 
 
 def empty_cache() -> None:
-    """Hand unused blocks back to the driver. Starts no CUDA context."""
+    """Release the allocator's unused blocks to the driver, without starting a CUDA context."""
     if device := _accelerator() or _mps():
         device.empty_cache()
 
 
 def empty_host_cache() -> None:
-    """Hand back the pinned blocks that loaders have used. Older releases have no way to."""
+    """Release the cached pinned host memory, in the releases of torch that can."""
     accelerator = _accelerator()
     # It crashes for a device that has no such cache.
     if accelerator and accelerator.current_accelerator().type in ("cuda", "xpu"):

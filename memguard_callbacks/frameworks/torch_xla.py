@@ -9,7 +9,7 @@ def is_started() -> bool:
 
 
 def platform() -> str:
-    """Such as "tpu" or "cpu"."""
+    """Return torch_xla's device type, such as "tpu" or "cpu"."""
     return loaded("torch_xla").runtime.device_type().lower()
 
 

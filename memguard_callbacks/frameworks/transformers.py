@@ -4,9 +4,9 @@ import traceback
 
 
 def remove_output_recorders(error: BaseException) -> None:
-    """To record hidden states, release 5.0 wraps layers, and leaves them so if the call fails.
+    """Unwrap the layers that transformers 5.0 left wrapped when a call raised `error`.
 
-    The wrappers would keep that call's graph, and every later one's.
+    It wraps them to record hidden states. They would keep that call's graph, and every later one's.
     """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "transformers.utils.generic":

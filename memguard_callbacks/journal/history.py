@@ -52,7 +52,7 @@ class History:
             self.end = record
 
     def thin(self) -> bool:
-        """Drop records if there are too many, and say whether any went."""
+        """Drop samples or events if there are too many, and return whether any were dropped."""
         if len(self.samples) > MOST_SAMPLES:
             old, recent = self.samples[:-_RECENT_SAMPLES], self.samples[-_RECENT_SAMPLES:]
             self.samples = [*extremes(old, _PERIODS), *recent]

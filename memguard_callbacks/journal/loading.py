@@ -25,9 +25,7 @@ class UnreadableJournal(Exception):
 
 
 def load_folder(folder: str | os.PathLike[str]) -> tuple[list[History], list[str]]:
-    """Return the runs in a folder (or one file), oldest first, and a note on each file with a
-    fault.
-    """
+    """Return the runs in a folder or one file, oldest first, and a note on each faulty file."""
     place = Path(folder)
     names = (
         [""] if place.is_file() else sorted(n for n in os.listdir(place) if n.endswith(".jsonl"))

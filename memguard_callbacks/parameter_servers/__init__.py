@@ -7,12 +7,13 @@ __all__ = ["ParameterServerReport", "parameter_server_report"]
 
 
 def parameter_server_report(model_or_variables: object) -> ParameterServerReport:
-    """The bytes on each server of a `ParameterServerStrategy`, why they differ, and what to set.
+    """Report the bytes on each parameter server, why they differ, and which partitioner to set.
 
     Reads shapes and devices, never values. Print the result, or use its attributes.
 
     Args:
         model_or_variables: A built tf-keras or Keras 3 model or layer, a `tf.Module`, a variable,
-            or a list of these and of optimizers. They must have been made in `strategy.scope()`.
+            or a list of these and of optimizers. They must have been made in the scope of a
+            `ParameterServerStrategy`.
     """
     return ParameterServerReport(read_layout(model_or_variables))

@@ -37,7 +37,7 @@ class Cause:
 
 
 def find_causes(layout: Layout) -> tuple[Cause, ...]:
-    """The worst first."""
+    """Return the variables that unbalance the servers, each with its reasons, worst first."""
     loads = layout.loads()
     mean = sum(loads) / layout.servers
     spreads = [layout.loads((*v.shards, *v.slots)) for v in layout.placed]

@@ -79,7 +79,7 @@ class Gathered:
                 self._add(value)
 
     def _add_attributes(self, module: tf.Module) -> None:
-        """A module's `variables` leaves out its optimizers and its Keras 3 layers."""
+        """Add a `tf.Module`'s optimizers and Keras 3 layers, which its `variables` omits."""
         for value in loaded("tensorflow").nest.flatten(list(vars(module).values())):
             is_holder = _is_module(value) or _is_layer(value)
             if optimizer_state.is_optimizer(value) or (is_holder and is_built(value)):
@@ -92,18 +92,18 @@ class Gathered:
 
 
 def key(variable: tf.Variable) -> str:
-    """The same through any wrapper. It ends in a number that rises with each variable made."""
+    """Return a variable's id, the same through any wrapper. It ends in a creation counter."""
     return variable._unique_id
 
 
 def whole_of(part: tf.Variable) -> Any:
-    """The `ShardedVariable` that this is a shard of, or None."""
+    """Return the `ShardedVariable` that `part` is a shard of, or None."""
     container = getattr(part, "_sharded_container", None)
     return container and container()
 
 
 def is_built(layer: keras.Layer) -> bool:
-    """A model that makes its variables in `__init__` need not have been called."""
+    """Return whether a layer has its variables, as it may from `__init__` without a call."""
     if getattr(layer, "built", True):
         return True
     try:
@@ -142,7 +142,7 @@ def _is_module(thing: object) -> bool:
 
 
 def _is_data(thing: object) -> bool:
-    """Iterable, but not over variables; iterating a tensor or a data set would read it."""
+    """Return whether `thing` is text, a tensor or a data set, which iterating would read."""
     return isinstance(thing, (str, bytes)) or any(
         hasattr(thing, name) for name in ("shape", "element_spec")
     )

@@ -67,7 +67,7 @@ class Layout:
     notes: tuple[str, ...] = ()
 
     def loads(self, pieces: Iterable[Piece] | None = None) -> tuple[int, ...]:
-        """Bytes on each server: of these pieces, or else of all."""
+        """Return the bytes on each server, of `pieces` or else of all shards and slots."""
         if pieces is None:
             pieces = (piece for v in self.variables for piece in (*v.shards, *v.slots))
         loads = [0] * self.servers
@@ -81,7 +81,7 @@ class Layout:
         return tuple(variable for variable in self.variables if variable.is_on_servers)
 
     def predict(self, shard_counts: Iterable[int]) -> tuple[int, ...]:
-        """Bytes on each server if the same program cut the `placed` variables into these counts.
+        """Predict the bytes on each server if the `placed` variables had these shard counts.
 
         Shards go to the servers in turn. Variables out of sight, such as a model's step counters,
         take turns too: the gaps in the present placement show how many.
@@ -102,11 +102,11 @@ class Layout:
         return tuple(loads)
 
     def has_short_axis(self, variable: Variable) -> bool:
-        """Whether its rows are too few to share out evenly."""
+        """Return whether a variable has too few rows to share evenly among the servers."""
         most_rows = math.ceil(variable.rows / self.servers)
         return most_rows * self.servers > BALANCED * variable.rows
 
 
 def imbalance(loads: tuple[int, ...]) -> float:
-    """The fullest server's bytes over the mean."""
+    """Return the ratio of the fullest server's bytes to the mean."""
     return max(loads) * len(loads) / sum(loads) if any(loads) else 1.0

@@ -44,7 +44,7 @@ class Advice:
 
     @property
     def code(self) -> str:
-        """An expression to pass as `variable_partitioner`."""
+        """Return the Python expression to pass as `variable_partitioner`."""
         return str(self.partitioner)
 
     @property
@@ -57,7 +57,7 @@ class Advice:
 
 
 def advise(layout: Layout) -> Advice | None:
-    """The plainest settings that balance, or else the best; None if none beats the present."""
+    """Return the simplest partitioner that balances, else the best; None if none would help."""
     best: Advice | None = None
     tried = set()
     # No setting can go below the largest row.
@@ -89,7 +89,7 @@ def _is_clearly_better(loads: tuple[int, ...], than: tuple[int, ...]) -> bool:
 
 
 def _candidates(layout: Layout) -> Iterator[Partitioner]:
-    """Large shards first: each shard costs a request in every step."""
+    """Yield the partitioners to try, large shards first: each shard costs a request a step."""
     servers = layout.servers
     sizes = [USUAL_SHARD_BYTES >> shift for shift in range(0, 17, 2)]
     # Where first axes are short, other counts can make the variables interlock.

@@ -66,7 +66,7 @@ def read_layout(subject: object) -> Layout:
 
 
 def _slots_to_come(gathered: Gathered) -> tuple[dict[str, int], list[str]]:
-    """How many copies of each variable the optimizers have yet to make."""
+    """Return how many slots unbuilt optimizers will make for each variable, and any notes."""
     copies: dict[str, int] = defaultdict(int)
     notes = []
     if not gathered.optimizers:
@@ -94,7 +94,7 @@ def _slots_to_come(gathered: Gathered) -> tuple[dict[str, int], list[str]]:
 
 
 def _owners_of_slots(gathered: Gathered, parts: list[tf.Variable]) -> dict[str, tf.Variable]:
-    """Every optimizer names a slot after its variable, and a bare list offers nothing else."""
+    """Map each optimizer slot to its variable by name, which is all that a bare list offers."""
     named = defaultdict(list)
     owners: dict[str, tf.Variable] = {}
     slot_counts: dict[str, int] = defaultdict(int)
@@ -128,7 +128,7 @@ def _is_alike(owner: tf.Variable, slot: tf.Variable) -> bool:
 
 
 def _cluster(on_servers: list[tf.Variable]) -> tuple[int, object]:
-    """The number of servers, empty ones too, and the partitioner in use."""
+    """Return the number of servers, empty ones included, and the partitioner in use."""
     seen = 1 + max(_server(part) or 0 for part in on_servers)
     for part in on_servers:
         extended = getattr(part._distribute_strategy, "extended", None)
@@ -158,7 +158,7 @@ def _whole_shape(shards: list[tf.Variable]) -> tuple[int, ...]:
 
 
 def _shape(part: tf.Variable) -> tuple[int, ...]:
-    """An axis of unknown length counts as empty, since only the value could tell."""
+    """Return a variable's shape, with 0 for an axis whose length only its value could tell."""
     return (0,) if part.shape.rank is None else tuple(n or 0 for n in part.shape.as_list())
 
 

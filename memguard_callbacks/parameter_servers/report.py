@@ -38,7 +38,7 @@ class ParameterServerReport:
         self.notes = (*layout.notes, *self._notes_on_the_chief())
 
     def summary(self) -> str:
-        """The verdict, the worst causes and the advice in one paragraph."""
+        """Return the verdict, the worst causes and the advice in one paragraph."""
         sentences = [self._verdict(), *(f"{printable(cause)}." for cause in self.causes[:3])]
         if advice := self.advice:
             sentences.append(

@@ -47,7 +47,7 @@ class Cgroup:
             self._layout, self._folders = _V2, []
 
     def read(self) -> CgroupMemory | None:
-        """None where neither the group nor an ancestor has a limit."""
+        """Return the cgroup's limit and use, or None if neither it nor an ancestor has a limit."""
         limits = [(limit, f) for f in self._folders if (limit := self._limit(f)) is not None]
         if not limits:
             return None

@@ -12,7 +12,7 @@ class OpenFiles(NamedTuple):
 
 
 def open_files() -> OpenFiles | None:
-    """None on Windows, or without a limit."""
+    """Return the open descriptors and their limit, or None on Windows or without a limit."""
     if sys.platform == "win32":
         return None
     import resource

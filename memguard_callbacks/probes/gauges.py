@@ -44,7 +44,7 @@ class Gauge:
         return None if limit is None else max(limit - sample.get(f"{self.name}_used", 0), 0)
 
     def least_growth(self, sample: Figures) -> float:
-        """Less than this is noise."""
+        """Return the smallest growth of this resource that is not noise."""
         usual = 32 if self.kind == "files" else 32 * MIB
         return min(usual, (self.limit(sample) or 8 * usual) / 8)
 

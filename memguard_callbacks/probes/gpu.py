@@ -21,7 +21,7 @@ class GpuProbe:
         self._opened_by: int | None = None
 
     def read(self) -> list[GpuMemory]:
-        """One entry for each visible card that answers; none without a driver."""
+        """Return the memory of each visible GPU that answers; an empty list without a driver."""
         import pynvml
 
         # NVML must be initialised again after a fork.

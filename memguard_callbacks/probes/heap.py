@@ -26,8 +26,10 @@ def collect_garbage() -> None:
 
 
 def trim_heap() -> None:
-    """glibc only. This skips the free end of each thread's arena. Reaching those takes a thread
-    for every arena that glibc could make, and what they map counts against `ulimit -d` for good.
+    """Return the free memory of glibc's heap to the system.
+
+    This misses the free end of each thread's arena. Reaching those takes a thread for every
+    possible arena, and what they map would count against `ulimit -d` for good.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

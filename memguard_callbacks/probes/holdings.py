@@ -125,7 +125,7 @@ def package_of(kind: type) -> str:
 
 
 def _kinds() -> Callable[[type], _Kind]:
-    """Make a cache for one walk. A lasting one would keep the user's classes alive."""
+    """Return `_kind` with a cache for one walk. A lasting one would keep users' classes alive."""
     return functools.cache(_kind)
 
 

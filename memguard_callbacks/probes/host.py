@@ -34,7 +34,7 @@ _own_cgroup = functools.cache(Cgroup)
 
 
 class ProcessLimits(NamedTuple):
-    """These bind this process alone, and not its workers."""
+    """The limits that bind this process alone, and not its workers."""
 
     resident: float
     data: float
@@ -52,11 +52,11 @@ class HostMemory(NamedTuple):
 
     @property
     def used(self) -> int:
-        """Resident, as `top` shows it."""
+        """Return the resident bytes of this process and its workers, as `top` counts them."""
         return self.own.resident + self.workers.private
 
     def figures(self) -> Figures:
-        """What can't be reclaimed, against the tightest limit of all."""
+        """Return the unreclaimable memory in use, and the room under the tightest limit."""
         own, (resident, data, virtual) = self.own, self.process_limits
         # Some sandboxes report a machine's size, but not what is taken of it.
         shared = min(self.available, self.limit - own.held - self.workers.held)
@@ -80,7 +80,7 @@ class HostProbe:
         self._workers_read_at = self._workers_due = -math.inf
 
     def read(self, quickly: bool = False) -> HostMemory:
-        """`quickly`, the workers are as they were last measured."""
+        """Read host memory. With `quickly`, reuse the last measurement of the workers."""
         if not quickly and time.monotonic() - self._workers_read_at > _WORKERS_MAX_AGE_SECONDS:
             self._workers_private = sum(map(unshared, descendants()))
             self._workers_read_at = time.monotonic()
@@ -95,7 +95,7 @@ class HostProbe:
         self._process_limits = self._process_limits._replace(resident=limit)
 
     def follow_workers(self) -> None:
-        """Measure them if that is due. Too slow for the training thread."""
+        """Measure the workers' memory if that is due. This is too slow for the training thread."""
         if time.monotonic() < self._workers_due:
             return
         began = time.thread_time()
@@ -108,7 +108,7 @@ class HostProbe:
 
 
 def available() -> int:
-    """`HostMemory.available`, without measuring any process."""
+    """Return the bytes free under the cgroup's or the machine's limit, measuring no process."""
     return limit_and_available()[1]
 
 

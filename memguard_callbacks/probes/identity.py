@@ -13,7 +13,7 @@ import psutil
 
 @functools.cache
 def process_table() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """Return an id of this boot and PID namespace, within which process ids can be compared."""
     with suppress(OSError):
         if boot := boot_id():
             return f"{boot} {os.readlink('/proc/self/ns/pid')}"
@@ -21,14 +21,14 @@ def process_table() -> str:
 
 
 def boot_id() -> str | None:
-    """The same in all containers of one machine, until it restarts. Only Linux has one."""
+    """Return Linux's boot id, which all containers of a machine share, or None elsewhere."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return None
 
 
 def start_time(pid: int) -> float | None:
-    """Tells a process from a later one with its id. None if it is gone."""
+    """Return a process's start time, which exposes a reused id, or None if it is gone."""
     try:
         # Ticks since boot, which a change of the clock doesn't move.
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -43,7 +43,7 @@ def start_time(pid: int) -> float | None:
 
 
 def age(pid: int) -> float:
-    """Seconds since a living process started."""
+    """Return the seconds since a living process started."""
     if sys.platform == "linux" and isinstance(ticks := start_time(pid), int):
         # psutil goes by the time of boot, which Linux rounds to a second.
         return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
@@ -51,7 +51,7 @@ def age(pid: int) -> float:
 
 
 def kernel_memory_kills() -> int | None:
-    """How many processes the kernel has killed for memory since boot, in any cgroup."""
+    """Return the kernel's count of OOM kills since boot, over all cgroups, or None if unknown."""
     with suppress(OSError, ValueError, IndexError):
         return int(Path("/proc/vmstat").read_bytes().partition(b"\noom_kill ")[2].split(None, 1)[0])
     return None

@@ -17,7 +17,7 @@ def read(path: str) -> bytes:
 
 
 def figure(content: bytes, label: bytes, default: int | None = None) -> int:
-    """The number after `label` at the start of a line. Without a default, KeyError if absent."""
+    """Return the number after `label` at the start of a line; else `default`, or raise KeyError."""
     start = 0 if content.startswith(label) else content.find(b"\n" + label) + 1 or None
     if start is not None:
         start += len(label)

@@ -29,7 +29,7 @@ _PLAIN_OBJECT_BYTES = 32
 
 
 def container_kind(value: object) -> Any:
-    """Return the built-in container whose methods can read it, or None."""
+    """Return the built-in container type that `value` is an instance of, or None."""
     return next((kind for kind in _CONTAINERS if issubclass(type(value), kind)), None)
 
 
@@ -45,7 +45,7 @@ def own_size(value: object) -> int:
 
 
 def some_entries(container: Any, most: int, start: int = 0) -> list[object]:
-    """Pick at most so many of a container's values, evenly spread."""
+    """Pick at most `most` of a container's values, evenly spread."""
     kind = container_kind(container)
     stride = -(-kind.__len__(container) // most) or 1
     if kind in (list, tuple):

@@ -19,7 +19,7 @@ class Mounts:
             self._kinds = {m.mountpoint: m.fstype for m in psutil.disk_partitions(all=True)}
 
     def point_of(self, path: str) -> str:
-        """The mount point above `path`, or the path itself if it is a mounted file."""
+        """Return the mount point above `path`, or the path itself if it is a mounted file."""
         while path not in self._kinds and path != os.path.dirname(path):
             path = os.path.dirname(path)
         return path
@@ -28,7 +28,7 @@ class Mounts:
         return self._kind_of(folder) in _IN_MEMORY or folder == "/dev/shm"
 
     def keeps_deleted_files(self, folder: str) -> bool:
-        """Drive moves them to its Trash, where they count against the quota for 30 days."""
+        """Return whether `folder` is on Google Drive, whose Trash counts against the quota."""
         return self._kind_of(folder) == _COLAB_DRIVE
 
     def _kind_of(self, folder: str) -> str | None:

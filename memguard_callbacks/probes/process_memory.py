@@ -38,7 +38,7 @@ class WorkersMemory(NamedTuple):
 
 
 def own_memory() -> OwnMemory:
-    """psutil can't tell mapped files from shared memory."""
+    """Read this process's memory, from proc if possible: psutil mixes mapped files with shm."""
     try:
         sizes = _STATUS.search(read("/proc/self/status"))
     except FileNotFoundError:
@@ -51,14 +51,17 @@ def own_memory() -> OwnMemory:
 
 
 def mapped_memory() -> tuple[int, int, int, int]:
-    """`OwnMemory`'s fields, quickly enough for every step. Linux only; `held` leaves out shm."""
+    """Read `OwnMemory`'s fields quickly enough for every step. Linux only; `held` omits shm."""
     virtual, resident, shared, _, _, data, _ = map(int, read("/proc/self/statm").split())
     page = mmap.PAGESIZE
     return (resident - shared) * page, resident * page, data * page, virtual * page
 
 
 def workers_memory() -> WorkersMemory:
-    """Takes milliseconds for each GiB, of this process's too."""
+    """Measure the memory of this process's descendants.
+
+    This takes milliseconds for each GiB that they and this process hold.
+    """
     if not (workers := descendants()):
         return WorkersMemory(0, 0)
     try:
@@ -83,7 +86,7 @@ def _share(sizes: bytes) -> int:
 
 
 def unshared(worker: psutil.Process) -> int:
-    """Pages that a forked worker still shares with its parent are the parent's."""
+    """Return the bytes private to a worker. Pages shared since the fork count as the parent's."""
     try:
         return worker.memory_full_info().uss
     except (psutil.Error, OSError):
@@ -91,7 +94,7 @@ def unshared(worker: psutil.Process) -> int:
 
 
 def descendants() -> list[psutil.Process]:
-    """Listing them reads all of /proc. Finding none takes one system call, which reaps nothing."""
+    """List this process's descendants, without the slow scan of /proc if it has no children."""
     if sys.platform == "linux":
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -58,7 +58,7 @@ class Sample:
         return logs | {KEY_PREFIX + name: float(n) for name, n in counts.items() if n is not None}
 
     def figures(self) -> Figures:
-        """For the journal: each resource's use beside its limit."""
+        """Return each resource's use and limit, under the journal's keys."""
         figures = self.host.figures() if self.host else {}
         for gpu in self.gpus:
             figures[f"gpu{gpu.index}_limit"] = gpu.total
@@ -86,7 +86,7 @@ class Sampler:
         self._backend = backend
 
     def read(self, quickly: bool = False) -> Sample:
-        """`quickly` is for a reading between two steps: see `HostProbe.read`."""
+        """Read every probe. `quickly`, for use between steps, doesn't measure the workers anew."""
         sample = Sample()
         with contained("reading host memory"):
             sample.host = self.host.read(quickly)

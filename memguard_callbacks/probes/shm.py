@@ -10,7 +10,7 @@ class SharedMemory(NamedTuple):
 
 
 def shared_memory() -> SharedMemory | None:
-    """The whole filesystem, whoever uses it. None where there is none, or it has no size."""
+    """Return all processes' use of /dev/shm and its size, or None if it is absent or unsized."""
     try:
         usage = shutil.disk_usage("/dev/shm")
     except OSError:

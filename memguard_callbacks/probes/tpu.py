@@ -28,12 +28,12 @@ class Holder:
 
 
 def attached_chips() -> list[str]:
-    """The generation of each chip, such as "v5e"."""
+    """Return the generation of each attached TPU chip, such as "v5e"."""
     return [generation for _, generation in _chips()]
 
 
 def chip_holders() -> list[Holder]:
-    """The other processes that have a chip open, as far as this user may see them."""
+    """List the other processes that have a TPU chip open, as far as this user may see them."""
     groups = {_link(folder / "iommu_group").rpartition("/")[2] for folder, _ in _chips()}
     if not groups:
         return []

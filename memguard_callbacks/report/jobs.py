@@ -34,7 +34,7 @@ class Job:
 
     @property
     def worst(self) -> RunSummary:
-        """The rank whose end explains the job's."""
+        """Return the rank whose end best explains the job's, preferring one that ran out."""
 
         def badness(run: RunSummary) -> tuple[bool, int, bool]:
             ran_out = run.kill_cause == "memory_limit" or bool((run.error or {}).get("resource"))

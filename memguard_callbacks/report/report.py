@@ -51,7 +51,7 @@ class Report:
 
     @property
     def processes(self) -> list[list[RunSummary]]:
-        """The runs, grouped by the process that ran them."""
+        """Return the runs, grouped by the process that ran them."""
         groups: dict[str, list[RunSummary]] = {}
         for run in self.runs:
             identity = [run.history.start.get(key) for key in ("host", "pid", "process_start")]
@@ -60,7 +60,7 @@ class Report:
 
     @property
     def advice(self) -> list[str]:
-        """What to change, beginning with the latest run."""
+        """Return the advice of all runs without repeats, the latest run's first."""
         advice = [line for run in reversed(self.runs) for line in run.advice]
         advice += filter(None, map(_growth_between_fits, self.processes))
         return list(dict.fromkeys(advice))
@@ -85,11 +85,15 @@ class Report:
         return {"runs": runs, "jobs": jobs, **rest}
 
     def to_html(self) -> str:
-        """Return one page that needs no other file."""
+        """Return the report as one self-contained HTML page."""
         return page(self._repr_html_())
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write HTML, JSON or text, as the name ends in .html, .json or .txt."""
+        """Write the report to a file, and return its path.
+
+        Args:
+            path: Its ending chooses the format: .html, .json or .txt. Missing folders are made.
+        """
         file = Path(local_path(path, "path"))
         if file.suffix.lower() in (".html", ".htm"):
             content = self.to_html()

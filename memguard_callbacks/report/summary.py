@@ -117,12 +117,12 @@ class RunSummary:
 
     @property
     def checkpoint(self) -> str | None:
-        """The rescue checkpoint that it left."""
+        """Return the path of the rescue checkpoint that an unfinished run left, or None."""
         return str(self._saved["path"]) if self._saved and self.status != "finished" else None
 
     @property
     def story(self) -> list[str]:
-        """How far the run got and how it ended, in sentences."""
+        """Return sentences that say how far the run got and how it ended."""
         where = f"{position(self.last, self.history.start['task'])}, {duration(self.seconds)} in"
         opening = {
             "running": f"Last heard of at {where}.",

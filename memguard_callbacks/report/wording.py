@@ -23,7 +23,7 @@ _LEAK_REMEDIES = {
 
 
 def duration(seconds: float) -> str:
-    """Word a length of time to two units, such as "8 h 30 min"."""
+    """Format a length of time in at most two units, such as "8 h 30 min"."""
     if seconds < 120:
         return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
     (large, size), (small, step) = next(
@@ -34,7 +34,7 @@ def duration(seconds: float) -> str:
 
 
 def position(record: Record, task: str) -> str:
-    """Word how far a run had got, counting epochs from 1."""
+    """Format how far a run had got, counting epochs from 1."""
     step = f"step {record['step']:,}"
     return f"epoch {record['epoch'] + 1}, {step}" if task == "fit" else step
 

@@ -36,14 +36,15 @@ class Checkpoints:
 
     @property
     def path(self) -> str | None:
-        """This fit's latest checkpoint."""
+        """Return the path of this fit's latest checkpoint, or None."""
         return self._record.checkpoint if self._record else None
 
     def look(self, is_late: bool) -> None:
-        """Take over this fit's record if it is to resume, or else say what is waiting.
+        """Find this fit's record and adopt it to resume, or tell the user of a waiting checkpoint.
 
         Args:
-            is_late: There is no time to train, so only a fit that is certainly this one will do.
+            is_late: There is no time to train, so accept only a record that is certainly this
+                fit's.
         """
         shelf, settings, log = self._shelf, self._run.settings, self._run.log
         record = shelf.find(self._identity, is_strict=is_late)
@@ -101,7 +102,7 @@ class Checkpoints:
         return self._cost
 
     def obstacle(self, is_precaution: bool, together: bool) -> str | None:
-        """Return why no save should be begun.
+        """Return why a save should not begin, such as too little memory, or None if it can.
 
         Args:
             is_precaution: The fit is in no danger, so the script's own saves come first.
@@ -150,7 +151,7 @@ class Checkpoints:
         return list(self._record.written) if self._record else []
 
     def note_file(self, path: str) -> None:
-        """Remember that one of the trainer's checkpoints is this fit's own."""
+        """Record that one of the trainer's own checkpoints belongs to this fit."""
         with contained("noting a checkpoint"):
             self._make_record()
             if self._run.is_main_process and (record := self._record):

@@ -23,7 +23,7 @@ class Deadline:
         self._time = time.time() - age(pid) + seconds - kept_free
 
     def is_within(self, seconds: float, clock: Clock) -> bool:
-        """Return whether there is no time left for work that takes this long."""
+        """Return whether the deadline comes within `seconds`, or has already stopped work."""
         return self.has_stopped_work or clock.time() + seconds >= self._time
 
 
@@ -45,7 +45,7 @@ class Stopwatch:
         self._under_way: tuple[str, float] | None = None
 
     def lap(self, coming: str) -> float:
-        """Begin a "step" or a "pause", and return the longest that one has taken."""
+        """Start timing a "step" or a "pause", and return the longest of that kind so far."""
         assert self._deadline
         now, longest = self._clock.monotonic(), self._longest
         if self._under_way:

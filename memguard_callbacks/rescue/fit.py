@@ -40,7 +40,8 @@ class ResumableFit(Protocol):
     lightest_suffix: str
     counts_steps: bool = True
 
-    def identity(self) -> Identity: ...
+    def identity(self) -> Identity:
+        """Return what tells this fit from others, and is the same in each run of the script."""
 
     def layout(self) -> State:
         """Return the "model" and "optimizer" as 0.3.0 described them in its checkpoints."""
@@ -50,12 +51,19 @@ class ResumableFit(Protocol):
         """Return a digest of the trained weights, or "" if reading them would cost too much."""
 
     def snapshot(self, point: Point) -> State:
-        """Return the position, with its "epoch", and copies of all state that `save` leaves out."""
+        """Return the fit's position, with its "epoch", and copies of all state that `save` omits.
+
+        Args:
+            point: Where the fit stands.
+        """
 
     def snapshot_after(self, error: BaseException) -> State | None:
         """Return the state after an error in a step, or None if the weights may be torn.
 
         If the step is to be run again, the state has "is_rewound".
+
+        Args:
+            error: What the step raised.
         """
         return None
 
@@ -63,28 +71,57 @@ class ResumableFit(Protocol):
         """Write the weights and the optimizer's state, with `notes`, through the disk guard.
 
         Args:
+            path: Where to write. It ends in one of `suffixes`.
             notes: Values that JSON can hold, for `read_notes` to return.
             state: The snapshot that this save is of.
             alone: Whether rank 0 is saving without the others.
         """
 
-    def save_cost(self, path: str) -> SaveCost: ...
+    def save_cost(self, path: str) -> SaveCost:
+        """Estimate the disk space and host memory that `save` takes.
 
-    def read_notes(self, path: str) -> State | None: ...
+        Args:
+            path: Where it would write. The suffix gives the format.
+        """
+
+    def read_notes(self, path: str) -> State | None:
+        """Return the notes that `save` stored in a checkpoint, or None if it has none.
+
+        Args:
+            path: The checkpoint.
+        """
 
     def own_checkpoints(self, state: State) -> Iterable[str]:
-        """Return the files that the script may load after the fit, such as the best weights."""
+        """Return the files that the script may load after the fit, such as the best weights.
+
+        Args:
+            state: The snapshot that is being saved.
+        """
         return ()
 
     def has_later_checkpoint(self, path: str, notes: State) -> bool:
-        """Return whether the trainer has been given a checkpoint of its own that is further on."""
+        """Return whether the trainer has been given a checkpoint of its own that is further on.
+
+        Args:
+            path: The rescue checkpoint.
+            notes: Its notes, with its "epoch" and "steps".
+        """
         return False
 
     def any_rank(self, flag: bool) -> bool:
-        """Return whether any rank's flag is set. All ranks call it at the same point."""
+        """Return whether any rank's flag is set. All ranks call it at the same point.
+
+        Args:
+            flag: This rank's.
+        """
         return flag
 
     def from_rank_zero(self, value: T) -> T:
+        """Broadcast rank 0's value, and return it. All ranks call this at the same point.
+
+        Args:
+            value: Anything that can be pickled. Only rank 0's is used.
+        """
         return value
 
 

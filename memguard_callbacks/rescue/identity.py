@@ -48,7 +48,7 @@ class Identity:
 
     @classmethod
     def of(cls, start: str, seeding: Seeding, **parts: object) -> "Identity":
-        """Build it from any description of each part, whose `repr` is the same in every run."""
+        """Build an identity from descriptions whose `repr` is the same in every run."""
         digests = {
             name: _hashed(iter([part])) for name, part in {**parts, "seed": seeding.seed}.items()
         }

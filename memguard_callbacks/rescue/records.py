@@ -78,7 +78,7 @@ class Record:
         files.remove(self.folder)
 
     def write_state(self, name: str, rank: int, state: State, with_torch: bool) -> None:
-        """Write a rank's state. torch can load tensors of a card that the next machine lacks."""
+        """Write a rank's state. `with_torch` lets a machine without the same GPU load it."""
         path = Path(self.folder, name, f"state-{rank}.pickle")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
@@ -120,7 +120,7 @@ class Record:
         Path(self.folder, name, _KEPT).write_text(json.dumps(kept))
 
     def put_files_back(self, name: str) -> list[str]:
-        """Undo what has happened to the kept files since, and return those that are copies."""
+        """Restore the kept files that have changed since, and return those kept as copies."""
         kept = json.loads(Path(self.folder, name, _KEPT).read_text())
         for file, (path, modified, may_link) in kept.items():
             copy = os.path.join(self.folder, name, file)
@@ -210,7 +210,7 @@ class Shelf:
         return [name for name, part in parts if all(i.parts.get(name) != part for i in known)]
 
     def adopt(self, record: Record) -> None:
-        """Go on with this record's fit, and so with the job that it was part of."""
+        """Take over a record for this process, with the other records of the same job."""
         for other in self.waiting():
             if other.owner == record.owner and other.stem != record.stem:
                 other.is_used = other.is_finished and other.created < record.created  # Passed.
@@ -220,9 +220,9 @@ class Shelf:
         record.store()
 
     def release_finished(self, unfinished: Identity) -> None:
-        """Let this process's finished fits be restored, as its job is to be run again.
+        """Mark this process's finished fits as restorable, since its job will be run again.
 
-        An earlier run of the `unfinished` fit itself is not, since the user has asked for another.
+        An earlier run of the `unfinished` fit itself is left out: the user has asked for another.
         """
         for record in _records_in(self.folder):
             is_same = (record.identity.key, record.identity.start) == (
@@ -239,7 +239,7 @@ class Shelf:
 
 
 def clear_when_the_job_ends(settings: Settings) -> None:
-    """Have this process delete its finished fits' files as it exits, if nothing is undone."""
+    """Delete finished fits' checkpoints when this process exits, unless work is left undone."""
     folder = os.path.dirname(_stem_of(settings, (".ckpt",)))
     _clear_at_exit(folder, settings.time_limit, os.getpid())
 

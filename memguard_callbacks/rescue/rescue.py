@@ -45,7 +45,7 @@ class _Pause:
 
 
 class Rescue:
-    """One for each fit. Its adapter calls `begin`, then `at` at each point.
+    """Saves, stops and resumes one fit. Its adapter calls `begin`, then `at` at each point.
 
     Attributes:
         generators: The fit's random generators.
@@ -222,7 +222,7 @@ class Rescue:
         )
 
     def _is_late(self, seconds: float) -> bool:
-        """Return whether there is no time for so many more seconds and then a save."""
+        """Return whether there is no time for `seconds` more of work and then a save."""
         if self._deadline is None:
             return False
         return self._deadline.is_within(
@@ -233,7 +233,7 @@ class Rescue:
         return pause.weights != self._fit.weights_digest()
 
     def _within_pause(self) -> None:
-        """Save in a validation, which may outlast the memory or the time that is left."""
+        """Save during a validation if a signal has come, or memory or time is running out."""
         run, pause = self._run, self._pause
         if pause is None or pause.has_other_weights or self._votes:
             return
@@ -252,7 +252,7 @@ class Rescue:
                 run.interruption = self._pass_signal_on
 
     def _finish(self, reason: str | None) -> None:
-        """Keep the final state, in case the job is interrupted in what follows this fit."""
+        """Save a finished fit's final state, in case the job is interrupted after it."""
         if self._had_finished or not self.checkpoints:
             return
         if reason and reason in _SIGNALS.values() and not self._votes:
@@ -315,7 +315,7 @@ class Rescue:
         self._next_save = self._run.clock.time() + (self._settings.save_every or usual)
 
     def _save(self, reason: str, snapshot: Callable[[], State]) -> tuple[str | None, str]:
-        """Return the checkpoint's path, if there is one, and the truth about how it went."""
+        """Write a checkpoint. Return its path or None, and a sentence on how it went."""
         checkpoints, clock = self.checkpoints, self._run.clock
         if checkpoints is None:
             return None, "Nothing is saved" + ": give log_dir a place" * (not self.has_place) + "."
@@ -338,7 +338,7 @@ class Rescue:
             self._plan_next_save(clock.time() - began)
 
     def _tell(self, reason: str, path: str | None, outcome: str) -> str:
-        """Record the event, and return what it says of the checkpoint."""
+        """Record the rescue event, and return `outcome` with how to resume added."""
         run, room = self._run, self._run.pressure.room if self._run.pressure else None
         stops, step = run.stopped_for == reason, f"step {self._earlier_steps + run.step:,}"
         step = step if self._fit.counts_steps else f"epoch {run.epoch}"
@@ -385,7 +385,7 @@ class Rescue:
             raise
 
     def _limit_the_hold(self) -> None:
-        """Let SIGTERM act if the fit hangs. Called on the watcher thread."""
+        """Stop holding SIGTERM back if the fit hangs. Runs on the watcher thread."""
         run = self._run
         if self._is_saving or run.all_steps != self._steps_seen:
             self._signals.note_progress(max(run.all_steps - self._steps_seen, 1))
@@ -410,6 +410,6 @@ class Rescue:
             self.checkpoints.close(is_done and not run.interruption)
 
     def _let_go(self) -> None:
-        """Break the circle with the fit, which would keep the model and the loaders' workers."""
+        """Break the reference cycle with the fit, which would keep the model and workers alive."""
         self.checkpoints = None
         del self._fit

@@ -17,8 +17,7 @@ Handler: TypeAlias = Callable[[int, FrameType | None], object] | int
 
 
 class HeldSignals:
-    """One for each fit.
-
+    """The signal handlers of one fit.
     Attributes:
         held: The signal that has come, and not been passed on.
         is_due: The fit has been saved, so the signal may act.
@@ -35,7 +34,7 @@ class HeldSignals:
         self._pid = os.getpid()
 
     def install(self, with_interrupt: bool) -> None:
-        """Hold SIGTERM from now on, and perhaps Ctrl-C. Only the main thread can."""
+        """Start holding SIGTERM, and Ctrl-C if `with_interrupt`. Only the main thread can."""
         if sys.platform == "win32" or not _is_main_thread():
             return
         self._is_holding = True
@@ -50,7 +49,7 @@ class HeldSignals:
             self._take_wakeup()
 
     def uninstall(self) -> None:
-        """Stop holding. Off the main thread the handler must stay, and passes all on."""
+        """Stop holding signals. Off the main thread the handler stays, and passes them on."""
         self._is_holding = False
         if not _is_main_thread():
             return
@@ -72,7 +71,7 @@ class HeldSignals:
         return self._earlier.get(self.held or 0) == signal.SIG_DFL and self._pid != 1
 
     def pass_on(self, number: int) -> None:
-        """Let the earlier handler act, on the main thread. It may raise."""
+        """Deliver a signal to the handler from before `install`. Main thread only; may raise."""
         self.held, self.is_due, self._came_at = None, False, None
         if callable(earlier := self._earlier[number]):
             earlier(number, sys._getframe())
@@ -81,7 +80,7 @@ class HeldSignals:
             signal.raise_signal(number)
 
     def note_progress(self, steps: int) -> None:
-        """Note that the fit has begun so many steps since the last call."""
+        """Record that the fit has begun `steps` steps since the last call."""
         now = self._clock.monotonic()
         self._usual_wait, self._progress_at = (now - self._progress_at) / steps, now
 
@@ -101,7 +100,7 @@ class HeldSignals:
         return waited, self._usual_wait
 
     def give_up(self) -> None:
-        """Have SIGTERM act as if it had never been held. Call it on the watcher thread."""
+        """Deliver SIGTERM as if it had never been held. Call this on the watcher thread."""
         self._is_holding, self.held, self._came_at = False, None, None
         if self._earlier[signal.SIGTERM] == signal.SIG_DFL:  # The main thread may hang in C.
             ctypes.CDLL(None).signal(signal.SIGTERM, None)
@@ -140,7 +139,7 @@ def _wakeup_pipe(pid: int) -> tuple[int, int]:
 
 
 def _uninstall_in_child() -> None:
-    """Keep a worker's signals from being taken for this process's, or waiting for Python."""
+    """Remove the handlers in a forked worker, whose signals must act at once and on it alone."""
     handler = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     if isinstance(handler, HeldSignals):
         handler.uninstall()

@@ -33,7 +33,7 @@ class Generators:
         return len(self._own)
 
     def capture(self, with_devices: bool = True) -> State:
-        """Return the RNG state. Loading data draws on the host alone, and needs no devices."""
+        """Return the RNG state. Data loading uses only the host's, so it can skip devices."""
         state = {path: _state_of(generator) for path, generator in self._own.items()}
         state["python"] = random.getstate()
         if numpy := loaded("numpy"):
@@ -60,7 +60,7 @@ class Generators:
 
     @contextmanager
     def set_to(self, state: State | None) -> Iterator[None]:
-        """Run a block from an earlier RNG state, and leave the generators as they are now."""
+        """Run a block from an earlier RNG state, and restore the present state afterwards."""
         now = self.capture(with_devices=False)
         self.restore(state or {})
         try:
@@ -70,7 +70,7 @@ class Generators:
 
 
 def rng_state_of_0_3_0(saved: State) -> State:
-    """Convert the RNG state in a rescue checkpoint of that release, which is JSON."""
+    """Convert the JSON RNG state in a rescue checkpoint of 0.3.0 to today's form."""
     version, keys, gauss = saved["python"]
     state: State = {"python": (version, tuple(keys), gauss)}
     if "numpy" in saved:
@@ -131,7 +131,7 @@ class Attributes:
 
 
 def by_kind(objects: Iterable[Any]) -> dict[str, Any]:
-    """Key objects by their class and their place among its instances, which others don't shift."""
+    """Key objects by class name and index within that class, so other classes shift no key."""
     keyed: dict[str, Any] = {}
     for each in objects:
         kind = type(each).__name__

@@ -55,7 +55,7 @@ class Stream:
     """
 
     def __init__(self, run: Run, generators: Generators, has_own_thread: bool = False) -> None:
-        """Make a stream. One that `has_own_thread` is fetched from while the steps run."""
+        """Set up a stream. With `has_own_thread`, batches are fetched while the steps run."""
         self.fetched = self._begun = 0
         self.mark = Mark()
         self.expected: Pass | None = None
@@ -66,7 +66,7 @@ class Stream:
         self._pass: Pass | None = None
 
     def note_position(self, done: int) -> None:
-        """Mark this moment, at which so many batches of the pass have been trained on."""
+        """Mark this moment as one to resume from, with `done` batches of the pass trained on."""
         self.mark = Mark(self._pass, done, self._begun)
 
     def is_past_the_mark(self) -> bool:
@@ -84,7 +84,7 @@ class Stream:
         return replace(now, done=done, before=before)
 
     def forget(self) -> None:
-        """Note that the pass is over, and that the next has not begun."""
+        """End the current pass, and clear the mark."""
         self._pass, self.mark = None, Mark()
 
     def follow(

@@ -19,7 +19,7 @@ class CrashRecovery:
         self._has_searched = False
 
     def recover(self, *folders: str) -> None:
-        """Recover in these folders, and in the places where files are staged."""
+        """Finish or clear killed processes' saves in these folders and in the scratch folders."""
         for folder in folders:
             self._recover_folder(folder)
         if not self._has_searched:

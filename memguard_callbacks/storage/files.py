@@ -51,9 +51,7 @@ def is_start_of(part: str, whole: str) -> bool:
 
 
 def tree(folder: str) -> list[str]:
-    """Return all that is in a folder, at any depth and parents first, but for the guard's
-    workspaces.
-    """
+    """List a folder's contents at any depth, parents first, without the guard's workspaces."""
     paths: list[str] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not is_workspace(name)]

@@ -86,7 +86,7 @@ class DiskWarnings:
         self._first_epoch: int | None = None
 
     def follow(self, plans: Callable[[float], Sequence[SavePlan]]) -> None:
-        """Forecast from now on. `plans` is given the steps in an epoch, or infinity if unknown."""
+        """Start forecasting. `plans` takes the steps in an epoch, or infinity if unknown."""
         self._plans = plans
         self._run.on_step.append(self._before_step)
         self._run.cleanup.callback(delattr, self, "_plans")  # Its owner holds this, and the model.
@@ -106,7 +106,7 @@ class DiskWarnings:
             self._check_reserve(os.path.dirname(os.path.abspath(path)), room_at(path))
 
     def _forecast(self) -> bool:
-        """Warn if the plans don't fit. Return False if the next step will know more."""
+        """Warn if the planned saves don't fit. Return False to be run again at the next step."""
         run = self._run
         steps, end, _ = run.trainer.planned_length(run.step)
         now = run.epoch + min(run.trainer.steps_done_in_epoch() / steps, 0.999)
@@ -142,7 +142,7 @@ class DiskWarnings:
                 message = f"the checkpoints planned for {plans[0].folder} now fit."
                 self._run.log.record("disk_ok", message, path=plans[0].folder)
             return
-        # Once the day has come, the saves speak for themselves.
+        # From the forecast epoch on, each save that fails reports itself.
         if said is not None and (said <= now or abs(epoch - said) <= (said - now) / 10):
             return
         self._warned[room.device] = epoch

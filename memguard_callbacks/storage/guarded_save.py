@@ -35,7 +35,15 @@ def guarded_save(
 ) -> bool:
     """Save with `write`, and keep the old save at `path` whole if the disk fills.
 
-    A kill leaves it whole too, where the disk has room for both. Elsewhere a warning comes first.
+    What a kill leaves depends on the disk:
+
+    - With room for both saves, the new files are written aside and then renamed, so each file is
+      whole, old or new. A save of several files can be left part old and part new, until the next
+      guarded save in that folder completes it.
+    - Without that room, or where files can't be renamed, the old save is overwritten, after one
+      warning for the folder. A kill can then leave no whole save on that disk. The next guarded
+      save there restores one only if another disk had room for a copy, and still has the copy.
+    - A URL is passed to `write` as it is, with no protection.
 
         guarded_save("model.pt", lambda path: torch.save(model.state_dict(), path))
         guarded_save("ckpt/model", tf.train.Checkpoint(model=model).write)
@@ -70,7 +78,7 @@ def guarded_save(
 def save_for_guard(
     path: str, write: Callable[[str], object], settings: Settings, log: EventLog
 ) -> None:
-    """Do what `guarded_save` does, with a guard's settings and into its events."""
+    """Run `guarded_save` with a guard's settings, recording events in its log."""
     _save(path, write, None, settings.on_disk_full, settings.spill_dir, log)
 
 

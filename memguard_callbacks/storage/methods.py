@@ -57,9 +57,7 @@ class Save:
         return replace(self, companions=(*self.companions, *names))
 
     def paths_beside(self, target: str) -> list[str]:
-        """Return those of this save's files and folders that exist now, if it were written to
-        `target`.
-        """
+        """List the existing files and folders that this save would write over at `target`."""
         folder = os.path.dirname(target)
         patterns = (os.path.join(glob.escape(folder), name) for name in self.companions)
         paths = {target, *(path for pattern in patterns for path in glob.glob(pattern))}
@@ -82,15 +80,15 @@ class WriteMethods:
     """
 
     def __init__(self, log: EventLog, spill_dir: str | None, warned: set[str]) -> None:
-        """Make them. `warned` holds the folders of whose overwrites the user has been told."""
+        """Set up the methods. `warned` holds the folders whose overwrite has been announced."""
         self._log = log
         self._spill_dir = spill_dir
         self._warned = warned
 
     def beside(self, save: Save, target: str, begun: list[str]) -> list[str] | None:
-        """Write in a hidden folder on the same disk, and rename.
+        """Write the save in a hidden folder on the same disk, and rename it into place.
 
-        If the writer fails, `begun` gets the final paths of the files that it had got to.
+        If the writer fails, `begun` gets the final paths of the files that it had started.
         """
         # A plain overwrite reuses the old file's pages. Fresh ones are slow in a virtual machine.
         for path in save.paths_beside(target):
@@ -140,7 +138,10 @@ class WriteMethods:
         return attempt(copy)
 
     def _prepare_to_copy(self, staged: Staged, target: str, was_full: bool) -> None:
-        """Raise OSError if there is no room, at the last point where the old files can be kept."""
+        """Check that the staged files fit in place of the old, and warn of the overwrite.
+
+        Raises OSError if they don't. This is the last point at which the old files can be kept.
+        """
         moves = staged.moves()
         replaced = [final for _, final in moves if files.is_real_file(final)]
         dropped = list(filter(files.has_one_name, filter(files.is_real_file, staged.dropped)))
@@ -190,7 +191,10 @@ class WriteMethods:
     def over_the_old(
         self, save: Save, target: str, own: list[str], should_fit: bool, was_full: bool
     ) -> list[str] | None:
-        """Write just as the framework would. The last resort, since a kill tears the file."""
+        """Overwrite the old files in place, keeping a backup on another disk or in memory.
+
+        This is the last resort: a kill tears the file, and there may be no room for a backup.
+        """
         with _scratch_in_tmpdir():
             old = self._backed_up(own, os.path.dirname(target)) if own else None
             held = _read_into_memory(own) if not old else {}
@@ -276,7 +280,7 @@ class WriteMethods:
             self._log.record("checkpoint_lost", message, path=path)
 
     def _announce_overwrite(self, target: str, was_full: bool, kept: Staged | None) -> None:
-        """Warn of an overwrite that a kill could tear. A recovery would use `kept`."""
+        """Warn once a folder that a kill could tear an overwrite. `kept` is the backup, if any."""
         if (folder := os.path.dirname(target)) in self._warned:
             return
         self._warned.add(folder)

@@ -44,7 +44,7 @@ class Placeholders:
             self._copies[name] = content, staged.stat().st_mtime_ns
 
     def withdraw(self) -> list[str]:
-        """Leave only what the writer has changed, and return the real paths that it has deleted."""
+        """Remove the untouched placeholders, and return the real paths that the writer deleted."""
         deleted = [
             str(self._real / name)
             for name in self._names

@@ -16,7 +16,7 @@ from memguard_callbacks.storage.workspace import CannotStage, Workspace
 
 
 class Predecessors:
-    """Holds hard links to each, in a workspace, from the skip until `settle`."""
+    """Hard links to the checkpoint before each skipped save, held until `settle`."""
 
     def __init__(self, log: EventLog) -> None:
         self._log = log
@@ -24,11 +24,11 @@ class Predecessors:
         """By the path of the save that was skipped."""
 
     def keep(self, full: DiskFull, latest: str | None = None) -> None:
-        """Link the newest checkpoint like the skipped one, or raise `full` if that can't be done.
+        """Hard-link the checkpoint before a skipped save, or raise `full` if linking fails.
 
         Args:
             full: The skipped save's error.
-            latest: The last that this saver has written, which may have any name.
+            latest: The last path that this saver has written, which may have any name.
         """
         path = os.path.abspath(full.filename)
         earlier = [*_numbered_like(path), *filter(os.path.exists, [latest] if latest else [])]
@@ -50,10 +50,10 @@ class Predecessors:
         self._links[path] = links
 
     def settle(self, waits: bool = False) -> None:
-        """Put back each that has been deleted, unless one like it is left, and drop the links.
+        """Restore each kept checkpoint that was deleted with none like it left, and drop the links.
 
         Args:
-            waits: Keep the links of those that are still there.
+            waits: Keep the links of the checkpoints that have not been deleted.
         """
         for skipped, links in list(self._links.items()):
             gone = [move for move in links.moves() if not os.path.lexists(move.final)]

@@ -73,7 +73,7 @@ class RunSaves:
         return self.run.settings.on_disk_full == "skip"
 
     def write(self, save: Save, series: Hashable) -> Saved:
-        """Write a save of `series`, which names its callback. Raises DiskFull for `note_full`."""
+        """Write a save for the callback `series`. Pass a DiskFull that it raises to `note_full`."""
         saved = write_once(self.writer, save)
         with contained("noting a save"):
             state = self._series.setdefault(series, _Series())
@@ -85,12 +85,12 @@ class RunSaves:
         return saved
 
     def note_full(self, full: DiskFull, series: Hashable, is_users_call: bool = False) -> None:
-        """Record that a save is skipped, or raise its error if the user has asked for that.
+        """Record that a save is skipped, or raise its error if `on_disk_full` is "raise".
 
         Args:
-            full: Its error.
-            series: Its callback.
-            is_users_call: The user's own code has asked for it, and takes it for written.
+            full: The save's error.
+            series: The callback that it belongs to.
+            is_users_call: The user's own code asked for it, and will assume that it was written.
         """
         if not self.skips:
             raise full
@@ -117,7 +117,7 @@ class RunSaves:
         )
 
     def finish(self) -> None:
-        """Say which callbacks ended on a skipped save."""
+        """Tidy up at the run's end, and warn of each callback whose last save was skipped."""
         self._settle()
         with contained("freeing spilled files"):
             self.writer.spill.free_unlinked()

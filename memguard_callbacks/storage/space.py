@@ -28,7 +28,7 @@ class Room:
 
     @property
     def at_most(self) -> float:
-        """With the blocks that are kept for privileged users, as this process may be."""
+        """Return the free bytes, including the blocks reserved for root if this is root."""
         return self.free + self.reserved
 
 
@@ -61,9 +61,7 @@ def in_blocks(path: str) -> int:
 
 
 def can_grow_by(size: int, target: str) -> bool:
-    """Return whether the disk that holds `target` takes `size` more bytes, as tried by writing
-    them.
-    """
+    """Return whether the disk that holds `target` takes `size` more bytes, by writing them."""
     if size <= 0:
         return True
     folder = target if os.path.isdir(target) else os.path.dirname(target)

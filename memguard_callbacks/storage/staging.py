@@ -177,7 +177,7 @@ class Staged:
         files.flush(home)
 
     def expect_overwrite(self) -> None:
-        """Note that the files at the final paths will be torn for a while."""
+        """Record that the final paths are being overwritten, so that a recovery replaces them."""
         Path(self.workspace / _OVERWRITING).touch()
 
     def end_overwrite(self) -> None:
@@ -228,8 +228,9 @@ class Staged:
 
     @contextmanager
     def resumed_on_interrupt(self) -> Iterator[None]:
-        """Finish the commit after Ctrl-C, since a notebook's user loads the file before any
-        recovery.
+        """Finish the commit if Ctrl-C interrupts the block.
+
+        A notebook's user would load the file before any recovery has run.
         """
         try:
             yield
@@ -274,7 +275,7 @@ class Staged:
         return not self.holds_old and self._is_older(final)
 
     def _is_older(self, path: str) -> bool:
-        """Return whether it was there when this was sealed."""
+        """Return whether `path` was last changed before this save was sealed."""
         for record in (_ORIGIN, _COMPLETE):
             with suppress(OSError):
                 return os.lstat(path).st_mtime <= os.stat(self.workspace / record).st_mtime
@@ -314,7 +315,7 @@ def _read_paths(record: str) -> list[str]:
 
 
 def scratch_folders(spill_dir: str | None) -> Iterator[str]:
-    """Return folders that may be on another filesystem, best first."""
+    """Return the folders in which a save can be staged on another filesystem, best first."""
     places = [spill_dir] if spill_dir else []
     with suppress(OSError):
         places.append(tempfile.gettempdir())

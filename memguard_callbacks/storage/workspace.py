@@ -102,7 +102,7 @@ class Workspace:
         return os.path.join(self.path, name)
 
     def release(self) -> None:
-        """Stop working here, and leave the contents for a later recovery."""
+        """Unlock the workspace, and leave its contents for a later recovery."""
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
@@ -161,7 +161,7 @@ def _host() -> str:
 
 
 def _boot() -> str:
-    """Return a digest that all of a machine's containers share, as they share its locks."""
+    """Return a digest of the boot id, which a machine's containers share as they share locks."""
     return _digest(boot_id() or socket.gethostname())
 
 

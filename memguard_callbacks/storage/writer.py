@@ -96,7 +96,7 @@ class Writer:
         raise full
 
     def _write_to(self, save: Save, target: str) -> list[str]:
-        """Write to one filesystem: beside the old files, else in their room."""
+        """Write on `target`'s filesystem: beside the old files if that fits, else over them."""
         folder = os.path.dirname(target)
         if attempt(lambda: _make_folder(folder)) is None:
             raise disk_full(save.path, self._expected_size(save), room_at(folder))

@@ -93,7 +93,7 @@ def _memory_can_be_read(backend: str) -> bool:
 
 
 def _overflow(stack: str, connection: Connection) -> str | None:
-    """Ask the TPU for 256 GiB, more than any chip has. Returns the resource in the error."""
+    """Allocate 256 GiB, more than any chip has, and return the resource that the error names."""
     shape = (1 << 18, 1 << 18)
     try:
         if stack == "tensorflow":

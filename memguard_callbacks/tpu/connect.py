@@ -76,7 +76,7 @@ def _connect(
 
 
 def _check_local_chips(stack: str | None, diagnosis: TpuDiagnosis) -> None:
-    """A start that is bound to fail may hang or abort the process, so it isn't tried."""
+    """Raise TpuError if no local chip is free: such a start could hang or abort the process."""
     problems = {problem.code: str(problem) for problem in diagnosis.problems}
     if "no_tpu" in problems:
         raise _error(problems["no_tpu"], _GIVE_A_NAME if stack == "tensorflow" else "")
@@ -147,7 +147,7 @@ def _stack_in_use() -> str | None:
 
 
 def _default_stack() -> str:
-    """With nothing imported yet: Keras's own choice of backend, or else what is installed."""
+    """Pick a stack when none is imported: Keras's own backend, or else what is installed."""
     for package in ("keras", "torch", "tensorflow"):
         if importlib.util.find_spec(package):
             importlib.import_module(package)

@@ -2,4 +2,4 @@
 
 
 class TpuError(RuntimeError):
-    """A TPU can't be reached or restarted. The framework's own error is the `__cause__`."""
+    """Raised when a TPU can't be reached or restarted. Any framework error is the `__cause__`."""

@@ -36,7 +36,7 @@ class _Outcome:
 
 
 def checks(new_guard: Callable[[], Guard], room: int | None = None) -> Iterator[tuple[str, bool]]:
-    """List the checks. `room` is the bytes of all devices, for those that don't report it."""
+    """Yield each claim and whether it holds. `room` is all devices' bytes, if they don't say."""
     import jax
 
     room = room or sum(device.limit or 0 for device in device_memory("jax"))

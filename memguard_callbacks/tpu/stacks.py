@@ -117,7 +117,10 @@ def _distribute_keras(devices: list[object]) -> Connection:
 
 
 def _within(seconds: float, call: Callable[[], T]) -> T:
-    """The frameworks' lookups have no timeout. A daemon thread can be left waiting."""
+    """Return `call()`, or raise StillStarting after `seconds`.
+
+    The frameworks' lookups have no timeout, so it runs on a daemon thread that can be left waiting.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:

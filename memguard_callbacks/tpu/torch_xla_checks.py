@@ -25,7 +25,7 @@ _Train = Callable[["nn.Module", list["Tensor"], list[Guard], Callable[[], None]]
 
 
 def checks(new_guard: Callable[[], Guard], room: int | None = None) -> Iterator[tuple[str, bool]]:
-    """`room` is the device's bytes, if it doesn't report them."""
+    """Yield each claim and whether it holds. `room` is the device's bytes, if it doesn't say."""
     room = room or next((device.limit for device in device_memory("torch")), None)
     if not room:
         yield "the device says how much memory it has", False
@@ -65,7 +65,7 @@ def _checks_of_one(
 
 
 def _run(train: _Train, guards: list[Guard], repeats: int) -> tuple["Tensor", list[int]]:
-    """The weights, and how many programs had been compiled as each step ended."""
+    """Train, and return the weights and the count of compiled programs after each step."""
     import torch
     from torch import nn
     from torch_xla.debug import metrics

@@ -56,7 +56,7 @@ class LeakWatch:
                 self._suspect(growth, samples)
 
     def hurry(self, samples: list[Record], level: Level) -> None:
-        """Warn without waiting for the growth to prove steady, since host memory is short."""
+        """Warn of a leak before the growth has proved steady, because host memory is short."""
         if HOST in self._warned:
             return
         if level is Level.NEAR:

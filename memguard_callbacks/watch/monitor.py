@@ -35,8 +35,10 @@ atexit.register(close_runs_at_exit)
 
 
 class Pace:
-    """Attributes:
-    step_due, time_due: A sample is due between steps from either on.
+    """How often a run is sampled between steps.
+
+    Attributes:
+        step_due, time_due: The next sample is due once either is reached.
     """
 
     def __init__(self, clock: Clock, longest_seconds: float, counts_steps: bool) -> None:
@@ -52,7 +54,7 @@ class Pace:
         return min(seconds, self._longest_seconds)
 
     def set_next(self, step: int, samples: list[Record]) -> None:
-        """Call after each sample between steps."""
+        """Schedule the next sample between steps, later if memory has not been rising."""
         is_calm = not (_has_risen(samples) or _has_risen(samples[:-1]))
         self.time_due = self._clock.monotonic() + self.seconds(is_calm)
         self.step_due = math.inf
@@ -61,7 +63,7 @@ class Pace:
 
 
 def _has_risen(samples: list[Record]) -> bool:
-    """Return whether the last sample tops the few before it."""
+    """Return whether any resource is higher in the last sample than in the few before it."""
     recent = samples[-_SAMPLES_COMPARED - 1 : -1]
     # Activations would hide a rise between steps.
     if not (recent := [sample for sample in recent if not sample.get("in_step")]):
@@ -148,7 +150,7 @@ class Monitor:
             self._sample(in_step=True)
 
     def _jumped(self) -> bool:
-        """Return whether free memory has fallen far, which a sample must show before a kill."""
+        """Return whether free host memory has fallen so far that a sample must record it now."""
         last, now = self.history.samples[-1], self._run.sampler.host.read(quickly=True).figures()
         fall = last["host_available"] - now["host_available"]
         return fall > max(last["host_available"] / 10, last["host_limit"] / 100)

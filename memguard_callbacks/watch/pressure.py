@@ -32,7 +32,10 @@ _STEPS_AHEAD = 3
 
 
 class Relief:
-    """One for each run. Call it only between steps, on the training thread: finalisers run."""
+    """Frees garbage and caches.
+
+    Call it only between steps on the training thread: finalisers run.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -46,11 +49,14 @@ class Relief:
 
     @property
     def is_resting(self) -> bool:
-        """It has lately been tried near the limit, in vain."""
+        """Return whether relief is paused, because a recent try near the limit freed too little."""
         return self._run.clock.monotonic() < self._rest_until
 
     def relieve(self, room: int | None = None, on_device: bool = False) -> int:
-        """Free memory, and return the bytes. Given the `room` left, report even a vain try."""
+        """Collect garbage and drop caches, and return the bytes freed.
+
+        Given the `room` that is left, record an event even if little was freed.
+        """
         parts = {"garbage": self._freed_by(_collect, on_device)}
         parts["caches"] = self._freed_by(self._drop_caches, on_device)
         freed = sum(parts.values())
@@ -138,12 +144,12 @@ class _PerStep:
         )
 
     def usual(self) -> float:
-        """Return the second highest, since a single jump says nothing of the next step."""
+        """Return the second highest recent rate, since one jump says nothing of the next step."""
         return sorted(self._rates)[-2]
 
 
 class Pressure:
-    """One for each run.
+    """Follows how close one run is to the limit of host memory.
 
     Attributes:
         due: The time from which it is worth checking again.
@@ -167,7 +173,7 @@ class Pressure:
         self._has_run_out = False
 
     def note_peak(self) -> None:
-        """Call on any thread, in the middle of steps."""
+        """Record the memory held now as a possible peak. Safe on any thread, in mid-step."""
         self._peak = max(self._peak, own_memory().held)
 
     def is_running_out(self) -> bool:
@@ -237,7 +243,7 @@ class Pressure:
         return self._activations + still_taken + _LEAST_GROWTH < self.room
 
     def _steps_left(self) -> float:
-        """Return the steps left, with as many of validation for each as so far."""
+        """Estimate the steps left, including validation steps at the ratio seen so far."""
         run = self._run
         return (
             run.steps_left() * run.all_steps / run.step if run.trainer.is_training() else math.inf
@@ -250,7 +256,7 @@ class Pressure:
         self._relief.note_warmed_up()
 
     def _peak_since(self, now: _Reading, mapped_files: int) -> int:
-        """Return the most that was held since the last check, as far as that is known."""
+        """Return the peak of held memory since the last check, as far as it is known."""
         peak, self._peak = max(self._peak, now.held), 0
         if (high_water := _high_water()) > self._high_water:
             peak, self._high_water = max(peak, high_water - mapped_files), high_water
@@ -277,7 +283,7 @@ class Pressure:
 
 
 def _high_water() -> int:
-    """Return the most that has been resident, which is the last step's peak while memory grows."""
+    """Return the process's peak resident size, which is the last step's while memory grows."""
     if sys.platform != "linux":
         return 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10

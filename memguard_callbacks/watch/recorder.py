@@ -22,7 +22,7 @@ _runs_begun = itertools.count()
 
 
 class Recorder:
-    """One for each guard."""
+    """Keeps one guard's runs and events, journals them, and makes its report."""
 
     def __init__(self, settings: Settings, log: EventLog) -> None:
         self._settings = settings
@@ -79,7 +79,7 @@ class Recorder:
         return "stopped" in latest.values()
 
     def collect_from_ranks(self) -> None:
-        """Take over the runs and events of ranks that this process started."""
+        """Collect the runs and events of the ranks that this process started."""
         with contained("collecting the ranks' journals"):
             for history in self.mailbox.collect():
                 self._adopt(history)
