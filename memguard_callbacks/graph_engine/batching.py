@@ -146,7 +146,7 @@ def names(text: str) -> frozenset[str]:
 def pick(
     choices: AxisChoices, inputs: int, outputs: int, port: int, axis: int
 ) -> BatchingRule | None:
-    """Return the rule that cuts this port on this axis. Ports that it leaves out stay whole."""
+    """Return the batching rule that cuts this port on this axis. Unlisted ports stay whole."""
     for given, made in choices:
         rule = BatchingRule(_padded(given, inputs), _padded(made, outputs))
         if rule.ports[port] == axis:
@@ -159,7 +159,7 @@ def _padded(axes: Sequence[Axis], length: int) -> tuple[Axis, ...]:
 
 
 def elementwise(inputs: Sequence[Shape], outputs: Sequence[Shape]) -> AxisChoices:
-    """Cut any axis, with NumPy's broadcasting."""
+    """Yield the batching rules of an elementwise operation: any axis, with broadcasting."""
     result = outputs[0]
     for axis, size in enumerate(result):
         own = [axis - len(result) + len(shape) for shape in inputs]
@@ -168,7 +168,7 @@ def elementwise(inputs: Sequence[Shape], outputs: Sequence[Shape]) -> AxisChoice
 
 
 def along_others(inputs: int, outputs: int, rank: int, touched: Iterable[int]) -> AxisChoices:
-    """Cut any axis but those along which the operation works."""
+    """Yield a batching rule for each axis but those, `touched`, along which the operation works."""
     for axis in sorted(set(range(rank)) - {at % rank for at in touched}):
         yield [axis] * inputs, [axis] * outputs
 
@@ -183,13 +183,13 @@ def reduction(rank: int, axes: Iterable[int], adds: bool, keeps_axes: bool = Fal
 
 
 def stacking(count: int, rank: int, new_axis: int) -> AxisChoices:
-    """Cut `count` arrays of this rank, and their stack, on any axis but the new one."""
+    """Yield the batching rules for stacking `count` arrays: any axis but the new one."""
     for axis in range(rank):
         yield [axis] * count, [axis + (axis >= new_axis % (rank + 1))]
 
 
 def reshaping(before: Shape, after: Shape) -> AxisChoices:
-    """Cut two axes alike if as many elements lead up to each."""
+    """Yield a reshape's batching rules: pairs of axes with equally many elements before them."""
     starts = {math.prod(after[:axis]): axis for axis, size in enumerate(after) if size > 1}
     for axis, size in enumerate(before):
         if size > 1 and (leading := math.prod(before[:axis])) in starts:
@@ -199,7 +199,7 @@ def reshaping(before: Shape, after: Shape) -> AxisChoices:
 def product(
     shapes: Sequence[Shape], inputs: Sequence[Sequence[object]], output: Sequence[object]
 ) -> AxisChoices:
-    """Cut any axis of a sum of products whose axes are named, as for `einsum`."""
+    """Yield the batching rules of a sum of products whose axes are named, as for `einsum`."""
     for name in dict.fromkeys(name for labels in inputs for name in labels):
         sizes = [
             dict(zip(labels, shape, strict=True))

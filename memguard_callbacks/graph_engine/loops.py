@@ -96,7 +96,7 @@ class _Looping:
                 del self._looped[node]
 
     def _made_as(self, value: Value) -> tuple[bool, Axis]:
-        """Tell whether a loop makes the value, and what a chunk has of it there."""
+        """Return whether a loop makes `value`, and the axis on which its chunks are cut there."""
         source = self._sources.get(value)
         if source is None or source.node not in self._looped:
             return False, None
@@ -113,7 +113,7 @@ class _Looping:
             )
 
     def _stranded(self) -> Iterator[Node]:
-        """Yield the nodes that would have to cut or join a value that can't be."""
+        """Yield the looped nodes that would have to cut or join a value that allows neither."""
         for node in self._program.nodes:
             for at, (value, in_chunk) in enumerate(self._uses(node)):
                 if not value.can_join and not in_chunk:

@@ -128,14 +128,14 @@ class Planner:
 
     @functools.cached_property
     def _within_rows(self) -> "Planner | None":
-        """Cuts the longest other axis, such as a sequence's, for where one row is too much."""
+        """Return a planner that cuts the longest other axis, for when one row is too large."""
         axes = [(n, at) for value in self._batch for at, n in enumerate(value.shape or ()) if at]
         if self.replicas > 1 or not axes:
             return None
         return Planner(self._program, self._batch, self._weights, axis=max(axes)[1])
 
     def plan_on_axis(self, budget: float, least_rows: int, like: Recipe | None) -> Plan:
-        """Do what `plan` does, with loops over this planner's own axis only."""
+        """Find the quickest plan that fits, or the smallest, cutting only this planner's axis."""
         if self._axis:
             least_rows = sizing.largest_piece(self.rows, _MOST_PARTS_OF_A_ROW)
         least_each = sizing.largest_piece(least_rows, self.replicas)
@@ -187,7 +187,7 @@ class Planner:
         return sorted(by_count.values(), reverse=True) if self._cuts else []
 
     def follow(self, recipe: Recipe, parts: Sequence[int], budget: float) -> Plan | None:
-        """Make the plan of one kind that comes nearest the budget. None if there is no such plan.
+        """Return the plan of this `recipe` that comes nearest the budget, or None if it has none.
 
         Args:
             parts: The numbers of chunks to choose from, in rising order.
@@ -216,7 +216,7 @@ class Planner:
         return sizing.largest_piece(rows, parts) / rows
 
     def _fewest(self, parts: Sequence[int], fits: Callable[[float], bool]) -> int:
-        """Pick the fewest parts whose share of the rows fits, or else the most."""
+        """Pick the fewest chunks whose share of the rows fits, or else the most."""
         at = bisect.bisect_left(parts, True, key=lambda count: fits(self._share(count)))
         fewest, *more = parts[min(at, len(parts) - 1) :]
         # Chunks of two sizes would have each stage compiled twice.
@@ -255,7 +255,7 @@ def _loops_in(program: Program) -> list[Loop]:
 def _like_weights(
     program: Program, rows: BatchAxes, weights: Sequence[Sequence[int]]
 ) -> dict[Value, bool]:
-    """Tell, for each value that it makes, whether it seems to be a weight's gradient or update."""
+    """Map each computed value to whether it seems to be a weight's gradient or update."""
 
     def sizes(shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(sorted(size for size in shape if size > 1))
@@ -269,7 +269,7 @@ def _like_weights(
 
 
 def _follow_other_rows(program: Program, rows: BatchAxes, weights: Sequence[Sequence[int]]) -> None:
-    """Find rows that don't come from the batch: a GAN draws its own, and adds real ones."""
+    """Add batch axes that don't come from the inputs, such as those of a GAN's own noise."""
     others = [value for value, like in _like_weights(program, rows, weights).items() if not like]
     others.sort(key=lambda value: -value.size)
     seeds = (
@@ -296,7 +296,7 @@ def _mark_light_values(program: Program, rows: BatchAxes, weights: Sequence[Sequ
 
 
 def _head_and_tail(program: Program, rows: BatchAxes) -> tuple[Program, list[Node]]:
-    """Part the updates, which no large value waits for, from the rest. They run last."""
+    """Split a program into its main part and the weight updates, which can run last."""
     head, tail, needed = [], [], set[Value]()
     for node in reversed(program.nodes):
         is_light = all(v.is_light or not v.size for v in node.ports)

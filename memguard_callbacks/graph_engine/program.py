@@ -82,11 +82,21 @@ class Chunk(abc.ABC):
 
     @abc.abstractmethod
     def take(self, array: Array, value: Value, axis: int) -> Array:
-        """Slice this chunk's rows out of a whole array."""
+        """Slice this chunk's rows out of a whole array.
+
+        Args:
+            array: The whole array, in the function being traced.
+            value: Its description in the program.
+            axis: The axis that has the rows.
+        """
 
     @abc.abstractmethod
     def once(self, array: Array) -> Array:
-        """Return the array in the first chunk, and zeros in the others."""
+        """Return `array` in the first chunk and zeros in the others, so that a sum counts it once.
+
+        Args:
+            array: A whole array that is added to a sum over the chunks.
+        """
 
 
 class Fusion(enum.IntEnum):
@@ -130,7 +140,7 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
-        """Add it to the function that the framework is tracing.
+        """Add this operation to the function that the framework is tracing; return its outputs.
 
         Args:
             inputs: Already cut as `rule` asks.
@@ -139,7 +149,7 @@ class Operation(abc.ABC):
         """
 
     def batching_rule(self, port: int, axis: int, count: int) -> BatchingRule | None:
-        """Find a rule that cuts one axis of one input or output, or None.
+        """Return a batching rule that cuts one axis of one input or output, or None.
 
         Args:
             port: Counts the inputs and then the outputs, tokens aside.
@@ -149,11 +159,15 @@ class Operation(abc.ABC):
         return None
 
     def scratch(self, share: float) -> float:
-        """Estimate the bytes that it holds while it runs, if chunks have this share of the rows."""
+        """Estimate the temporary bytes that this operation holds while it runs.
+
+        Args:
+            share: The fraction of the rows in a chunk.
+        """
         return self.patches * self.counts_patches
 
     def inner_work(self) -> float:
-        """Estimate the work of the program that it repeats, if it has one."""
+        """Estimate the work of this operation's loop body over all turns, or 0 if it has none."""
         return 0
 
 
@@ -191,7 +205,7 @@ class Program:
             self.nodes.append(node)
 
     def pruned(self) -> "Program":
-        """Return it without the nodes whose results nothing uses."""
+        """Return a copy of the program without the pure nodes whose results nothing uses."""
         needed, nodes = set(self.outputs), []
         for node in reversed(self.nodes):
             if not node.operation.is_pure or not needed.isdisjoint(node.outputs):
@@ -200,7 +214,7 @@ class Program:
         return Program(self.inputs, nodes[::-1], self.outputs)
 
     def evaluate(self, arrays: Iterable[Array], chunk: Chunk) -> list[Array]:
-        """Add its operations to the function that the framework is tracing."""
+        """Add the program's operations to the function being traced, and return its outputs."""
         known = dict(zip(self.inputs, arrays, strict=True))
 
         def get(value: Value) -> Array:
@@ -223,7 +237,7 @@ class Program:
         """Estimate the bytes in use at each node, beside the program's inputs.
 
         Args:
-            share: Of the rows, in a chunk.
+            share: The fraction of the rows in a chunk.
         """
         count = len(self.nodes)
         last = dict.fromkeys(self.outputs, count - 1)
@@ -265,7 +279,7 @@ class Program:
         return max((node.operation.patches for node in self.nodes), default=0)
 
     def work(self) -> float:
-        """Estimate its time, as the bytes that it reads and writes."""
+        """Estimate the program's running time, as the bytes that it reads and writes."""
         return sum(map(work_of, self.nodes))
 
     def stages(self) -> Iterator[range]:

@@ -16,10 +16,9 @@ _LEAST_GAIN = 0.97
 
 
 def recomputing(program: Program, share: float, budget: float) -> Program:
-    """Rewrite a program, peak after peak, until it needs at most `budget` bytes or stops gaining.
+    """Checkpoint a program, peak after peak, until it fits `budget` bytes or stops shrinking.
 
-    Args:
-        share: Of the rows, in a chunk.
+    `share` is the fraction of the rows in a chunk.
     """
     while (peak := program.peak(share)) > budget:
         lower = _Peak(program, share).lowered()
@@ -68,7 +67,10 @@ class _Peak:
         return max(memory) + sum(memory) / len(memory)
 
     def _rewritten(self, cuts: tuple[int, ...]) -> Program:
-        """Recompute each block up to the last cut. What follows it is needed again at once."""
+        """Return the program with each block before the last cut checkpointed.
+
+        What follows that cut is needed again at once, so it is kept.
+        """
         blocks = list(map(range, (0, *cuts), cuts))
         block_of = {at: block for block in blocks for at in block}
 
@@ -114,7 +116,7 @@ def _taking(node: Node, again: dict[Value, Value], before: list[Node], is_first:
 
 
 def _cuts(held: list[float], passing: list[float], count: int) -> tuple[int, ...]:
-    """Cut into blocks that hold about as much each, and end where the least passes on."""
+    """Return where to cut `count` blocks that hold about equal bytes and pass on the fewest."""
     step, best = held[-1] / count, dict[int, tuple[float, float, int]]()
     for at in range(1, len(held)) if step else ():
         if 0 < (nearest := round(held[at] / step)) < count:

@@ -66,22 +66,34 @@ class TracedStep(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, stage: Stage, arrays: list[Array]) -> tuple[Compiled, float]:
-        """Return a function that runs the stage and waits, and the bytes that it takes on a CPU.
+        """Compile a stage. Return a function that runs it and waits, and its bytes on a CPU.
 
         Args:
+            stage: The part of the plan to compile.
             arrays: The inputs of its first call.
         """
 
     @abc.abstractmethod
     def add(self, totals: list[Array] | None, parts: list[Array], is_last: bool) -> list[Array]:
-        """Add a chunk's results to running sums, which have at least 32 bits until the last."""
+        """Add a chunk's results to the running sums, and return the new sums.
+
+        Args:
+            totals: The sums so far, with at least 32 bits. None for the first chunk.
+            parts: This chunk's results.
+            is_last: Cast the sums back to the types of `parts`.
+        """
 
     @abc.abstractmethod
     def join(self, parts: list[Array], axis: int) -> Array:
-        """Concatenate the chunks of a value."""
+        """Concatenate the chunks of a value.
+
+        Args:
+            parts: The chunks, in order.
+            axis: The axis that has the rows.
+        """
 
     def plan_for(self, program: Program, *args: Any) -> None:
-        """Make the planner. `args` are its other arguments."""
+        """Create `self.planner` for a program. `args` are `Planner`'s other arguments."""
         self.patches = program.largest_patches()
         if HostLimit(None).hard_headroom() < math.inf:
             for node in program.nodes:
@@ -89,11 +101,11 @@ class TracedStep(abc.ABC):
         self.planner = Planner(program, *args)
 
     def idle_bytes(self) -> int:
-        """Return what the framework's allocator has freed and keeps."""
+        """Return the bytes that the framework's allocator has freed but not given back."""
         return 0
 
     def room_beside_compiler(self, room: float) -> float:
-        """Return what a plan may take of the room, if the user's limit binds the compiler too."""
+        """Return how much of `room` a plan may use, leaving the compiler its share of a ulimit."""
         compiled = self.planner.nodes * self.compiler_bytes
         return min(room, max(self.limit.hard_headroom() - compiled, room / 2))
 
@@ -245,5 +257,5 @@ def _bytes(values: Iterable[Value], share: float) -> float:
 
 
 def _arrays(values: Sequence[Value]) -> list[Value]:
-    """Leave out the tokens. A stage has finished before the next starts, so none needs to pass."""
+    """Return the values that are not tokens. Stages run in order, so no token has to pass."""
     return [value for value in values if value.kind is not None]

@@ -38,7 +38,7 @@ _RUNS_A_MODEL = ("__call__", "call", "predict_on_batch", "test_on_batch")
 
 
 def scene_of(loop: FrameType | None) -> Scene:
-    """Describe a run whose `fit`, `evaluate` or `predict` has this frame, if it has one."""
+    """Return the OOM checks for a Keras run. `loop` is the frame of its `fit` or the like."""
 
     def outputs() -> Outputs:
         return Outputs(_gathered(Call(loop)) if loop else None, _PREDICT_IN_SLICES)
@@ -79,7 +79,7 @@ def _holds_a_failure(call: Call) -> bool:
 
 
 def _joining(calls: list[Call], on_device: bool) -> Cause | None:
-    """Recognise the join of the outputs, which is the only time that `predict` walks them."""
+    """Return the cause if `predict` ran out of memory while concatenating its outputs."""
     # The guard catches the error of its own run's join below `predict`.
     caller = next(call for call in map(Call, callers(calls[0].frame)) if not call.is_ours)
     for call, callee in itertools.pairwise(call for call in (caller, *calls) if not call.is_ours):

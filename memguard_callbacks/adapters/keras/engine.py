@@ -36,32 +36,48 @@ class Engine(abc.ABC):
 
     @property
     def is_eager(self) -> bool:
-        """Whether the step's Python code runs each time, and not once to be traced."""
+        """Return whether the step's Python runs each time, rather than once to be traced."""
         return bool(self.model.run_eagerly)
 
     def step_counter(self) -> Callable[[], int] | None:
-        """Return a `Rollback`'s step counter. Within a fit, only training keeps a way back."""
+        """Return the step counter for a `Rollback`, or None for a fit's non-training steps."""
         if self.kind == "train":
             return lambda: self.steps_done
         return None if self.attempts.run.task == "fit" else lambda: 0
 
     @abc.abstractmethod
     def attempt(self, function: Function, batch: Batch) -> Output:
-        """Run the batch whole, with Keras's own arithmetic. `function` is Keras's for the step."""
+        """Run the whole batch with Keras's own arithmetic, and return the step's output.
+
+        Args:
+            function: Keras's function for the step, such as `train_function`.
+            batch: The step's data.
+        """
 
     @abc.abstractmethod
     def undo_attempt(self) -> None:
-        """Bring back the state from before a failed attempt, or raise `Refusal`."""
+        """Restore the state from before a failed attempt, or raise `Refusal`."""
 
     def shapes(self, batch: Batch) -> Hashable:
         return signature(self.arrays.shards(batch))
 
     def traced(self, function: Function, batch: Batch) -> TracedStep:
-        """Read the step's program for this batch's shapes, or raise `Obstacle` if it has none."""
+        """Return the step's traced program, or raise `Obstacle` if it has none.
+
+        Args:
+            function: Keras's function for the step.
+            batch: A batch of the shapes to trace for.
+        """
         raise NotImplementedError
 
     def run_scheduled(self, traced: TracedStep, schedule: Schedule, batch: Batch) -> Output:
-        """Run the batch by a plan. It is undone like `attempt`."""
+        """Run the batch by a plan that needs less memory. `undo_attempt` undoes a failure.
+
+        Args:
+            traced: What `traced` has returned for this batch's shapes.
+            schedule: The plan, ready to call.
+            batch: The step's data.
+        """
         raise NotImplementedError
 
 
@@ -81,7 +97,7 @@ class KerasStep:
 
 
 def signature(batch: Batch) -> Hashable:
-    """Return what makes a backend compile a step again. `keras.tree` is too slow for every step."""
+    """Return a batch's shapes and dtypes as a key. `keras.tree` is too slow for every step."""
     if isinstance(batch, (tuple, list)):
         return tuple(map(signature, batch))
     if isinstance(batch, dict):

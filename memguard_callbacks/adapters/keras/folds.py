@@ -11,7 +11,7 @@ from memguard_callbacks.frameworks import tensorflow, torch
 
 
 def clear_session(live_operations: Iterable[keras.Operation]) -> None:
-    """Do Keras's own reset, but keep settings, seeds and open scopes.
+    """Call Keras's `clear_session`, but keep settings, seeds and open scopes.
 
     Automatic names start over, so that each fold's metric is "auc" and not "auc_1". Names of
     layers still alive don't, or a kept layer could not join a later model.

@@ -9,7 +9,10 @@ from memguard_callbacks.recovery.split.remedy import SplitStep
 
 
 def ladder(engine: Any, shortage: Shortage) -> list[Remedy[KerasStep]]:
-    """`engine` is the backend's own. The imports wait, as they load Keras 3 or torch."""
+    """Return the remedies to try for a Keras step, in order, given its backend's engine.
+
+    The imports are deferred, since they load Keras 3 or torch.
+    """
     if not engine.can_split:
         return [Reschedule(shortage)]
     from memguard_callbacks.adapters.keras.split.splitter import KerasSplitter

@@ -41,7 +41,7 @@ class MemoryLogs:
 
 
 def _without_memory(on_epoch_end: Function, epoch: int, logs: Logs | None = None) -> None:
-    """Keep the memory figures from the progress bar, whose line they would wrap."""
+    """Call the progress bar's hook without the memory figures, which would wrap its line."""
     on_epoch_end(epoch, {k: v for k, v in (logs or {}).items() if not k.startswith(KEY_PREFIX)})
 
 

@@ -21,7 +21,7 @@ def is_keras_own(loop: FrameType) -> bool:
 
 
 def watch_for_errors(run: Run, loop: FrameType) -> None:
-    """Close the run when Keras tidies the traceback of an error that leaves its loop."""
+    """Close the run when an error leaves Keras's loop, as seen by its traceback filter."""
     utils = sys.modules[f"{Call(loop).package}.src.utils.traceback_utils"]
     handler = loop.f_back
 
@@ -34,7 +34,7 @@ def watch_for_errors(run: Run, loop: FrameType) -> None:
 
 
 def follow_join(run: Run, loop: FrameType, then: Callable[[BaseException | None], object]) -> None:
-    """Join a prediction's outputs in little memory. `then` gets the error, if that fails."""
+    """Make `predict` join its outputs in little memory, then call `then` with any error."""
     patches = ExitStack()
 
     def joining(name: str, is_last: bool, original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,10 @@ _SEEDS = "keras.src.random.seed_generator"
 
 
 def seeding(model: keras.Model) -> Seeding:
-    """Return what `set_random_seed` was given. Initializers draw their seeds from Python's RNG."""
+    """Return the seed given to `set_random_seed`, and a digest of Python's RNG state.
+
+    Keras's initializers draw their seeds from that RNG.
+    """
     utils: Any = None if is_tf_keras(model) else loaded("keras.src.utils.rng_utils")
     seed = utils.get_random_seed() if hasattr(utils, "get_random_seed") else None
     has_drawn = seed is not None and random.getstate() != random.Random(seed).getstate()
@@ -51,7 +54,7 @@ def describe(model: keras.Model) -> State:
 
 
 def layout(model: keras.Model, data: EpochIterator) -> State:
-    """Return the model as 0.3.0 described it."""
+    """Describe the model and its optimizer as the rescue checkpoints of 0.3.0 do."""
     _build(model, data)
     phrases = []
     for layer in model._flatten_layers():
@@ -65,7 +68,7 @@ def layout(model: keras.Model, data: EpochIterator) -> State:
 
 
 def weights_digest(model: keras.Model) -> str:
-    """Return a digest of its smaller trained weights, which are cheap to read."""
+    """Return a digest of a model's smaller trainable weights, which are cheap to read."""
     sync(model)
     weights = sorted(model.trainable_weights, key=lambda w: (len(w.shape) < 2, math.prod(w.shape)))
     values, budget = list[bytes](), _VALUES_READ
@@ -78,7 +81,7 @@ def weights_digest(model: keras.Model) -> str:
 
 
 def sync(model: keras.Model) -> None:
-    """Bring the variables up to date. On JAX their values are outside the model within an epoch."""
+    """Bring a model's variables up to date. On JAX, an epoch keeps their values elsewhere."""
     if method := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
         method()
 
@@ -147,7 +150,7 @@ def caveats(model: keras.Model) -> list[str]:
 
 
 def backup(model: keras.Model) -> Backup:
-    """Return a copy, on torch, of what a forward pass moves: statistics, seeds and metrics."""
+    """Back up what a forward pass on torch changes: moving statistics, seeds and metrics."""
     from memguard_callbacks.adapters.torch_resume.modules import Backup
 
     statistics = [v for v in model.non_trainable_weights if v.name.startswith("moving_")]

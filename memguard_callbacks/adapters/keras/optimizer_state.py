@@ -57,7 +57,7 @@ def is_built(optimizer: keras.Optimizer) -> bool:
 
 
 def slots_of(optimizer: keras.Optimizer) -> int | None:
-    """Return how many copies of each variable it keeps once built; None for an unknown one."""
+    """Return how many copies of each variable an optimizer keeps once built; None if unknown."""
     optimizer = unwrapped(optimizer)
     maker = "_create_slots" if is_legacy(optimizer) else "build"
     kinds = type(optimizer).__mro__

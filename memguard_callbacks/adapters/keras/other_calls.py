@@ -33,7 +33,7 @@ _patched_lists: set[type] = set()
 
 
 def join_keras() -> None:
-    """Patch what Keras 3 does before it calls any callback."""
+    """Patch Keras 3's loading of arrays on TensorFlow, which comes before any callback."""
     with contained("joining Keras"):
         if (library := loaded_keras()) and library.backend.backend() == "tensorflow":
             # By name, as it imports this module.
@@ -67,7 +67,7 @@ def _is_guarded(callbacks: keras.callbacks.CallbackList) -> bool:
 
 
 def cover_within(run: Run, model: keras.Model, runner: StandIns) -> None:
-    """Make the calls of a fit's callbacks steps of its run, which share what it learns."""
+    """Guard the calls of the model that a fit's callbacks make, as steps of the same run."""
 
     def cover(
         set_model: Function, callbacks: keras.callbacks.CallbackList, other: keras.Model

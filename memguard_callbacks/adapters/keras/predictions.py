@@ -34,7 +34,10 @@ def frugal(run: Run, name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _as_numpy(backend: str, to_numpy: Function, array: Array) -> Array:
-    """Convert without a second copy. TensorFlow gets here after the join, and torch before it."""
+    """Convert to NumPy without a copy where possible.
+
+    TensorFlow converts after the join, and torch before it.
+    """
     if backend == "torch":
         with suppress(TypeError, RuntimeError, AttributeError):  # NumPy can't share its memory.
             return array.numpy()

@@ -90,7 +90,7 @@ class Reschedule(Remedy[KerasStep]):
             raise _obstacle("its operations can't be run apart", fault) from None
 
     def _note_failure(self, peak: float, excess: float) -> None:
-        """Learn from the allocator's figures what the planner's are worth, for any batch."""
+        """Estimate the largest planned peak that fits, from one that failed by factor `excess`."""
         self._known_error = self.shortage.error
         self._estimate = peak / excess / sizing.MARGIN if excess > 1 else math.inf
 

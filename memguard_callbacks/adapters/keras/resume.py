@@ -169,13 +169,16 @@ class KerasFit(ResumableFit):
             self._epoch_rng = self._rescue.generators.capture()
 
     def begin_step(self, batch: int) -> None:
-        """Be the point of a loop that isn't Keras 3's, which can stop only after this step."""
+        """Give the rescue its point before a step, in a loop that is not Keras 3's.
+
+        Such a loop can stop only after this step.
+        """
         self._batch = batch
         if self._rescue.at("step"):
             self._halt()
 
     def end(self, logs: Logs | None) -> Logs | None:
-        """Note the end, before the callbacks' `on_train_end`, and return the logs for them."""
+        """Tell the rescue that the fit is ending, and return the logs for `on_train_end`."""
         self.logs = logs or self.logs
         self._rescue.at("end")
         return self.logs
@@ -206,7 +209,7 @@ class KerasFit(ResumableFit):
                 data.note_position(self._iterator._steps_seen)
 
     def _idle(self) -> Iterator[Execution]:
-        """Give `fit` the latest logs by a blank step, since it can't end an epoch without one."""
+        """Yield a blank step that returns the latest logs: `fit` can't end an epoch without one."""
         logs = self.logs or {}
 
         def step(*args: object) -> object:
@@ -329,7 +332,10 @@ class KerasFit(ResumableFit):
         return {**self.snapshot("step"), "is_rewound": True}
 
     def _was_refused(self) -> bool:
-        """Return whether the retry has seen the failure, and so would have said if it tore."""
+        """Return whether the retry refused a step of this fit.
+
+        It would have flagged torn weights.
+        """
         return any(event.kind == "refused" for event in self._run.log.events[self._events_before :])
 
     def save(self, path: str, notes: State, state: State, alone: bool) -> None:

@@ -103,7 +103,7 @@ class KerasData:
         data._steps_seen = state["counters"]["_steps_seen"]
 
     def position_of_0_3_0(self, epochs_done: int, batch: int) -> State:
-        """Return a state for a checkpoint of that release, which has only a count of batches."""
+        """Build the data's state for a checkpoint of 0.3.0, which has only a count of batches."""
         data = self._data
         done = batch + epochs_done * (data.steps_per_epoch or 0)
         done %= data._num_batches if data.steps_per_epoch and data._num_batches else done + 1
@@ -273,14 +273,17 @@ class _Pipeline:
         return get_iterator()
 
     def let_python_run_on(self) -> None:
-        """Let the pipeline's Python draw again all that it has drawn in this pass."""
+        """Rewind Python's and NumPy's RNG to the pass's start, for a pipeline that calls Python."""
         if rng := self._expected_rng:
             self.rng, self._expected_rng = rng, None
             Generators().restore({name: rng[name] for name in ("python", "numpy")})
 
 
 def _without_first(dataset: Dataset, count: int) -> Dataset:
-    """Skip as early in the pipeline as gives the same elements, so that they aren't loaded."""
+    """Return `dataset` without its first `count` elements, skipped before they are loaded.
+
+    The skip goes as early in the pipeline as still gives the same elements.
+    """
     kind, source = type(dataset).__name__.lstrip("_"), getattr(dataset, "_input_dataset", None)
     if kind == "PrefetchDataset":
         return _without_first(source, count).prefetch(dataset._buffer_size)

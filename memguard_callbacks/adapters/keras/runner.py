@@ -76,10 +76,21 @@ class Runner(StandIns, Generic[EngineT]):
 
     @abc.abstractmethod
     def call(self, kind: StepKind, function: Function, *args: Any) -> Output:
-        """Do what Keras's `function` would, surviving a lack of memory."""
+        """Run a step as Keras's function would, but recover from an OOM.
+
+        Args:
+            kind: Which of Keras's three steps it is.
+            function: Keras's own, such as `train_function`.
+            args: What Keras has passed to it.
+        """
 
     @abc.abstractmethod
-    def new_engine(self, kind: StepKind) -> EngineT: ...
+    def new_engine(self, kind: StepKind) -> EngineT:
+        """Create this backend's engine.
+
+        Args:
+            kind: The kind of step that it is to run.
+        """
 
     def call_without_retry(self, reason: str, function: Function, *args: Any) -> Output:
         return self.attempts.refusing(reason, self.attempts.limited, function, *args)
@@ -88,11 +99,16 @@ class Runner(StandIns, Generic[EngineT]):
         return memory_that_ran_out(error)
 
     def obstacle(self) -> str | None:
-        """Name what rules out retrying any step of this run, as in "can't retry a step ..."."""
+        """Return why no step of this run can be retried, to end "can't retry a step", or None."""
         return None
 
     def obstacle_in(self, kind: StepKind, function: Function) -> str | None:
-        """Name what rules out retrying one kind of step. A new `compile` has it asked again."""
+        """Return why one kind of step can't be retried, or None. Asked again after `compile`.
+
+        Args:
+            kind: The kind of step.
+            function: The model's function for it.
+        """
         if getattr(function, "__module__", "").startswith("keras."):
             return None
         return "whose function is not Keras's own (make_train_function or its kin)"
@@ -116,7 +132,7 @@ class Runner(StandIns, Generic[EngineT]):
         return output
 
     def recover(self, kind: StepKind, function: Function, batch: Batch, error: Exception) -> Output:
-        """Run with remedies a step that the caller has tried whole."""
+        """Apply the remedies to a step that the caller has run whole, and that raised `error`."""
         step = KerasStep(self._phases[kind], batch, self.engine(kind), function)
         return self._recovery.recover(step, error)
 

@@ -104,7 +104,7 @@ class KerasSession:
         setattr(self._callbacks, name, wrapper)
 
     def _wrap_steps(self, phase: StepKind) -> None:
-        """Wrap a phase's batch hooks as `_wrap` would, in as few calls as can be."""
+        """Wrap a phase's batch hooks, without `_wrap`, whose extra calls would slow every step."""
         names = f"on_{phase}_batch_begin", f"on_{phase}_batch_end"
         begin_hook, end_hook = (getattr(self._callbacks, name) for name in names)
         trains = phase == "train"

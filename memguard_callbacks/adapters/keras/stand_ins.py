@@ -31,7 +31,7 @@ class StandIns(abc.ABC):
         run.cleanup.callback(self.disarm)
 
     def arm(self, kind: StepKind, ends_run: bool = True) -> None:
-        """Stand in for the next call of this step function.
+        """Replace the model's step function of this `kind` for its next call only.
 
         Args:
             ends_run: False in a callback's own call, whose error the callback may catch.
@@ -55,10 +55,19 @@ class StandIns(abc.ABC):
 
     @abc.abstractmethod
     def caller_of(self, kind: StepKind, function: Function) -> Function:
-        """Return what to call as `caller(function, *args)` in place of `function(*args)`."""
+        """Return what to call as `caller(function, *args)` in place of `function(*args)`.
+
+        Args:
+            kind: The kind of step.
+            function: The model's function for it.
+        """
 
     def ends_epoch(self, error: BaseException) -> bool:
-        """Tell whether Keras takes this error as the end of the data, like `StopIteration`."""
+        """Return whether Keras takes an error as the end of the data, like `StopIteration`.
+
+        Args:
+            error: What the step function raised.
+        """
         return False
 
     def check_finished_steps(self) -> None:  # noqa: B027

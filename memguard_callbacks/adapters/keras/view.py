@@ -47,7 +47,7 @@ class KerasView(TrainerView):
                 self._length = FitLength(steps, params["epochs"])
 
     def let_go(self) -> None:
-        """Drop the data, which a callback list that outlives its run would keep through this."""
+        """Drop the fit's data, which a callback list that outlives its run would keep alive."""
         self.arguments = {}
 
     def platform(self) -> str | None:

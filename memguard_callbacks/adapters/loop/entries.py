@@ -21,8 +21,10 @@ from memguard_callbacks.torch_engine.operators import hide_from_compiler
 
 
 class Listener(Protocol):
-    """Attributes:
-    lock: While it is held, calls pass the listener by.
+    """Receives the calls of the modules that were given to `listen`.
+
+    Attributes:
+        lock: While it is held, calls bypass the listener.
     """
 
     lock: threading.Lock
@@ -30,7 +32,14 @@ class Listener(Protocol):
     def on_call(
         self, module: nn.Module, call: Function, args: tuple[Nest, ...], kwargs: dict[str, Nest]
     ) -> Nest:
-        """Do a module's call, which `call` does unheard."""
+        """Run a module's call in place of `Module.__call__`, and return its output.
+
+        Args:
+            module: The module that was called.
+            call: Runs it with its hooks, bypassing the listener.
+            args: The call's positional arguments.
+            kwargs: Its keyword arguments.
+        """
 
 
 _SLOT = "_compiled_call_impl"
@@ -62,7 +71,7 @@ class Entry:
         return self.compiled is not None
 
     def __reduce__(self) -> tuple[Nest, ...]:
-        """Become None, for a class with a `__getstate__` of its own."""
+        """Pickle as None, for a module whose own `__getstate__` doesn't leave this out."""
         return type(None), ()
 
 

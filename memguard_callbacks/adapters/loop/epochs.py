@@ -95,7 +95,10 @@ class Epochs:
         return run.close()
 
     def _end_by_exception(self, run: Run) -> None:
-        """A generator isn't told which exception leaves its loop, but a protected model is."""
+        """Close the run after an exception has left the user's loop.
+
+        A generator isn't told which exception, so this uses the one that a protected model saw.
+        """
         error, self._protected.error = self._protected.error, None
         run.close(error, status=None if error else "interrupted")
 

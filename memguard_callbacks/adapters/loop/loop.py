@@ -75,8 +75,13 @@ class Loop:
     def backward(self, step: Callable[[Batch], T], batch: Batch) -> T:
         """Run `step(batch)` and its backward pass, which adds to `.grad`.
 
-        `step` returns the loss, a tuple that begins with it, or a mapping with the key "loss".
-        The same is returned, detached.
+        Args:
+            step: A function of the batch that returns the loss, a tuple that begins with it, or a
+                mapping with the key "loss".
+            batch: What the loader has yielded.
+
+        Returns:
+            What `step` returned, detached.
         """
         output = self._step("training", functools.partial(_with_loss, _checked(step)), batch)
         if isinstance(output, dict) and _REST in output:
@@ -84,12 +89,17 @@ class Loop:
         return output
 
     def forward(self, step: Callable[[Batch], T], batch: Batch) -> T:
-        """Return `step(batch)`, run without gradients. Call `model.eval()` yourself."""
+        """Return `step(batch)`, run without gradients. Call `model.eval()` yourself.
+
+        Args:
+            step: A function of the batch, such as `lambda b: model(**b).logits`.
+            batch: What the loader has yielded.
+        """
         with torch.no_grad():
             return self._step("prediction", _checked(step), batch)
 
     def end_epoch(self) -> dict[str, float]:
-        """Mark an epoch in the journal, and return its memory values. It is optional."""
+        """Mark an epoch's end in the journal, and return its memory figures. This is optional."""
         return self._opened().end_epoch()
 
     def _step(self, phase: Phase, step: Callable[[Batch], Output], batch: Batch) -> Output:

@@ -92,18 +92,18 @@ class ProtectedModels:
             self._loop.runner.forget_model()
 
     def remove(self, model: nn.Module) -> None:
-        """Leave a model to another guard."""
+        """Stop guarding a model, which another guard is taking over."""
         self.end_run()
         self._models.remove(model)
         self._forget_if_all_are_gone()
 
     def join(self, run: Run, view: View) -> None:
-        """Count the steps as those of a run of `guard.epochs`, for as long as that lasts."""
+        """Count the steps as part of a `guard.epochs` run, until that ends."""
         self._host = run, view
         run.cleanup.callback(self._leave_host)
 
     def end_run(self, error: BaseException | None = None) -> None:
-        """End the run, if there is one of its own, and else the step. The next call begins anew."""
+        """End the current step, and the run unless `guard.epochs` owns it."""
         if (loop := self._open_loop()) is None:
             return
         if error is None:
@@ -145,7 +145,7 @@ class ProtectedModels:
         return self._loop
 
     def _loop_for(self, trains: bool) -> LoopRun | None:
-        """Return the run for a step, which is opened if need be. None after a fault in that."""
+        """Return the run for a step, opening one if needed; None if protection is off here."""
         if (loop := self._open_loop()) and (loop.run.task == "fit" or not trains):
             return loop
         self.end_run()
@@ -183,7 +183,7 @@ class ProtectedModels:
         self.end_run(getattr(sys, "last_value", None))
 
     def _on_cell_end(self, result: Nest) -> None:
-        """Leave the next cell alone, unless it may need a graph whose tensors are evicted."""
+        """End the run with a notebook's cell, unless a live graph has offloaded tensors."""
         error, watch = result and result.error_in_exec, self._watch
         if error or not (watch and watch.tape.evicted and self._has_graph()):
             self.end_run(error)
@@ -194,7 +194,10 @@ class ProtectedModels:
         return protection.watch if isinstance(protection, Protection) else None
 
     def _take_turn(self) -> bool:
-        """Take the lock, unless this is within a call, or another thread has a watch open."""
+        """Try to take the lock.
+
+        Fail within a call or backward, or if another thread has a watch.
+        """
         if is_in_backward() or not self.lock.acquire(blocking=False):
             return False
         if (thread := threading.get_ident()) != self._thread and self._watch:
@@ -273,7 +276,7 @@ class ProtectedModels:
             self.lock.release()  # The update's closure may call the model.
 
     def _on_error(self, error: BaseException) -> None:
-        """End the step on any error, and the run on one that it must explain."""
+        """End the step on any error, and the whole run on an OOM or an interrupt."""
         self._graphs, self._is_in_step = [], False
         if (loop := self._loop) and (
             not isinstance(error, Exception) or loop.runner.attempts.ran_out(error)
@@ -322,7 +325,7 @@ class ProtectedModels:
     # While a watch is open
 
     def _follow(self, watch: Watch) -> None:
-        """Hear of the operators between the calls, and of the end of a block without gradients."""
+        """Hook the watch's operators between calls, and the ends of `inference_mode` blocks."""
         if watch.around_operator is None:
             watch.around_operator = self._on_operator
             watch.follow_inference_mode(self._after_block)
@@ -357,7 +360,10 @@ class ProtectedModels:
             self._end_step_between_calls()
 
     def _on_graphs_death(self, _: object) -> None:
-        """Runs at any point, and on any thread."""
+        """End the step once its last autograd graph is freed.
+
+        May run at any time, on any thread.
+        """
         is_own_thread = self._thread == threading.get_ident() and not self.lock.locked()
         if is_own_thread and (watch := self._watch) and not self._has_graph():
             watch.after_operator(self._end_step_between_calls)

@@ -49,7 +49,7 @@ class LoopRun:
         self._survey()
 
     def begin_step(self, trains: bool) -> None:
-        """Count a step, and look at the model anew if layers may have been unfrozen."""
+        """Count a step, and survey the model again periodically or if layers were unfrozen."""
         run, self.view.trains = self.run, trains
         if run.all_steps % _STEPS_BETWEEN_SURVEYS == 0 or (self._frozen and self._has_thawed()):
             self._survey()

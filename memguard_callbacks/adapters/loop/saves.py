@@ -20,7 +20,7 @@ _DEEPEST_STATE = 3
 
 @contextmanager
 def guarding_saves(models: Models, settings: Settings, log: EventLog) -> Iterator[None]:
-    """Patch `torch.save`. All other calls of it stay as they are."""
+    """Send each `torch.save` of a protected model's state to a path through the disk guard."""
 
     def save(original: Function, obj: Nest, f: Nest, *args: Nest, **kwargs: Nest) -> None:
         is_ours = False
@@ -36,7 +36,7 @@ def guarding_saves(models: Models, settings: Settings, log: EventLog) -> Iterato
 
 
 def _is_plain_path(path: object) -> bool:
-    """Leave to torch a file object, a device, and a missing folder, for which it has an error."""
+    """Return whether `path` is a regular file, or a new one in an existing folder."""
     if not isinstance(path, (str, os.PathLike)):
         return False
     is_new = not os.path.lexists(path) and os.path.isdir(os.path.dirname(path) or os.curdir)
@@ -44,7 +44,10 @@ def _is_plain_path(path: object) -> bool:
 
 
 def _holds_state(saved: Nest, models: Models) -> bool:
-    """Know the state by its names and shapes, which a copy on the CPU has too."""
+    """Return whether `saved` has a protected model's weights.
+
+    They are matched by name and shape, so that a copy on the CPU counts too.
+    """
     weights = {
         (name.rpartition("module.")[2], weight.shape)
         for model in models.alive()

@@ -23,13 +23,13 @@ _STRANGERS = (
 
 
 class Scaler(Protocol):
-    """Such as `torch.amp.GradScaler`."""
+    """A gradient scaler, such as `torch.amp.GradScaler`."""
 
     def scale(self, loss: torch.Tensor, /) -> torch.Tensor: ...
 
 
 class Accelerator(Protocol):
-    """accelerate's."""
+    """The part of `accelerate.Accelerator` that a loop uses."""
 
     @property
     def mixed_precision(self) -> str: ...
@@ -60,7 +60,7 @@ class Models(torch.nn.Module):
         return [model for model in self._modules.values() if model is not None]
 
     def optimizers(self) -> list[Optimizer]:
-        """Return those that have been seen to update a model."""
+        """Return the optimizers that have been seen to update a protected model."""
         return [optimizer for optimizer, is_ours in self._verdicts.items() if is_ours]
 
     def are_updated_by(self, optimizer: Optimizer) -> bool:
@@ -119,7 +119,7 @@ class LoopTrainer(TorchTrainer):
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def adopt(self, optimizer: Optimizer) -> bool:
-        """Return whether an optimizer updates the model, and if so count it as one of its own."""
+        """Return whether an optimizer updates the model, and if so add it to `optimizers`."""
         if optimizer not in self._optimizers and updates(optimizer, self.module):
             self._optimizers.add(optimizer)
         return optimizer in self._optimizers

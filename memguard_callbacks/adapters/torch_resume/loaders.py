@@ -81,12 +81,12 @@ class Loaders:
                     )
 
     def expect_position(self, done: int, loaders: Iterable[object]) -> None:
-        """Have the training loaders skip some batches, of a pass of which nothing else is known."""
+        """Have the training loaders skip `done` batches, where no other state was saved."""
         loaders = list(loaders)
         self.expect({place: {"pass": Pass(done)} for place in range(len(loaders) or 1)}, loaders)
 
     def _let_go(self) -> None:
-        """Break the circle with the fit. Workers that the collector finds take seconds to end."""
+        """Break the reference cycle with the fit: workers left to the GC take seconds to end."""
         self._followed, self.streams, self._place_of = {}, {}, lambda loader: None
 
     def _key_of(self, loader: DataLoader, place: int | None) -> object:
@@ -236,11 +236,11 @@ class _Indices:
         self.drawn, self._start, self._expected = 0, start, expected
 
     def loaded_by(self, worker: int, batches: int) -> int:
-        """Return how many batches a worker has loaded in all, once this pass has got so far."""
+        """Return a worker's total of loaded batches, once this pass has reached `batches`."""
         return self._loaded[worker] + len(range(self._start + worker, batches, len(self._loaded)))
 
     def catch_up(self) -> bool:
-        """Skip to the start, and return whether the order is the expected one."""
+        """Skip the sampler to the pass's start, and return whether its order is as expected."""
         if not self._has_caught_up:
             self._has_caught_up = True
             head = list(itertools.islice(self._source, 1))
@@ -290,7 +290,10 @@ class _Workers:
         return batch
 
     def states_after(self, indices: _Indices, batches: int) -> list[bytes] | None:
-        """Return each worker's state once a pass has got so far. An empty one is as seeded."""
+        """Return each worker's RNG state after `batches` of this pass, or None if one is lost.
+
+        An empty state means that the worker is still as it was seeded.
+        """
         states = list(self._first_states)
         for worker in range(len(states)):
             if loaded := indices.loaded_by(worker, batches):

@@ -26,7 +26,7 @@ def seeding() -> Seeding:
 
 
 def describe_module(module: torch.nn.Module) -> list[object]:
-    """Return its layers with their settings, and which weights are trained."""
+    """Return a module's layers with their settings, and its weights' shapes and trainability."""
     layers = [
         (name, type(part).__name__, part.extra_repr() if _is_stock(part) else "")
         for name, part in parts_of(module)
@@ -40,7 +40,7 @@ def describe_optimizer(optimizer: torch.optim.Optimizer) -> list[object]:
 
 
 def parts_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
-    """Yield its submodules but for metrics, since taking one out is how its leak is mended."""
+    """Yield a module's submodules except metrics, which users remove to mend a leak."""
     left_out: tuple[str, ...] = ()
     for name, part in module.named_modules():
         if any(kind.__module__.startswith("torchmetrics") for kind in type(part).__mro__):
@@ -54,7 +54,7 @@ def shape_of(weight: torch.Tensor) -> tuple[int, ...] | str:
 
 
 def weights_digest(weights: Iterable[torch.Tensor]) -> str:
-    """Return a digest of some values from each weight, or "" if they aren't simply there."""
+    """Return a digest of some values of each weight, or "" if one is lazy, sharded or on XLA."""
     samples: dict[torch.device, list[torch.Tensor]] = {}
     for weight in weights:
         if not _is_readable(weight):
@@ -96,7 +96,7 @@ def groups_of(optimizers: Iterable[torch.optim.Optimizer], module: torch.nn.Modu
 def set_groups(
     optimizers: Iterable[torch.optim.Optimizer], module: torch.nn.Module, saved: Groups
 ) -> None:
-    """Give the optimizers those groups, since fine-tuning adds some as it goes."""
+    """Restore the optimizers' parameter groups, since fine-tuning adds some as it goes."""
     weights = dict(module.named_parameters())
     for optimizer, groups in zip(optimizers, saved, strict=True):
         if all(name in weights for group in groups for name in group["params"]):
@@ -143,7 +143,7 @@ class Backup:
 
     @classmethod
     def of_buffers(cls, module: torch.nn.Module) -> "Backup":
-        """Cover its small buffers, such as BatchNorm's statistics."""
+        """Back up a module's small buffers, such as BatchNorm's statistics."""
         return cls(b for b in module.buffers() if _is_readable(b) and b.nbytes <= MIB)
 
     def take(self) -> None:
@@ -156,7 +156,7 @@ class Backup:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
-    """Return False where a read would be a collective or a compilation, or has no values."""
+    """Return whether a tensor has values that can be read with no collective or compilation."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.device.type in ("xla", "meta"):
         return False
     is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided

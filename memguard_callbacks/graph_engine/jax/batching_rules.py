@@ -63,7 +63,7 @@ def fusion(name: str) -> Fusion:
 
 
 def axes_of(name: str, given: Parameters, inputs: list[Shape], outputs: list[Shape]) -> AxisChoices:
-    """List the ways to cut a primitive with these parameters and shapes."""
+    """List the batching rules of a primitive with these parameters and shapes."""
     rank = len(outputs[0])
     if name in _ELEMENTWISE or (name == "bitcast_convert_type" and inputs == outputs):
         return batching.elementwise(inputs, outputs)
@@ -125,7 +125,10 @@ def _dot(
 
 
 def _convolution(given: Parameters) -> AxisChoices:
-    """Cut the images, or the features: in a kernel's gradient, the rows stand in their place."""
+    """Yield rules that cut a convolution's batch, or its features.
+
+    In a kernel's gradient, the batch's rows take the place of the features.
+    """
     images, kernel, result = given["dimension_numbers"]
     if given["batch_group_count"] == 1:
         yield [images[0]], [result[0]]

@@ -43,7 +43,7 @@ def is_spread(array: Array) -> bool:
 
 
 def is_cheaper_to_cut_on_host(array: Array, rows: Sequence[int]) -> bool:
-    """Tell whether to cut with NumPy, which spares JAX a compilation for each cut."""
+    """Return whether to slice with NumPy, which spares JAX a compilation for each slice."""
     if not isinstance(array, jax.Array) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
         return False
     if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):  # It would come back narrower.
@@ -74,7 +74,7 @@ def places_of(state: Nest) -> Nest:
 
 
 def kept_at(array: jax.Array, place: jax.sharding.Sharding | None) -> jax.Array:
-    """Constrain a result, which the compiler may else shard unlike the state that it replaces."""
+    """Constrain a result to `place`, or XLA may shard it unlike the state that it replaces."""
     return array if place is None else jax.lax.with_sharding_constraint(array, place)
 
 
@@ -90,7 +90,7 @@ def on_host(array: jax.Array) -> np.ndarray:
 
 
 def _fetched(shard: jax.Array) -> np.ndarray:
-    """Fetch through a passing alias, as JAX keeps what it fetches for as long as the array."""
+    """Copy a shard to the host through a temporary alias: JAX caches the copy on the array."""
     place = jax.sharding.SingleDeviceSharding(*shard.devices())
     values = np.asarray(jax.make_array_from_single_device_arrays(shard.shape, place, [shard]))
     gc.collect(0)  # JAX lets go of a dead array's host copy in a callback of the collector.
@@ -118,10 +118,12 @@ class Reservations:
     def compile(
         self, lowered: jax.stages.Lowered, arguments: Nest, is_stage: bool = False
     ) -> tuple[jax.stages.Compiled, Need | None]:
-        """Compile a program, and read its need. That is None where it may as well be left to fail.
+        """Compile a program, and return it with its memory need, or None if an OOM is harmless.
 
         Args:
-            is_stage: It is likely to run close to the limit.
+            lowered: The program.
+            arguments: Its inputs, which show the devices that it runs on.
+            is_stage: It is one stage of a plan, and so likely to run close to the limit.
         """
         compiled = lowered.compile()
         with contained("reading the compiler's memory plan"):
@@ -139,7 +141,7 @@ class Reservations:
         return compiled, None
 
     def check(self, need: Need | None) -> None:
-        """Raise the allocator's own error if some device lacks the room."""
+        """Raise the allocator's own OOM if a device lacks the room for `need`."""
         if need is None:
             return
         if not self.on_cpu:
@@ -159,13 +161,13 @@ class Reservations:
 
     @contextmanager
     def until_freed(self) -> Iterator[None]:
-        """Wait, after a program on the CPU, for its buffers. They could make the next one fail."""
+        """Wait at the block's end until a CPU program's buffers are freed, so the next one fits."""
         before = self._limit.headroom() if self.on_cpu else math.inf
         yield
         self._wait_for_room(before)
 
     def once_freed(self, function: Function, *arguments: Nest) -> list[jax.Array]:
-        """Call it, and wait for its results and for the rest of its memory."""
+        """Call `function`, and wait until its results are ready and its other memory is freed."""
         before = self._limit.headroom() if self.on_cpu and not self._limit.is_set else math.inf
         results = jax.block_until_ready(function(*arguments))
         self._wait_for_room(before - sum(array.nbytes for array in results))
@@ -185,7 +187,10 @@ def _planned(compiled: jax.stages.Compiled) -> int:
 
 
 def _planned_on_cpu(compiled: jax.stages.Compiled, is_fatal: bool = True) -> int:
-    """Add the copies that a product may make. Set `is_fatal` if a limit may refuse them."""
+    """Return XLA's planned bytes plus the copies that its CPU kernels make outside the plan.
+
+    `is_fatal` says that a limit may refuse those copies, and makes the estimate more cautious.
+    """
     text = compiled.as_text()
     results = _RESULT.findall(text)
     sizes = {name: int(bits) // 8 * math.prod(_numbers(shape)) for name, bits, shape in results}

@@ -47,7 +47,7 @@ def program_of(jaxpr: Jaxpr) -> Program:
 
 
 def copied(program: Program, value: Value) -> Value:
-    """Add a copy of the value, in a buffer of its own, and return that."""
+    """Append a node that copies `value` into a buffer of its own, and return the copy."""
     copy = _value(value.kind)
     program.nodes.append(Node(_Copy(), [value], [copy]))
     return copy

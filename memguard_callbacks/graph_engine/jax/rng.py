@@ -24,7 +24,7 @@ def can_be_drawn_in_parts(equation: core.JaxprEqn) -> bool:
 
 
 def part_of_draw(key: Array, shape: Shape, axis: int, rows: Array) -> Array:
-    """Draw, of the bits for `shape`, only those with these indices on `axis`."""
+    """Return the random bits at `rows` on `axis` of the draw for `shape`, making no others."""
     indices = [rows if at == axis else jnp.arange(size) for at, size in enumerate(shape)]
     grids = jnp.meshgrid(*(x.astype("uint32") for x in indices), indexing="ij", sparse=True)
     position = sum(grid * jnp.uint32(math.prod(shape[at + 1 :])) for at, grid in enumerate(grids))
@@ -34,7 +34,7 @@ def part_of_draw(key: Array, shape: Shape, axis: int, rows: Array) -> Array:
 
 @functools.cache
 def _gives_the_same_bits(generator: object, is_partitionable: bool) -> bool:
-    """Check the layout of the bits, which another generator or release may change."""
+    """Return whether `part_of_draw` matches a whole draw, for this generator and JAX release."""
 
     def compare() -> Array:
         key = jax.random.key(7, impl="threefry2x32")

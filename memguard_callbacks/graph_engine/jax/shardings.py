@@ -19,7 +19,10 @@ Places = Mapping[Value, jax.sharding.Sharding | None]
 
 
 def spread_like(program: Program, ends: Sequence[Places]) -> None:
-    """Follow each axis of the mesh from these values, in order. No guess changes a result."""
+    """Set each value's sharding by propagating those in `ends`, of which earlier ones win.
+
+    A wrong guess changes no result.
+    """
     known = [{v: at for v, at in end.items() if isinstance(at, NamedSharding)} for end in ends]
     mesh = next((place.mesh for end in known for place in end.values()), None)
     if mesh is None:

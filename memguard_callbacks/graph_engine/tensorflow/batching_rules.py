@@ -75,7 +75,7 @@ _MOST_AXES = 6
 
 
 def is_pure(op: tf.Operation) -> bool:
-    """Tell whether it may run again. cuDNN's RNN has no state but that of its own dropout."""
+    """Return whether `op` is safe to run again. cuDNN's RNN is, unless it has dropout."""
     return not op.op_def.is_stateful or (op.type in _CUDNN and not op.get_attr("dropout"))
 
 
@@ -98,7 +98,7 @@ def linear_in(op: tf.Operation) -> Sequence[int]:
 
 
 def axes_of(op: tf.Operation, given: Sequence[Facts], made: Sequence[Shape | None]) -> AxisChoices:
-    """List the ways to cut an operation.
+    """List the batching rules of an operation.
 
     Args:
         given: What is known of its inputs.
@@ -212,7 +212,7 @@ def _patterned(pattern: str, meanings: list[dict[str, int]]) -> AxisChoices:
 
 
 def _recurrence(op: tf.Operation) -> AxisChoices:
-    """Cut cuDNN's RNN. A GRU has no cell state, and the reserve spaces pass on within a chunk."""
+    """Return the batching rule of cuDNN's RNN, whose reserve spaces stay within a chunk."""
     rows = int(op.get_attr("time_major"))
     meaning = {"r": rows, "n": 0, "+": SUMMED} | (
         {"c": rows} if op.get_attr("rnn_mode") == b"lstm" else {}

@@ -33,7 +33,7 @@ class Facts(NamedTuple):
     is_blank: bool = False
 
     def meet(self, other: "Facts") -> "Facts":
-        """Return what holds for both."""
+        """Return the facts that hold for both this tensor and `other`."""
         if self.is_blank or other.is_blank:
             item = other.item if self.is_blank else self.item
         else:
@@ -133,7 +133,7 @@ def _gathered(op: tf.Operation, indices: Facts) -> Facts:
 
 
 def _of_list_operation(name: str, inputs: Sequence[Facts], found: list[Facts]) -> list[Facts]:
-    """Follow the lists in which a loop gathers its results and what its gradient needs."""
+    """Infer the outputs of a TensorList operation, in which a loop gathers its results."""
     first = inputs[0] if inputs else Facts()
     item = first.item if first.item and first.item.shape is not None else None
     if name == "EmptyTensorList":

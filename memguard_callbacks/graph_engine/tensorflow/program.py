@@ -124,7 +124,7 @@ def _function(op: tf.Operation, attribute: str) -> tf.Graph:
 
 
 def _in_order(graph: tf.Graph) -> list[tf.Operation]:
-    """Sort the operations. Differentiating a loop gives it inputs that were made after it."""
+    """Sort a graph's operations topologically: a differentiated loop has later-made inputs."""
     ordered: dict[tf.Operation, None] = {}
     todo = graph.get_operations()[::-1]
     while todo:
@@ -268,7 +268,7 @@ class _Operation(Operation):
         return images.size * math.prod(window) // math.prod(self._op.get_attr("strides"))
 
     def _size_outputs(self) -> None:
-        """Correct the sizes that the shapes don't tell."""
+        """Correct the byte sizes of outputs whose shapes misstate their memory."""
         if self._op.type == "ReadVariableOp":
             self.outputs[0].size = 0
         elif self._op.type == "CudnnRNNV3":
@@ -362,7 +362,7 @@ class _Operation(Operation):
 
 
 def _element_shape(known: Facts, given: tf.Tensor, rule: BatchingRule, chunk: Chunk) -> tf.Tensor:
-    """Cut a list's element shape. One that was read off a list is the chunk's already."""
+    """Return a TensorList's element shape for a chunk. One read off a list is already cut."""
     if known.numbers is None or not known.shape:
         return given
     axis = max(axis for axis in rule.ports if axis is not None) - 1
@@ -374,7 +374,7 @@ class _While(_Operation):
     """Each input has an output, as in its body. Lists gather what the backward pass will need."""
 
     def _infer(self, scope: _Scope) -> list[Facts]:
-        """Weaken what is known of the inputs until it holds in every turn."""
+        """Infer the loop's outputs, weakening the inputs' facts until they hold in every turn."""
         assumed, carried = None, self._inputs
         while carried != assumed:
             body = _program_of(_function(self._op, "body"), assumed := carried, scope)

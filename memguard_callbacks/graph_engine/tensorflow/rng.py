@@ -22,7 +22,7 @@ Draw = Callable[[Shape, tf.Tensor], tf.Tensor]
 def part_of_draw(
     draw: Draw, counter: tf.Tensor, per_count: int, start: tf.Tensor, row: int, shape: Shape
 ) -> tf.Tensor:
-    """Draw only some consecutive rows.
+    """Return some consecutive rows of a random draw, without making the others.
 
     Args:
         counter: That of the whole draw.
@@ -44,7 +44,10 @@ def part_of_draw(
 
 @functools.cache
 def numbers_per_count(name: str, dtype: tf.DType, algorithm: int, in_xla: bool) -> int | None:
-    """Find out how this generator lays out its numbers. None if parts of them can't be drawn."""
+    """Return how many numbers one value of the RNG's counter gives, by trying it.
+
+    None means that this generator can't draw a chunk's numbers alone.
+    """
 
     def draw(shape: Shape, counter: tf.Tensor) -> tf.Tensor:
         key = tf.constant([7], tf.uint64)

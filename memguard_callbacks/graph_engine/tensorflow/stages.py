@@ -175,7 +175,7 @@ def pin(variable: tf.Variable) -> tf.Tensor:
 
 
 def _cushion(limit: HostLimit) -> list[mmap.mmap]:
-    """Set some room aside. oneDNN's allocator grows up to a limit, and later stages need some."""
+    """Map memory to release later, so that oneDNN's pool can't take all that a ulimit leaves."""
     room = limit.hard_headroom()
     if room == math.inf or limit.is_set or os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
         return []

@@ -90,7 +90,7 @@ class Planner:
         return ".h5" if callback.filepath.endswith(".h5") else ".keras"
 
     def _files(self, path: str) -> list[str]:
-        """Return those that an earlier save to `path` has left."""
+        """Return the files that an earlier save to `path` has left."""
         return [path] if os.path.exists(path) else []
 
     def _frequency(self, callback: keras.callbacks.Callback) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class SkippedScores:
             self._best[id(callback)] = callback, score
 
     def report(self) -> None:
-        """Say where the run ends with a worse score on disk."""
+        """Warn of each callback whose best score was skipped, leaving a worse one on disk."""
         for callback, skipped in self._best.values():
             with contained("reporting unsaved weights"):
                 if skipped is not None and _is_better(callback, skipped, callback.best):

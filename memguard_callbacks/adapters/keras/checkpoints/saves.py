@@ -195,7 +195,10 @@ class KerasSaves:
     def _unless_full(
         self, model: keras.Model, form: str, write: Callable[[Hashable], object]
     ) -> None:
-        """Have `write` save in the series of whoever asked for it, or note that it was skipped."""
+        """Call `write` with the save's series, and handle a full disk.
+
+        A callback's save gets the DiskFull. A user's own is recorded as skipped, or raises.
+        """
         callback = _saving.callback
         series = id(callback) if callback is not None else ("model", id(model), form)
         try:
@@ -222,7 +225,7 @@ class KerasSaves:
     def _run_backup(
         self, original: Function, callback: keras.callbacks.Callback, *args: Any, **kwargs: Any
     ) -> None:
-        """Write the weights and their epoch as one save, so that they can never disagree."""
+        """Write `BackupAndRestore`'s weights and epoch as one save, so that they always agree."""
         if is_writing() or not any(callback is c for c in self._backups):
             return original(callback, *args, **kwargs)
         current = [str(getattr(callback, name)) for name in BACKUP_PATHS]

@@ -50,7 +50,7 @@ class JaxArrays(Arrays):
 
 
 def quick_signature(batch: Batch) -> Hashable:
-    """Do what `signature` does, quickly enough for every step."""
+    """Return a batch's shapes and dtypes as a key, faster than `signature` does."""
     leaves, structure = jax.tree_util.tree_flatten(batch)
     try:
         return structure, *map(_SHAPE_AND_TYPE, leaves)

@@ -45,7 +45,7 @@ class JaxEngine(PieceEngine[State]):
         arrays: Arrays,
         go_back: Callable[[], str],
     ) -> None:
-        """Take `go_back`, which mends a model whose state is lost and returns the reason."""
+        """Set up the engine. `go_back` restores a model's lost state, and returns why to stop."""
         super().__init__(model, kind, attempts, arrays)
         self._go_back = go_back
         self.state: State = ()
@@ -79,7 +79,7 @@ class JaxEngine(PieceEngine[State]):
         return self._protected(shapes, function, iter(fetched), self._step_reserving)
 
     def _step_reserving(self, function: Function, state: State, batches: Iterator[Batch]) -> Output:
-        """Have Keras's step function go through `_reserving` for what it has jitted."""
+        """Call Keras's step function, checking first that each jitted program in it fits."""
         cells = [(cell, cell.cell_contents) for cell in compiled_cells(function)]
         for cell, jitted in cells:
             cell.cell_contents = partial(self._reserving, jitted)
@@ -137,7 +137,10 @@ class JaxEngine(PieceEngine[State]):
     def _protected(
         self, shapes: Hashable, function: Function, data: Nest, reserve: Function | None = None
     ) -> Output:
-        """Run `function(state, data)`, which consumes the state; through `reserve` if need be."""
+        """Run `function(state, data)`, which consumes the state, with a backup if it is at risk.
+
+        Where an OOM could abort the process, it is called through `reserve`, which checks first.
+        """
         at_risk = self.rollback.protect(shapes, self._to_copy)
         with self._limit:
             if self._is_spread:
@@ -187,7 +190,7 @@ class JaxEngine(PieceEngine[State]):
             self._give_model(self.state)
 
     def put_back_last_copy(self) -> str | None:
-        """Give the model the last copy, if there is one, and return the reason for stopping."""
+        """Restore the model from the last backup. Return why to stop, or None without a backup."""
         if (kept := self.rollback.last) is None:
             return None
         structure, places = kept.layout
@@ -230,7 +233,7 @@ class JaxEngine(PieceEngine[State]):
         return PieceRun([outputs], total, [readings], compiled.facts)
 
     def _no_gradients(self) -> list[jax.Array]:
-        """Make zeros in one program. Array by array, each shape would be compiled."""
+        """Return zero gradients, made by one program so that each shape isn't compiled apart."""
         weights = list(self.state[0])
         if self._zeros is None:
             places = devices.places_of(weights)
@@ -281,7 +284,7 @@ def _zeros_like(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _not_a_number(array: jax.Array) -> jax.Array:
-    """Fill with NaN, as weights that are lost must not pass for good ones."""
+    """Return an array of NaN like `array`, so that lost weights can't pass for good ones."""
     return jnp.full(
         array.shape, np.nan if jnp.issubdtype(array.dtype, jnp.inexact) else 0, array.dtype
     )

@@ -1,4 +1,4 @@
-"""A JAX step compiled for one piece, with its update held back."""
+"""A JAX step compiled for one microbatch, with its update held back."""
 
 import sys
 from contextlib import AbstractContextManager
@@ -29,7 +29,7 @@ Changes: TypeAlias = dict[tuple[int, int], jax.Array]
 
 
 class CompiledPiece:
-    """The step for one shape of piece. It consumes only the running sum of gradients."""
+    """The step for one shape of microbatch. It donates only the running sum of gradients."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class CompiledPiece:
         return outputs, total, changes, {at: Reading(*pairs[at].tolist()) for at in self._slots}
 
     def intercepting(self, divide: Around, average: Around) -> AbstractContextManager[None]:
-        """Patch the divisions. Means need none, since shapes never depend on the data."""
+        """Patch JAX's divisions. Means need no patch, since shapes never depend on the data."""
         return patched((*site, divide) for site in _DIVISIONS)
 
     def reachable(self) -> bool:
@@ -99,7 +99,7 @@ class CompiledPiece:
         return outputs, total, self._changes(state, after), exported
 
     def _changes(self, before: State, after: State) -> Changes:
-        """Pick out what the step changed. Returning the rest would copy it."""
+        """Return only the variables that the step changed, since returning the rest copies them."""
         changes = {}
         for g, name in enumerate(GROUPS[self._engine.kind]):
             if name == "optimizer":

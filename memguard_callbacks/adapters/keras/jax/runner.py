@@ -115,7 +115,7 @@ class JaxRunner(Runner[JaxEngine]):
         return outputs, state
 
     def check_finished_steps(self, wait: bool = True) -> None:
-        """Raise a late error, which Keras would swallow, and go on with dead weights.
+        """Raise an earlier step's asynchronous error, or Keras would train on with dead weights.
 
         A dead state gives dead outputs, so looking at those of some steps is enough.
         """
@@ -138,7 +138,7 @@ class JaxRunner(Runner[JaxEngine]):
             self._unfinished = self._latest
 
     def _go_back(self) -> str:
-        """Mend the model, whose state a step has destroyed, and give the reason for stopping."""
+        """Restore the state that a failed step destroyed, if backed up, and return why to stop."""
         if self._obstacle:
             self._run.has_torn_weights = True
             return unsupported(self._obstacle)
@@ -155,7 +155,7 @@ class JaxRunner(Runner[JaxEngine]):
     def _after_last_step(
         self, original: Function, model: keras.Model, *args: Any, **kwargs: Any
     ) -> object:
-        """Catch the error of an epoch's last step, which can surface before any hook runs."""
+        """Call `original`, and handle an OOM of the epoch's last step that surfaces in it."""
         try:
             return original(model, *args, **kwargs)
         except Exception as error:
@@ -167,11 +167,11 @@ class JaxRunner(Runner[JaxEngine]):
             raise
 
     def _place_or_keep(self, place: Function, batch: Batch, *args: Any, **kwargs: Any) -> Batch:
-        """Keep a batch that doesn't fit on the device on the host, where it can still be cut."""
+        """Put a batch on the device, or leave it on the host to be cut if it doesn't fit."""
         try:
             return place(batch, *args, **kwargs)
         except Exception as error:  # It would end Keras's generator, and the epoch with it.
-            is_spread = keras.distribution.distribution() is not None  # Pieces would not be.
+            is_spread = keras.distribution.distribution() is not None  # Microbatches wouldn't.
             if is_spread or not self._is_fetching or not self.ran_out(error):
                 raise
             return batch
@@ -205,7 +205,7 @@ class JaxRunner(Runner[JaxEngine]):
 
 
 def _leave_promptly_after(error: BaseException | None) -> None:
-    """Bound the program's exit, if this error ends it.
+    """Limit how long the process takes to exit, if this error ends it.
 
     JAX's exit handler waits five minutes for the other processes, which wait in the step for this
     one. Only its end frees them.

@@ -45,7 +45,7 @@ _HALF_STATE = "checkpoint.tmp*"
 
 
 def model_form(path: str, save_format: object = None) -> str | None:
-    """Return what `save` writes; None for arguments that it rejects or that disagree."""
+    """Return the format that `save` writes, or None for invalid or conflicting arguments."""
     by_ending = ".h5" if path.endswith((".h5", ".hdf5")) else SAVED_MODEL
     by_ending = ".keras" if path.endswith(".keras") else by_ending
     form = _MODEL_FORMS.get(str(save_format)) if save_format else by_ending
@@ -53,7 +53,7 @@ def model_form(path: str, save_format: object = None) -> str | None:
 
 
 def weights_form(path: str, save_format: object = None) -> str:
-    """Return what `save_weights` writes."""
+    """Return the format that `save_weights` writes."""
     if path.endswith(".weights.h5"):
         return ".weights.h5"
     is_asked_for = str(save_format).lower().strip() in ("h5", "hdf5", "keras")
@@ -149,7 +149,7 @@ class TfKerasSaves(KerasSaves):
     def _write_checkpoint(
         self, model: tf_keras.Model, prefix: str, write: Callable[[str], object]
     ) -> None:
-        """Write a checkpoint, and then apart the shared file that names the folder's latest."""
+        """Write a TensorFlow checkpoint, then separately the file that names the latest one."""
         if is_remote(prefix):
             return self._write(model, prefix, write, TF_CHECKPOINT)
         train = legacy_save.tf.__internal__.train

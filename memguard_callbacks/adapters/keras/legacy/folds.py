@@ -13,7 +13,7 @@ from memguard_callbacks.patching import Function, patch
 
 
 def clear_session(live_layers: Iterable[tf_keras.layers.Layer]) -> None:
-    """Do tf-keras's own reset, but keep settings, seeds and open scopes.
+    """Call tf-keras's `clear_session`, but keep settings, seeds and open scopes.
 
     Automatic names start over, but for those of layers still alive, as on Keras 3.
     """

@@ -42,7 +42,7 @@ def _sparse_rows(array: Array, rows: range) -> tf.SparseTensor:
 
 
 def is_dense(batch: Batch) -> bool:
-    """Tell whether its shapes say how large it is."""
+    """Return whether a batch has only dense, non-string tensors, so shapes give its size."""
     return all(isinstance(x, tf.Tensor) and x.dtype != tf.string for x in tf.nest.flatten(batch))
 
 

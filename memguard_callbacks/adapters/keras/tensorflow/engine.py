@@ -1,4 +1,4 @@
-"""Keras 3 on TensorFlow: its graphs, its eager steps, and its steps in pieces."""
+"""Keras 3 on TensorFlow: its graphs, its eager steps, and its steps in microbatches."""
 
 import inspect
 from collections.abc import Iterable
@@ -109,7 +109,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
             return self.replicas.reduced(self.replicas.run(step, batch), self.kind)
 
     def save(self) -> _Saved:
-        """Save what a microbatch may write. Where its graph shows that, `run_piece` adds it."""
+        """Snapshot the variables that a microbatch may write. `run_piece` adds those of a graph."""
         saved, model = _Saved(), self.model
         self._saves[id(saved)] = saved
         if self.is_eager or self.replicas.on_tpu:

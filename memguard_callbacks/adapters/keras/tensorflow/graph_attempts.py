@@ -80,11 +80,20 @@ class GraphEngine(Engine):
         self._undo: Callable[[], None] = _nothing_to_undo
 
     @abc.abstractmethod
-    def find_graph(self, function: Function) -> GraphStep: ...
+    def find_graph(self, function: Function) -> GraphStep:
+        """Return the `tf.function` for one step, wrapped for inspection.
+
+        Args:
+            function: Keras's step function, which is it or holds it.
+        """
 
     @abc.abstractmethod
     def argument(self, batch: Batch) -> Batch:
-        """Wrap a batch as the graph takes it."""
+        """Wrap a batch in the form that the step's graph takes.
+
+        Args:
+            batch: The step's data, or its specs for tracing.
+        """
 
     def call(self, function: Function, batch: Batch) -> Output:
         return function(self.argument(batch))
@@ -119,10 +128,11 @@ class GraphEngine(Engine):
         return outputs
 
     def _prepared(self, step: GraphStep, batch: Batch, call: Function) -> Function:
-        """Fail a shape's first step if it is hopeless, and keep `host_limit` off its compiler.
+        """Return the call for a shape's first step, which compiles outside `host_limit`.
 
-        A step that fills a limit bit by bit aborts the process if the last bit is a kernel's
-        scratch space, and one that fills the machine gets it killed. XLA asks for all at once.
+        Raises an OOM at once if the step can't fit. One that fills a limit bit by bit aborts the
+        process if the last bit is a kernel's scratch space, and one that fills the machine gets it
+        killed. XLA asks for all at once.
         """
         limit, self._undo = self._limit, _nothing_to_undo
         is_limited = limit.headroom() < math.inf
@@ -157,7 +167,10 @@ class GraphEngine(Engine):
             self._estimated = load, step.needs[self._shapes][0]
 
     def _traced_step(self, function: Function, batch: Batch) -> GraphStep | None:
-        """Trace as Keras would. An error in that is Keras's own, so it is not contained."""
+        """Trace the step as Keras would, and inspect its graph; None if that can't be read.
+
+        An error in tracing is Keras's own, so it is not contained.
+        """
         if step := self._graph_step(function):
             spec = getattr(self.source, "element_spec", None)
             traced_for = without_optionals(spec) if step.traces_spec and spec else batch
@@ -215,7 +228,7 @@ class GraphEngine(Engine):
             raise
 
     def without_risk(self, steps: Callable[[], Output]) -> Output:
-        """Run several of Keras's steps, none of which can be retried."""
+        """Run fused steps that are known to fit. An OOM in them is refused, not retried."""
         assert self.graph
         outputs, error = self.attempts.attempt(
             self._protected, None, self.graph.written, self.graph.uses_xla, steps

@@ -90,7 +90,7 @@ def _reader(variables: list[tf.Variable]) -> Reader:
 
 
 def _joint_read(variables: list[tf.Variable]) -> Reader:
-    """Read all in one private operation. Any public way slows a tiny step by 40%."""
+    """Return a reader of all the variables in one private op: public ways slow tiny steps 40%."""
     from tensorflow.python.eager import context, execute
 
     count, handles = len(variables), [variable.handle for variable in variables]
@@ -108,7 +108,7 @@ def _device_of(variable: tf.Variable) -> str:
 
 
 def state_of(model: "keras.Model", training: bool) -> list[tf.Variable]:
-    """List what a step may change. A TPU's graph doesn't show it, as replicas share a handle."""
+    """List the variables that a step may change, for a TPU, whose graph doesn't show them."""
     variables = [*model.variables, *(v for metric in model.metrics for v in metric.variables)]
     if training:
         variables += variables_of(model.optimizer) if model.optimizer else []

@@ -1,4 +1,4 @@
-"""A TensorFlow step on one piece, on every replica, with its update held back."""
+"""A TensorFlow step on one microbatch, on every replica, with its update held back."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -98,7 +98,7 @@ class PieceFunction:
         tracer.note_logs(outputs)
         self.facts = tracer.facts
         gradients, weight = tracer.gradients() if engine.kind == "train" else ([], 1.0)
-        # A replica's piece may have no weight while another's has, and then a gradient of NaN.
+        # One replica's microbatch may have no weight while another's has, and so a NaN gradient.
         counts = tf.not_equal(term_weights[GRADIENT_WEIGHT], 0) if may_be_empty else None
         weighted = {
             index: _times(gradient, weight, counts)

@@ -66,7 +66,7 @@ class Replicas:
         return context.merge_call(lambda _, values: function(self.split(values)), (value,))
 
     def split(self, values: Nest) -> list[Nest]:
-        """Return the structure that each replica has."""
+        """Split a distributed structure into one plain structure for each replica."""
         if not self.is_distributed:
             return [values]
 
@@ -78,7 +78,7 @@ class Replicas:
         return [tf.nest.map_structure(lambda x, i=i: own(x, i), values) for i in range(self.count)]
 
     def joined(self, structures: list[Nest]) -> Nest:
-        """Make one distributed structure of each replica's own."""
+        """Join the replicas' own structures into one distributed structure."""
         if self.count == 1:
             return structures[0]
 

@@ -47,7 +47,7 @@ class VariableRollback:
         self._device_used: int | None = None
 
     def is_routine(self, shapes: Hashable, variables: list[tf.Variable], uses_xla: bool) -> bool:
-        """Tell whether a step may be called directly. `undo` then serves as after `run`."""
+        """Return whether a step needs no backup and may be called directly. `undo` still works."""
         self._variables, self._uses_xla, self._device_used = variables, uses_xla, None
         return self._rollback.is_routine(shapes)
 
@@ -58,10 +58,9 @@ class VariableRollback:
         uses_xla: bool,
         step: Callable[[], Output],
     ) -> Nest:
-        """Run something that wrecks `variables` if it fails, with a copy if it is at risk.
+        """Run a step whose failure would corrupt `variables`, backing them up if it is at risk.
 
-        Args:
-            shapes: None if the caller has found it not to be at risk.
+        `shapes` is None if the caller knows that it is not at risk.
         """
         self._variables, self._uses_xla, self._device_used = variables, uses_xla, None
         at_risk = shapes is not None and self._rollback.protect(shapes, self._to_copy)
@@ -148,7 +147,10 @@ def _sizes(leaf: Array) -> list[int]:
 
 
 def _wait_for(variables: list[tf.Variable], outputs: Output) -> None:
-    """Read a result, which is when a TPU reports an error. `sync_devices` waits only for GPUs."""
+    """Wait for a TPU's step by reading a result, which raises its error if it failed.
+
+    `sync_devices` waits only for GPUs.
+    """
     results = [*variables, *filter(tf.is_tensor, tf.nest.flatten(outputs, expand_composites=True))]
     largest_first = sorted(results, key=lambda result: -size_of([result]))
     for smallest in {result.device: result for result in largest_first}.values():
@@ -164,7 +166,7 @@ def _device_used() -> int | None:
 
 
 def _lost(variable: tf.Variable) -> tf.Tensor:
-    """Fill with NaN, as weights that are lost must not pass for good ones."""
+    """Return a tensor of NaN like `variable`, so that lost weights can't pass for good ones."""
     fill = np.nan if variable.dtype.is_floating else 0
     return tf.fill(variable.shape, tf.constant(fill, variable.dtype))
 

@@ -104,11 +104,14 @@ class TorchRunner(Runner[TorchEngine]):
         return self._steps.run(self._phases[kind], batch, functools.partial(function, [batch]))
 
     def _new_loader(self, original: Function, *args: Any) -> object:
-        """Keras's loaders copy each batch to the device, with the function that they find now."""
+        """Create Keras's loader so that a batch which doesn't fit the device stays on the host.
+
+        The loader keeps whichever `convert_to_tensor` it finds as it is created.
+        """
         convert = getattr(backend, "ops", backend).convert_to_tensor
 
         def convert_or_keep(array: Array) -> Array:
-            """What doesn't fit stays on the host, from where the step takes it in parts."""
+            """Copy an array to the device, or on an OOM to the host, to be moved in chunks."""
             tensor, error = self.attempts.attempt(convert, array)
             if error is None:
                 return tensor

@@ -16,7 +16,7 @@ from memguard_callbacks.recovery.split.weights import Reading
 
 
 class TorchTracing(TorchFunctionMode):
-    """For one piece. A function mode acts on this thread alone, and patches nothing."""
+    """Traces one microbatch. A function mode acts on this thread alone, and patches nothing."""
 
     def __init__(self, skips_backward: bool) -> None:
         super().__init__()
@@ -61,6 +61,9 @@ class TorchTracing(TorchFunctionMode):
 
 
 def _is_checkpointed() -> bool:
-    """Backward runs such code again without the mode, and must meet the same operations."""
+    """Return whether the caller is inside `torch.utils.checkpoint`.
+
+    Backward runs such code again without this mode, and must meet the same operations.
+    """
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in frames)
