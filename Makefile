@@ -14,7 +14,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 # pip compiles nothing, which saves minutes; Python compiles the few files that are used, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-kaggle test-xla test-gpu gpu lint bench
+.PHONY: demo test test-all test-kaggle test-xla test-gpu gpu gpu-installed lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -34,15 +34,21 @@ test-xla:
 test-gpu: $(VENV)/.$(EXTRA)
 	$(BIN)/python -m pytest -m gpu
 
-# Kaggle's releases all use CUDA 12. The newest mix 12 and 13, whose packages overwrite each other.
-# pip compiles here, so that the ten minutes don't go to that.
-gpu: export COMPILE = --compile
+# It takes $(PYTHON) as it is if that has a torch with CUDA, and then needs no network.
 gpu:
 	@$(HAS_GPU) || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi lists none." \
 	  "To rehearse on a CPU: $(BIN)/python -m benchmarks.gpu --quick"; exit 1; }
+	@if $(PYTHON) -c "import numpy, psutil, pynvml, pytest, torch; assert torch.version.cuda, 'no CUDA'"; \
+	  then $(PYTHON) -m benchmarks.gpu; else $(MAKE) gpu-installed; fi
+
+# Kaggle's releases all use CUDA 12. The newest mix 12 and 13, whose packages overwrite each other.
+# pip compiles here, so that the ten minutes don't go to that.
+gpu-installed: export COMPILE = --compile
+gpu-installed:
 	$(MAKE) .venv-gpu/.gpu VENV=.venv-gpu CONSTRAINTS=constraints-kaggle.txt
 	-$(MAKE) .venv-composer/.composer VENV=.venv-composer CONSTRAINTS=constraints-composer.txt
-	.venv-gpu/bin/python -m benchmarks.gpu --composer-python .venv-composer/bin/python
+	.venv-gpu/bin/python -m benchmarks.gpu $$(test -e .venv-composer/.composer \
+	  && echo --composer-python .venv-composer/bin/python)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

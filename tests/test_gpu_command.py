@@ -1,5 +1,6 @@
-"""`python -m benchmarks.gpu`, as far as it goes without a GPU."""
+"""`make gpu` and `python -m benchmarks.gpu`, as far as they go without a GPU."""
 
+import os
 import subprocess
 import sys
 from argparse import Namespace
@@ -9,14 +10,12 @@ import psutil
 import pytest
 
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import verdicts, ways
-from benchmarks.gpu.parts import run_part
+from benchmarks.gpu import parts, verdicts
 from memguard_callbacks.probes.gpu import GpuProbe
-from tests.support.children import STACKS, _can_use_gpu, stack_environment
+from tests.support.children import ROOT, STACKS, _can_use_gpu, stack_environment
 
 NO_GPU = stack_environment("lightning")
-QUICK = Namespace(quick=True, composer_python=None)
-TESTS = """
+VERDICTS = """
 import pytest
 @pytest.fixture
 def broken_teardown(stack):
@@ -26,24 +25,32 @@ def broken_teardown(stack):
 def test_it(stack, broken_teardown):
     if stack == "tensorflow":
         pytest.skip()
-    assert stack != "jax"
+    assert stack != "jax", "the weights differ"
 """
-OVERRUN = """
-import os, subprocess, time
-from benchmarks.gpu.parts import report
-child = subprocess.Popen(["sleep", "60"], preexec_fn=os.setpgrp)
-report(way="no cap", outcome="confirmed", seconds=0.5, child=child.pid)
-time.sleep(60)
+WITHOUT_KERAS = "import sys; sys.modules['keras'] = None"
+ENDLESS = """
+import os, pathlib, signal, subprocess
+def test_first():
+    pass
+def test_endless():
+    child = subprocess.Popen(["sleep", "600"], preexec_fn=os.setpgrp)
+    pathlib.Path(__file__).with_name("child").write_text(f"{child.pid}\\n")
+    signal.pause()
 """
 
 
-@pytest.fixture(autouse=True)
-def _time_for_a_busy_machine(monkeypatch):
-    monkeypatch.setitem(command._BUDGETS, "Lightning", 250)
+def run_tests(shards=1, budget=120, **files):
+    for name, text in files.items():
+        Path(f"{name}.py").write_text(text)
+    rows, outcome = verdicts.run_tests([Path.cwd()], shards, budget)
+    cells = ((row["Stack"], name, count) for row in rows for name, count in list(row.items())[1:])
+    return {(stack, name): count for stack, name, count in cells if count}, outcome
 
 
-def outcomes(rows, key):
-    return {row[key]: row["Outcome"] for row in rows}
+def program(name, text):
+    Path(name).write_text(f"#!/bin/sh\n{text}\n")
+    Path(name).chmod(0o755)
+    return Path(name).resolve()
 
 
 def test_it_refuses_without_a_gpu():
@@ -53,40 +60,79 @@ def test_it_refuses_without_a_gpu():
     assert "there is no NVIDIA GPU here. --quick" in done.stderr
 
 
-def test_each_way_gets_its_own_remedy_under_a_cap_that_ends_an_unguarded_fit():
-    rows = list(ways.table("GPT-2", "Lightning", command.time_ways("GPT-2", "Lightning", QUICK)))
-    remedies = {row["Way"]: row["Remedies"] for row in rows}
-    assert "split" in remedies["guard: split"]
-    assert "recompute" in remedies["guard: recompute"]
-    assert remedies["guard: offload"] == "offload"
-    assert [row["Outcome"] for row in rows] == [*["confirmed"] * 5, "confirmed: runs out of memory"]
+@pytest.mark.parametrize("has_cuda", [True, False])
+def test_make_installs_only_if_the_present_python_lacks_a_torch_with_cuda(has_cuda):
+    program("nvidia-smi", "true")
+    Path("torch.py").write_text(f"class version: cuda = {'13.0' if has_cuda else None}")
+    checks = f'PYTHONPATH="{Path.cwd()}" exec "{sys.executable}" "$@"'
+    python = program("python", f'test "$1" = -c && {checks}; echo python "$@"')
+    environment = {**os.environ, "PATH": f"{Path.cwd()}:{os.environ['PATH']}", "MAKEFLAGS": ""}
+    arguments = ["make", "-sC", ROOT, "gpu", f"PYTHON={python}", "MAKE=echo make"]
+    shown = subprocess.check_output(arguments, env=environment, text=True)
+    assert shown == ("python -m benchmarks.gpu\n" if has_cuda else "make gpu-installed\n")
 
 
-def test_a_missing_composer_keeps_its_rows():
-    rows = ways.table("GPT-2", "Composer", command.time_ways("GPT-2", "Composer", QUICK))
-    assert outcomes(rows, "Way")["microbatching"].startswith("not confirmed: needs an environment")
-
-
-def test_only_a_pass_confirms_a_test():
-    Path("test_some.py").write_text(TESTS)
-    arguments = [sys.executable, "-m", verdicts.__name__, Path("test_some.py").resolve(), "-n1"]
-    assert outcomes(verdicts.table(run_part(arguments, 120, NO_GPU)), "Stack") == {
-        "lightning": "confirmed",
-        "tensorflow": "not confirmed: skipped",
-        "jax": "failed",
-        "torch": "failed",
+def test_the_shards_run_each_test_once_and_show_a_failure(capfd):
+    counts, outcome = run_tests(shards=2, test_some=VERDICTS)
+    assert outcome == "failed"
+    assert counts == {
+        ("lightning", "Passed"): 1,
+        ("tensorflow", "Skipped"): 1,
+        ("jax", "Failed"): 1,
+        ("torch", "Failed"): 1,
     }
+    assert capfd.readouterr().err.count("AssertionError: the weights differ") == 1
 
 
-def test_an_overrun_is_stopped_with_its_children_and_keeps_its_results():
-    part = run_part([sys.executable, "-c", OVERRUN], 5, NO_GPU)
-    assert outcomes(ways.table("GPT-2", "Composer", part), "Way") == {
-        "no cap": "confirmed",
-        "microbatching": "over budget: stopped after 5 s",
-    }
-    child = part.reports[0]["child"]
-    left = [p for p in psutil.process_iter() if p.pid == child]
+def test_a_missing_framework_skips_its_tests_and_no_others():
+    lacking = "raise ModuleNotFoundError(\"No module named 'keras'\")"
+    counts, outcome = run_tests(conftest=WITHOUT_KERAS, test_some=VERDICTS, test_keras=lacking)
+    skipped = {(stack, "Skipped"): 1 for stack in ("tensorflow", "jax", "torch", "other")}
+    assert (counts, outcome) == ({("lightning", "Passed"): 1, **skipped}, "finished")
+
+
+def test_a_broken_import_is_a_failure_and_no_test_confirms_nothing():
+    assert run_tests() == ({}, "no test ran")
+    assert run_tests(test_stale="import benchmarks.gone") == ({("other", "Failed"): 1}, "failed")
+
+
+def test_an_overrun_is_stopped_with_its_children_and_keeps_its_results(monkeypatch):
+    wait, child = subprocess.Popen.wait, Path("child")
+
+    def out_of_time_in_the_endless_test(process, timeout=None):
+        while timeout and not (child.exists() and child.read_text().endswith("\n")):
+            with pytest.raises(subprocess.TimeoutExpired):
+                wait(process, 0.02)
+        return wait(process, timeout and 0)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", out_of_time_in_the_endless_test)
+    counts, outcome = run_tests(test_endless=ENDLESS)
+    assert counts == {("other", "Passed"): 1, ("other", "Not reached"): 1}
+    assert outcome == parts.OVER_BUDGET
+    left = [process for process in psutil.process_iter() if process.pid == int(child.read_text())]
     assert all(p.status() == psutil.STATUS_ZOMBIE for p in psutil.wait_procs(left, 3)[1])
+
+
+def test_a_part_whose_framework_is_missing_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    options = Namespace(quick=True, composer_python=".venv-composer/bin/python")
+    assert command.benchmark("watched", "GPT-2", options, 1).startswith("not run: its models need")
+    assert command.composer("GPT-2", options, 1).startswith("not run: needs an environment")
+
+
+def test_a_failed_part_stops_no_other_and_passes_on_its_spare_time(monkeypatch, capsys):
+    budgets = []
+
+    def failing(options, budget):
+        budgets.append(budget)
+        return parts.run_part([["false"]], budget)
+
+    assert sum(seconds for seconds, _ in command.PARTS.values()) < 590
+    monkeypatch.setattr(command, "PARTS", {"First": (100, failing), "Second": (100, failing)})
+    monkeypatch.setattr(sys, "argv", ["gpu", "--quick"])
+    assert command.main() == 1
+    assert budgets[1] > budgets[0]
+    assert capsys.readouterr().out.count("| failed |") == 2
 
 
 @pytest.mark.exhaustive
@@ -98,9 +144,9 @@ def test_a_framework_that_sees_no_gpu_is_noticed(stack, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_the_rehearsal_runs_to_its_end(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["gpu", "--quick"])
-    assert command.main() == 0
-    tables = capsys.readouterr().out
-    assert "| tensorflow | 0 | 0 | 1 | 0 | not confirmed: skipped |" in tables
-    assert tables.count("| guard: offload | offload |") == len(ways.MODELS)
+@pytest.mark.timeout(1800)
+def test_the_rehearsal_runs_to_its_end():
+    arguments = [sys.executable, "-m", "benchmarks.gpu", "--quick"]
+    shown = subprocess.check_output(arguments, env=NO_GPU, text=True)
+    assert shown.count("| finished |") == 4
+    assert shown.count("| Gradients differ by |") == 3

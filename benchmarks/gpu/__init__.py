@@ -1,1 +1,1 @@
-"""All that needs a GPU, in ten minutes: the GPU tests, and each remedy beside its peers."""
+"""All that needs a GPU, in ten minutes: the generated test, benchmarks and the other GPU tests."""

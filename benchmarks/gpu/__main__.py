@@ -1,6 +1,8 @@
-"""Runs the GPU tests, and times each remedy on ResNet-50 and GPT-2, within ten minutes."""
+"""Runs the generated test, the benchmarks and the other tests on a GPU, within ten minutes."""
 
 import argparse
+import functools
+import importlib.util
 import os
 import shutil
 import sys
@@ -8,24 +10,25 @@ import time
 
 import psutil
 
-from benchmarks.gpu import verdicts, ways
-from benchmarks.gpu.parts import Part, run_part
-from benchmarks.harness.figures import MIB, markdown
+from benchmarks.gpu.parts import run_part
+from benchmarks.gpu.verdicts import run_tests
+from benchmarks.harness.figures import markdown
 from memguard_callbacks.probes.gpu import GpuProbe
-from tests.support.children import ROOT, stack_environment
+from tests.support.children import ROOT
 
-_WHOLE_BUDGET = 590
-# Seconds for each model. The tests come last, and get all that is left.
-_BUDGETS = {"Lightning": 90, "Composer": 45}
+_GIB = 1 << 30
 # A test on TensorFlow reserves 6 GiB of the card, and one on JAX 8%.
-_WORKER_BYTES, _MOST_WORKERS = 7168 * MIB, 10
-_NO_COMPOSER = "not confirmed: needs an environment of its own, named by --composer-python"
+_SHARD_BYTES, _MOST_SHARDS = 7 * _GIB, 10
+# At their full size, the arms of `less-memory` hold about 24 GiB together.
+_FULL_SIZE_BYTES = 32 * _GIB
+_GENERATED = ROOT / "tests/engine/test_generated.py"
+_NOT_RUN = "not run"
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("--quick", action="store_true", help="rehearse on the CPU, with small models")
+    add("--quick", action="store_true", help="rehearse on the CPU, with small sizes")
     add("--composer-python", metavar="PATH", help="the Python of an environment with Composer")
     options = parser.parse_args()
     if not options.quick and not GpuProbe().read():
@@ -33,57 +36,75 @@ def parse_arguments():
     return options
 
 
-def time_ways(model, trainer, options):
-    python = (
-        shutil.which(options.composer_python or "") if trainer == "Composer" else sys.executable
-    )
-    if python is None:
-        return Part([], 0, _BUDGETS[trainer], _NO_COMPOSER)
-    device = "cpu" if options.quick else "gpu"
-    environment = stack_environment("lightning", gpu=not options.quick)
-    environment.pop("NVIDIA_TF32_OVERRIDE", None)  # The tests' exact arithmetic is not the usual.
-    command = [os.path.abspath(python), "-m", ways.__name__, model, trainer, device]
-    return run_part(command, _BUDGETS[trainer], environment)
+def generated_test(options, budget):
+    on_the_stand_in = "-m", "not exhaustive and not gpu", "-k", "a_tenth"
+    return _tests([_GENERATED, *(on_the_stand_in if options.quick else ("-m", "gpu"))], budget)
 
 
-def run_tests(budget, options):
-    workers, tests, environment = 1, ROOT / "tests", dict(os.environ)
-    if options.quick:
-        tests, environment = tests / "keras/test_logging.py", stack_environment("lightning")
-    else:
-        card = GpuProbe().read()[0]
-        room = min(card.total - card.used, psutil.virtual_memory().available) // _WORKER_BYTES
-        workers = max(min(room, len(os.sched_getaffinity(0)), _MOST_WORKERS), 1)
-    command = [sys.executable, "-m", verdicts.__name__, tests, "-v", "-m", "gpu", f"-n{workers}"]
-    return run_part(
-        [*command, "--dist=worksteal"], budget, {**environment, "PYTHONPATH": str(ROOT)}
-    )
+def other_tests(options, budget):
+    # Collecting the whole suite would import every framework in each process.
+    files = [path for path in ROOT.glob("tests/*/test_*.py") if "gpu_too=True" in path.read_text()]
+    return _tests([*sorted(files), "-m", "gpu"], budget)
+
+
+def benchmark(case, model, options, budget):
+    if not importlib.util.find_spec("transformers"):
+        return f"{_NOT_RUN}: its models need transformers"
+    command = [sys.executable, "-u", "-m", "benchmarks", case, "--model", model]
+    return run_part([[*command, *_device_and_size(options)]], budget)
+
+
+def composer(model, options, budget):
+    python = shutil.which(options.composer_python or "")
+    if not python:
+        return f"{_NOT_RUN}: needs an environment of its own, named by --composer-python"
+    command = [os.path.abspath(python), "-u", "-m", "benchmarks.gpu.in_composer", model]
+    return run_part([[*command, *_device_and_size(options)]], budget)
+
+
+def _tests(arguments, budget):
+    room = min(_free_on_the_card(), psutil.virtual_memory().available) // _SHARD_BYTES
+    shards = max(min(room, len(os.sched_getaffinity(0)), _MOST_SHARDS), 1)
+    rows, outcome = run_tests(arguments, shards, budget)
+    if rows:
+        print(markdown(rows))
+    return outcome
+
+
+def _free_on_the_card():
+    return next((card.total - card.used for card in GpuProbe().read()), 0)
+
+
+def _device_and_size(options):
+    is_small = options.quick or _free_on_the_card() < _FULL_SIZE_BYTES
+    return ["--device", "cpu" if options.quick else "gpu", *["--quick"] * is_small]
+
+
+# Each part's seconds. What one leaves over goes to the next.
+PARTS = {
+    "The generated test": (150, generated_test),
+    "ResNet-50 in less memory": (120, functools.partial(benchmark, "less-memory", "ResNet-50")),
+    "One long row": (80, functools.partial(benchmark, "long-row", "one row")),
+    "A watched step of GPT-2": (60, functools.partial(benchmark, "watched", "GPT-2")),
+    "ResNet-50 in Composer": (40, functools.partial(composer, "ResNet-50")),
+    "The other GPU tests": (130, other_tests),
+}
 
 
 def main():
-    options, deadline = parse_arguments(), time.monotonic() + _WHOLE_BUDGET
-    parts, timings = {}, []
-    for model in ways.MODELS:
-        for trainer in ways.WAYS:
-            parts[f"{model} in {trainer}"] = part = time_ways(model, trainer, options)
-            timings += ways.table(model, trainer, part)
-    parts["Tests"] = run_tests(deadline - time.monotonic(), options)
-    tests = verdicts.table(parts["Tests"])
-    spent = [
-        {
-            "Part": name,
-            "Took": f"{part.seconds:.0f} s",
-            "Budget": f"{part.budget:.0f} s",
-            "Outcome": part.ending or "finished",
-        }
-        for name, part in parts.items()
-    ]
+    options, deadline, rows = parse_arguments(), time.monotonic(), []
     if options.quick:
-        print("A rehearsal with small models on the CPU. It confirms nothing about a GPU.\n")
-    for title, rows in {"GPU tests": tests, "Remedies": timings, "Time": spent}.items():
-        print(f"## {title}\n\n{markdown(rows)}\n")
-    fine = ("confirmed", "finished", *["not confirmed"] * options.quick)
-    return int(not all(row["Outcome"].startswith(fine) for row in [*tests, *timings, *spent]))
+        print("A rehearsal on the CPU. It confirms nothing about a GPU.\n")
+    for name, (seconds, run) in PARTS.items():
+        print(f"# {name}\n", flush=True)
+        began, deadline = time.monotonic(), deadline + seconds * (3 if options.quick else 1)
+        outcome = run(options, deadline - began)
+        took = f"{time.monotonic() - began:.0f} s"
+        print(f"\nAfter {took}: {outcome}\n", flush=True)
+        rows.append({"Part": name, "Took": took, "Outcome": outcome})
+    print(f"# Summary\n\n{markdown(rows)}")
+    fine = ("finished", _NOT_RUN, *["no test ran"] * options.quick)
+    return int(not all(row["Outcome"].startswith(fine) for row in rows))
 
 
 if __name__ == "__main__":

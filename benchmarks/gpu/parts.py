@@ -1,59 +1,40 @@
-"""A part is a process with a time budget. It reports as it goes, so an overrun loses no result."""
+"""A part is a group of processes with a time budget. An overrun loses nothing that they wrote."""
 
-import json
 import os
 import subprocess
-import tempfile
 import time
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack, suppress
 
 import psutil
 
-_REPORTS = "MEMGUARD_PART_REPORTS"
+from tests.support.children import ROOT
+
+OVER_BUDGET = "over budget"
 
 
-@dataclass(frozen=True)
-class Part:
-    reports: list[dict]
-    seconds: float
-    budget: float
-    ending: str | None
-    """The outcome of all that it has not reported, if it ended badly."""
+def run_part(commands, budget, environment=None):
+    """Run the commands at once, and return "finished", "failed" or `OVER_BUDGET`.
 
-
-def report(**fields):
-    """In the part's own process."""
-    with open(os.environ[_REPORTS], "a") as file:
-        file.write(json.dumps(fields) + "\n")
-
-
-def run_part(command, budget, environment):
-    with tempfile.TemporaryDirectory(prefix="memguard-bench-") as folder:
-        reports, began = Path(folder, "reports.jsonl"), time.monotonic()
-        reports.touch()
-        process = subprocess.Popen(
-            command,
-            cwd=folder,
-            env={**environment, _REPORTS: str(reports)},
-            stdout=2,  # The standard output is for the tables.
-            start_new_session=True,
-        )
+    Args:
+        commands: The arguments of each process.
+        budget: The seconds after which they are killed, with all that they have started.
+        environment: Their variables, if not this process's.
+    """
+    deadline, processes = time.monotonic() + budget, []
+    with ExitStack() as stack:
+        for command in commands:
+            process = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
+            processes.append(stack.enter_context(process))
+            stack.callback(_kill_session, process.pid)
         try:
-            status = process.wait(budget)
-            ending = f"failed: its process ended with status {status}" if status else None
+            statuses = [process.wait(deadline - time.monotonic()) for process in processes]
         except subprocess.TimeoutExpired:
-            ending = f"over budget: stopped after {budget:.0f} s"
-        finally:
-            _kill_session(process.pid)
-            process.wait()
-        whole_lines = reports.read_text().split("\n")[:-1]
-    return Part(list(map(json.loads, whole_lines)), time.monotonic() - began, budget, ending)
+            return OVER_BUDGET
+    return "failed" if any(statuses) else "finished"
 
 
 def _kill_session(leader):
-    """The tests' children have process groups of their own, and would go on holding the GPU."""
+    """Kill the children too, which have process groups of their own and would hold the GPU."""
     for process in psutil.process_iter():
         with suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
             if os.getsid(process.pid) == leader:
