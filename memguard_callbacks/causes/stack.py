@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
     @property
     def owner(self) -> Any:
-        """A method's `self`; None for a function."""
+        """Return the frame's `self`, or None if it is not a method's."""
         return self.local("self") if self.frame.f_code.co_varnames[:1] == ("self",) else None
 
     def local(self, name: str) -> Any:

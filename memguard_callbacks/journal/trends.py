@@ -40,7 +40,7 @@ class Growth:
 
     @property
     def per_step(self) -> float | None:
-        """None for growth within one step or validation."""
+        """Return the growth in each step, or None if it was within one step or validation."""
         return self.amount / steps if (steps := self._change("step")) > 0 else None
 
     @property

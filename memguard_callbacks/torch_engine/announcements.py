@@ -84,7 +84,7 @@ class Reporter:
         self._run.causes.accounts.activations = self._activations
 
     def begin(self, phase: Phase, rows: int | None, load: int) -> None:
-        """Begin a step, or with None for `rows` the optimizer's update."""
+        """Start following a step, or the optimizer's update if `rows` is None."""
         self._step, self._load = _Step(phase, rows), load
         if rows:
             self._before, self._latest = self._latest, self._step
@@ -92,7 +92,7 @@ class Reporter:
             self._run.causes.relative_load = largest and load / largest
 
     def forget(self) -> None:
-        """Note that the latest step was not watched, so that nothing is known of it."""
+        """Discard the latest step's figures, since the step under way was not watched."""
         self._latest, self._run.causes.relative_load = _Step(), 0
 
     def note_failure(self, tape: Tape, error: BaseException) -> None:
@@ -106,7 +106,7 @@ class Reporter:
         self._step.forward += self._note_values(tape)
 
     def finish(self, tape: Tape, remedies: Remedies, error: BaseException | None) -> None:
-        """End a step that has fitted, and say what it has needed if that is new."""
+        """End a step that has fitted, and announce any remedy that is new in this run."""
         step = self._step
         step.peak, self._run.causes.relative_load = dict(tape.peak), 0
         forward, step.forward = step.forward, []
@@ -231,7 +231,7 @@ class Reporter:
 
 
 def _as_written(root: torch.nn.Module, path: str) -> str:
-    """Turn a module's path into what the user would type. A short one gets its owner's class."""
+    """Turn a module's path into what the user would type, prefixing a short one's class."""
     steps = path.split(".")
     # The guard puts several models in a list, and `torch.compile` and FSDP add private wrappers.
     while steps and (_is_a_list(root) or steps[0].startswith("_")):

@@ -72,7 +72,7 @@ def _in_layout(coo: Any, layout: Any) -> Any:
 
 
 def sketch(tensor: Any) -> Any:
-    """A few hundred of a tensor's elements, as a NumPy vector."""
+    """Return a few hundred evenly spread elements of a tensor, as a NumPy vector."""
     tensor = tensor.detach()
     if tensor.is_nested:
         tensor = torch.cat([item.reshape(-1) for item in tensor.unbind()])

@@ -56,7 +56,7 @@ class BackwardPasses:
 
     @contextmanager
     def following(self, roots: Iterable[torch.Tensor | GradientEdge]) -> Iterator[None]:
-        """Put hooks on the graph that is about to run from these roots."""
+        """Hook the graph behind `roots`, so that its watched backward equals an unwatched one."""
         with contained("following a backward pass"):
             _sole_holder()  # Not within the pass.
             self._add_hooks([r.node if isinstance(r, GradientEdge) else r.grad_fn for r in roots])
@@ -96,7 +96,7 @@ class BackwardPasses:
             node.register_hook(self._note_finished)
 
     def _note_finished(self, *_: Nest) -> None:
-        """After a node's last hook, the only sums are those of gradients that meet."""
+        """Record that this thread's node has run, so that further adds accumulate gradients."""
         self._handing_on[threading.get_ident()] = torch._C._current_autograd_node()
 
 
@@ -125,7 +125,7 @@ class _Counting(OperatorMode):
 
 @functools.cache
 def _sole_holder() -> tuple[int, ...]:
-    """Measure the counts of a gradient that only autograd holds. They differ between releases."""
+    """Return `holders_of` a gradient that only autograd holds. It differs between releases."""
     counting = _Counting()
     with without_modes(), torch.inference_mode(False), torch._C.DisableTorchFunction():
         x = torch.ones(2, device="cpu", requires_grad=True)

@@ -53,7 +53,7 @@ _add: Combine = torch.Tensor.add_
 
 
 def rule_for(call: Call) -> BatchingRule | None:
-    """Return the rule for a call, or None if it has to get whole tensors."""
+    """Return the batching rule for a call, or None if it needs whole tensors."""
     if not call.is_plain or call.operator.namespace != "aten" or len(call.targets()) > 1:
         return None
     if call.schema.written not in ((), ("self",)):  # Such as `out=`.
@@ -227,7 +227,10 @@ _register(
 
 
 def _product(equation: str, names: str, arguments: Arguments) -> BatchingRule:
-    """Label a product as `einsum` would. A bias is added once, so then no sum is cut."""
+    """Return a product's batching rule, from its `einsum` equation.
+
+    With a bias, which must be added only once, the summed dimension is not cut.
+    """
     left, right, result = equation.replace("->", ",").split(",")
     left_labels, right_labels, labels = (
         {ord(letter): dim for dim, letter in enumerate(term)} for term in (left, right, result)
@@ -254,7 +257,10 @@ _BY_ROW = ("self", "input", "grad_output", "grad_out", "indices", "mean", "rstd"
 
 
 def _leading(count: int, arguments: Arguments, results_by_row: int = 99) -> BatchingRule:
-    """Label the first dimensions. The results after `results_by_row` are sums over them."""
+    """Return a batching rule that cuts the first `count` dimensions.
+
+    The results after the first `results_by_row` are sums over those dimensions.
+    """
     labels, names = _same(range(count)), (*_BY_ROW, "N", "input_size")
     inputs = _alike((name for name in names if arguments.get(name) is not None), labels)
     if results_by_row > 1:
@@ -367,7 +373,7 @@ def _index_add(arguments: Arguments) -> BatchingRule:
 
 @_rule("index")
 def _index(arguments: Arguments) -> BatchingRule | None:
-    """Serve `x[rows]` and `x[:, rows]`: one index, of integers."""
+    """Return the batching rule for `x[rows]` and `x[:, rows]`, with one integer index."""
     *skipped, index = arguments["indices"]
     if any(skipped) or index is None or index.layout.dtype in (torch.bool, torch.uint8):
         return None

@@ -116,7 +116,7 @@ class Chunker:
         return results
 
     def run_waiting(self) -> None:
-        """Run the calls that have waited for each other, so that they share each chunk."""
+        """Run the deferred calls together, so that each chunk of their input is computed once."""
         jobs = self._waiting
         self.forget()
         with suppress(OutOfRoom):  # Then each result is computed when it is needed.
@@ -182,7 +182,7 @@ class Chunker:
         return sink.finish()
 
     def offload(self, claim: Claim) -> OffloadBuffer:
-        """Compute an evicted value into an offload buffer, unless it is in one."""
+        """Return an evicted value's offload buffer, computing it in chunks if there is none."""
         if claim.offloaded is None:
             splitting, index, layout = _splitting_of(value := claim.value)
             splitting.keep_sums_whole(index)
@@ -193,7 +193,7 @@ class Chunker:
         return claim.offloaded
 
     def _prepare(self, call: Call) -> float:
-        """Choose the size of chunks. Returns the bytes that the step can hold beside the call."""
+        """Choose the chunk size for a call, and return the bytes that eviction could free up."""
         devices = {call.device, *(value.device for value in call.values if value.is_evicted)}
         capacities = {device: self._pager.capacity(device) for device in devices}
         least = _LEAST_CHUNK_ON_CPU if call.device.type == "cpu" else 1
@@ -203,7 +203,7 @@ class Chunker:
     def _back_up(
         self, splitting: Splitting, index: int, layout: Layout, claim: Claim
     ) -> "_Offloaded | None":
-        """Return a sink for a large result that is offloaded, or None if its recipe serves."""
+        """Return a sink that offloads a large result, or None if it is to be recomputed."""
         value, pager = claim.value, self._pager
         if policy.replay_cost(value, policy.offload_cost(value)) == math.inf:
             with suppress(NoRoom):
@@ -216,7 +216,7 @@ class Chunker:
         return None
 
     def _copies_of_unsteady_inputs(self, call: Call) -> dict[Value, Claim]:
-        """Copy the small inputs that others may change unseen, such as a NumPy batch."""
+        """Copy the small inputs that other code may change unseen, such as a NumPy batch."""
         unsteady = {value for value in call.values if value.key in self._tape.exposed}
         is_small = sum(self._pager.load(value).nbytes() for value in unsteady) <= self._chunk_bytes
         return {value: self._pager.copy_of(value) for value in unsteady if is_small}
@@ -238,7 +238,7 @@ class Chunker:
         module: torch.nn.Module | None,
         is_in_place: bool = False,
     ) -> Iterator[None]:
-        """Hand each chunk's results to their sinks, and yield. One that doesn't fit is halved."""
+        """Run a call chunk by chunk into `sinks`, yielding after each. An OOM halves the chunk."""
         call, pager = splitting.call, self._pager
         pager.remedies.split[module] = None
         if not sinks:
@@ -289,7 +289,7 @@ class Chunker:
         return results if isinstance(results, tuple) else (results,)
 
     def _read(self, view: View, pins: Pins) -> torch.Tensor:
-        """Return a view's elements, making no more of its value than they need."""
+        """Return a view's elements, loading or recomputing only that part of a large value."""
         value, layout, pager = view.value, view.layout, self._pager
         assert value
         claim = value.claim()
@@ -353,7 +353,10 @@ class Chunker:
         return memory
 
     def _views_of_results(self, splitting: Splitting) -> dict[int, View]:
-        """Run a small chunk: only the real kernel shows which types and strides it gives."""
+        """Return the layouts of a call's whole results, by running one small chunk.
+
+        Only the real kernel shows which dtypes and strides it gives.
+        """
         call, known = splitting.call, self._result_views
         if (key := (call.signature(), torch.get_default_dtype())) in known:
             return known[key]

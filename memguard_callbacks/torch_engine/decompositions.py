@@ -36,7 +36,7 @@ def _decomposes(names: str) -> Callable[[Decomposition], Decomposition]:
 
 
 def _precise(dtype: torch.dtype) -> torch.dtype:
-    """Return the type that kernels add up in."""
+    """Return the dtype that kernels accumulate in, which is at least float32."""
     return torch.promote_types(dtype, torch.float32)
 
 

@@ -202,7 +202,10 @@ class Executor:
     def _undone_if_it_fails(
         self, function: Callable[[], Nest], call: Call, statistics: list[View]
     ) -> Callable[[], Nest]:
-        """Kernels allocate before they write, except for random draws and running statistics."""
+        """Wrap `function` to restore the RNG state and running statistics if it fails.
+
+        Nothing else needs undoing, since kernels allocate before they write.
+        """
         rng = call.rng
         tensors = [view.layout.on(view.value.storage()) for view in statistics if view.value]
         before = [self._pager.attempt(tensor.clone, call.device) for tensor in tensors]
@@ -220,7 +223,7 @@ class Executor:
         return run
 
     def _record(self, call: Call | None, results: Nest, args: Nest) -> None:
-        """Note an operator's new results, with recipes if its call is given."""
+        """Add an operator's new results to the tape, with recipes if `call` is given."""
         tape, made = self._tape, []
         for index, result in enumerate(
             results if isinstance(results, (tuple, list)) else (results,)
@@ -261,7 +264,7 @@ class Executor:
     def _may_outgrow_machine(
         self, operator: Operator, schema: Schema, args: Nest, kwargs: Arguments
     ) -> bool:
-        """Treat an operator on the CPU as having failed if the machine has no room left for it."""
+        """Return whether a CPU operator's results exceed the free RAM, and count that as an OOM."""
         elements = 0
         for item in args:
             if isinstance(item, torch.Tensor):
@@ -322,7 +325,7 @@ def _gives_the_same_again(operator: Operator) -> bool:
 
 
 def _writes_results(schema: Schema) -> bool:
-    """Return False for `empty`, which only reserves memory that may never be written to."""
+    """Return whether an operator fills its results. `empty` only reserves their memory."""
     return "empty" not in schema.name
 
 

@@ -37,7 +37,7 @@ def may_decompose(operator: Operator, backend: str) -> bool:
 
 @contextmanager
 def lazy_conjugates() -> Iterator[None]:
-    """Put back the dispatch keys that complex kernels rely on for `conj()`."""
+    """Re-enable the dispatch keys that complex kernels rely on for `conj()`."""
     with (
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
@@ -62,7 +62,7 @@ def callers_autocast(operator: Operator, backend: str) -> Iterator[None]:
 
 @contextmanager
 def values_unwatched(exposing: Exposing) -> Iterator[None]:
-    """Run the operators of `_ONLY_VALUES` unwatched, by a kernel above the mode."""
+    """Run `svdvals` and `eigvalsh` outside the dispatch mode, where they round differently."""
     library = torch.library.Library("aten", "IMPL")
     try:
         for name in _ONLY_VALUES:

@@ -15,7 +15,7 @@ from memguard_callbacks.torch_engine.watch import Watch
 
 
 def load_leftovers(watch: Watch) -> bool:
-    """Load all that is evicted, if it fits. Returns whether nothing is evicted any more."""
+    """Load all evicted tensors if they fit, and return whether none is left evicted."""
     evicted = watch.tape.evicted
     if evicted:
         watch.tape.forget_the_dead()
@@ -87,7 +87,7 @@ def _load_smallest(watch: Watch) -> None:
 
 
 def _evicted_tensors(watch: Watch) -> list[torch.Tensor]:
-    """Find them through the collector, which knows even those that only a graph holds."""
+    """Find the evicted tensors through the GC, which sees even those that only a graph holds."""
     if not watch.tape.evicted:
         return []
     with watch.in_engine():

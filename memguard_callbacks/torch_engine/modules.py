@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def batch_norms_in_training(root: Any) -> dict[str, Any]:
-    """The BatchNorm modules that would use the batch's own statistics, by name."""
+    """Return, by name, the BatchNorm modules that would use the batch's own statistics."""
     return {
         name: module
         for name, module in root.named_modules()

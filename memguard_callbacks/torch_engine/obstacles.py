@@ -19,7 +19,7 @@ def device_of(model: torch.nn.Module) -> torch.device:
 
 
 def obstacle_in(model: torch.nn.Module) -> str | None:
-    """Words that follow "the guard can't retry a step", if no remedy can be applied."""
+    """Return why a model's steps can't be retried, to end "can't retry a step", or None."""
     try:
         check_retry(model)
     except (AttributeError, ImportError) as error:
@@ -39,7 +39,7 @@ def ddp_obstacle_in(model: torch.nn.Module) -> str | None:
 
 
 def xla_obstacle() -> str | None:
-    """The same for a model on torch_xla's device. Only one lazy device has remedies."""
+    """Return why a step on torch_xla can't be retried, or None for a single lazy device."""
     xla = loaded("torch_xla")
     try:
         PRIVATE_NAMES.check("retry on torch_xla")

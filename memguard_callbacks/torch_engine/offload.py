@@ -32,13 +32,29 @@ class OffloadBuffer:
     place: str
 
     def on_host(self, layout: Layout) -> torch.Tensor:
-        """Return a CPU tensor over these elements, which keeps the buffer alive."""
+        """Return a CPU tensor over part of the buffer, which keeps the buffer alive.
+
+        Args:
+            layout: Which elements of the offloaded storage it is to have.
+        """
         raise NotImplementedError
 
     def write(self, layout: Layout, source: torch.Tensor) -> None:
+        """Copy a tensor into the buffer.
+
+        Args:
+            layout: The elements of the offloaded storage to write.
+            source: Their values, on any device.
+        """
         self.on_host(layout).copy_(source)
 
     def read(self, layout: Layout, destination: torch.Tensor) -> None:
+        """Copy part of the buffer into a tensor.
+
+        Args:
+            layout: The elements of the offloaded storage to read.
+            destination: A tensor of that shape, on any device.
+        """
         destination.copy_(self.on_host(layout))
 
 
@@ -80,7 +96,7 @@ class _File:
         weakref.finalize(self, self.handle.close)
 
     def reserve(self, size: int) -> int:
-        """Return where `size` bytes can go. Raises OSError if the disk is too full."""
+        """Reserve `size` bytes of the file and return their offset. Raise OSError if it is full."""
         if self.unused[size]:
             return self.unused[size].pop()
         if room_at(self.folder).free < size + _DISK_RESERVE:
@@ -158,7 +174,7 @@ class Offloader:
         raise NoRoom
 
     def adopt(self, memory: torch.Tensor, device: torch.device) -> HostBuffer:
-        """Make a buffer of a CPU tensor's storage, for a storage on the accelerator `device`."""
+        """Wrap a CPU tensor's storage as the offload buffer of a storage on `device`."""
         if device not in self._streams:
             self._streams[device] = torch.Stream(device)
         buffer, nbytes = HostBuffer(memory, self._streams[device]), storage_of(memory).nbytes()

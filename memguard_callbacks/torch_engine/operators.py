@@ -64,7 +64,7 @@ _schemas: dict[int, tuple[Schema, Operator]] = {}
 
 
 def schema_of(operator: Operator) -> Schema:
-    """Return an operator's facts. They are kept by `id`, since its own hash is slow."""
+    """Return an operator's facts, cached by `id` since its own hash is slow."""
     if (known := _schemas.get(id(operator))) is None:
         known = _schemas[id(operator)] = _read_schema(operator), operator
     return known[0]
@@ -147,7 +147,7 @@ class OperatorMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init_subclass__(cls) -> None:
-        """Do without torch's wrapper of `__torch_dispatch__`, which costs each operator a call."""
+        """Skip torch's wrapper of `__torch_dispatch__`, which costs each operator a call."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -29,8 +29,7 @@ _homes = WeakIdKeyDictionary()
 
 
 class Optimizers:
-    """One for each run.
-
+    """Counts the updates of one run's optimizers, and offloads their state between steps.
     Attributes:
         updates: How many each optimizer has made, by its `id`.
     """
@@ -45,7 +44,7 @@ class Optimizers:
 
     @property
     def is_parked(self) -> bool:
-        """Whether some state is on the host, where only a watched update can use it."""
+        """Return whether some state is offloaded, so that only a watched update can use it."""
         return bool(_homes.data) and any(map(_homes.__contains__, self.state_tensors()))
 
     def stage(self, steps: int) -> int:
@@ -65,7 +64,7 @@ class Optimizers:
         return min(steps, self._routine_from or steps)
 
     def count_update(self, optimizer: Optimizer) -> Hashable:
-        """Do for an update what `stage` does: the first makes the state, the second meets it."""
+        """Return 0 before an optimizer's first update, which allocates its state, and 1 after."""
         return min(self.updates[id(optimizer)], 1)
 
     def state_tensors(self) -> Iterator[torch.Tensor]:
@@ -74,14 +73,14 @@ class Optimizers:
         )
 
     def park(self, watch: Watch) -> None:
-        """Move the evicted state to the host."""
+        """Turn the evicted optimizer state into plain CPU tensors, until `unpark`."""
         devices = {tensor: tensor.device for tensor in self.state_tensors()}
         for tensor in move_to_host(watch, devices):
             if devices[tensor].type != "cpu":  # There it is now a mapped file, and usable as it is.
                 _homes[tensor] = devices[tensor]
 
     def unpark(self, watch: Watch) -> None:
-        """Make the parked tensors evicted ones of their device again."""
+        """Turn the parked CPU tensors back into offloaded tensors of their own device."""
         if not self.is_parked:
             return
         with watch.in_engine():
@@ -95,7 +94,7 @@ class Optimizers:
                 tensor.data = layout.on(storage)
 
     def move_back(self) -> None:
-        """At the end of a run, return the parked state to its device as far as it fits."""
+        """Return the parked state to its device as far as it fits, at the end of a run."""
         for tensor, device in list(_homes.items()):
             if free_memory(device) > 2 * tensor.nbytes:
                 with suppress(torch.OutOfMemoryError):
@@ -112,7 +111,7 @@ class Optimizers:
 
 @contextmanager
 def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
-    """Turn `foreach` off: with it, each of an update's operators goes through all the state."""
+    """Turn an optimizer's `foreach` off, with which each operator needs all the state at once."""
     groups = [
         group for group in optimizer.param_groups if "foreach" in group and not group.get("fused")
     ]

@@ -120,7 +120,7 @@ class Pager:
         self._reserve = _host_reserve()
 
     def begin_step(self, keeps_budget: bool) -> None:
-        """Start counting anew. The tape goes on while an earlier step's values are evicted."""
+        """Reset the figures for a new step. Values that an earlier one evicted stay evicted."""
         self.remedies, self._has_older = Remedies(), False
         self.keeps_budget = keeps_budget or bool(self.tape.evicted)
         self.tape.peak.clear()
@@ -128,7 +128,7 @@ class Pager:
         self._spare.clear()
 
     def close(self) -> None:
-        """Let go of the model and the file now: the pager itself is part of a cycle."""
+        """Drop the model and the offload file now, since the pager is in a reference cycle."""
         self.remedies, self._older, self._reserve = Remedies(), tuple, None
         self.offloader, self.on_failure = Offloader(None), id
 
@@ -208,7 +208,10 @@ class Pager:
         return bool(self._attempts.ran_out(error))
 
     def note_failure(self, error: BaseException) -> bool:
-        """Keep to a budget from now on. Returns whether this is the step's first failure."""
+        """Record an OOM, and evict ahead of each operator from now on.
+
+        Returns whether it is the step's first.
+        """
         self._reserve, self.keeps_budget = None, True
         self.on_failure(error)
         if is_first := self.remedies.error is None:
@@ -221,13 +224,13 @@ class Pager:
     # Evicting
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Let tensors that the step didn't make be evicted."""
+        """Mark tensors from before the step as evictable."""
         for value in filter(None, map(self.tape.value_of, tensors)):
             if not value.is_evictable:
                 value.is_evictable, value.used = True, 0
 
     def back_up(self, value: Value) -> Claim:
-        """Make sure that a value can be had without its storage. Raises `NoRoom` if it can't."""
+        """Offload a value or arrange to recompute it, whichever is quicker; else raise `NoRoom`."""
         claim, most = Claim.on(value), policy.offload_cost(value)
         if claim.has_backup:
             return claim
@@ -244,7 +247,7 @@ class Pager:
         return self.rely_on_recipe(value)
 
     def rely_on_recipe(self, value: Value) -> Claim:
-        """Claim the inputs of a value's recipe, and theirs where they are gone."""
+        """Keep a value recomputable by claiming its inputs, and theirs if those are gone."""
         assert value.recipe
         claim, inputs = Claim.on(value), []
         for source in value.recipe.call.values:
@@ -356,7 +359,10 @@ class Pager:
         self._spare = spare
 
     def spend_patience(self) -> None:
-        """Give up on an operator that has met too many dead ends, since nested ones multiply."""
+        """Count a dead end for this operator, and raise `OutOfRoom` after too many.
+
+        Without a bound, the dead ends of nested recomputations multiply.
+        """
         self.patience -= 1
         if self.patience < 0:
             raise OutOfRoom
@@ -367,7 +373,7 @@ class Pager:
         return tensor
 
     def blank(self, call: Call, view: View) -> torch.Tensor:
-        """Make an argument of which only the layout matters: to be overwritten, or not read."""
+        """Make a stand-in for an argument whose contents the call doesn't read."""
         if call.schema.written:
             return self.allocate(view.layout.packed(), view.device)
         return view.layout.on(new_evicted(view.device))
@@ -422,7 +428,7 @@ class Pager:
         return self._copy(storage)
 
     def copy_of(self, value: Value) -> Claim:
-        """Make a value with the same contents as a resident one, which only the engine sees."""
+        """Copy a value into a new one that only the engine sees, and return the claim on it."""
         storage = self._copy(self.load(value))
         return Claim(self.tape.attach(Value(storage.nbytes(), value.device, True), storage))
 
@@ -439,7 +445,7 @@ class Pager:
         return self.settle(claim, storage_of(result))
 
     def settle(self, claim: Claim, fresh: Storage) -> Storage:
-        """Make `fresh` the memory of a value that has none."""
+        """Make `fresh` the memory of an evicted or freed value, and return the value's storage."""
         value = claim.value
         if (storage := value.storage()) is None:
             # Only the guard needs it. With its backup kept, it can go again at no cost.
@@ -470,7 +476,10 @@ def _requested(error: BaseException) -> int:
 
 
 def _turn_off_onednn() -> bool:
-    """Once oneDNN has lacked the memory to generate a kernel, it never generates another."""
+    """Turn oneDNN off, and return whether it was on.
+
+    Once it has lacked the memory to generate a kernel, it never generates another.
+    """
     was_on, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
     if was_on:
         tell("oneDNN has stopped working for lack of memory, so torch's slower CPU kernels go on.")

@@ -52,7 +52,7 @@ class _Gate:
 
     @property
     def capacity(self) -> float:
-        """How many batches can be in flight."""
+        """Return how many batches /dev/shm can hold in flight."""
         if not self.batch_bytes:
             return math.inf if self.room >= _AMPLE_ROOM else 0
         return max(self.room // self.batch_bytes - _HELD_BY_TRAINER, 0)
@@ -133,7 +133,10 @@ class Prefetching:
         *args: Nest,
         **kwargs: Nest,
     ) -> None:
-        """Begin a pass. Workers that persist first load what the last pass has asked of them."""
+        """Begin a loader's pass, gating its workers' tasks unless /dev/shm is known to be ample.
+
+        Persistent workers first get the tasks that the last pass held back.
+        """
         with self._feature(_FEATURE):
             if earlier := self._gates.pop(iterator, None):
                 earlier.open(iterator)
@@ -190,7 +193,7 @@ class Prefetching:
 
 
 def _shared_bytes(batch: Batch) -> int:
-    """Measure a batch's tensors. All else in it has come through a pipe."""
+    """Return a batch's bytes in /dev/shm: its tensors, since all else comes through a pipe."""
     leaves = [leaf for _, leaf in nests.leaves(batch)]
     leaves += (
         x for leaf in leaves[:] for _, x in nests.leaves(dict(getattr(leaf, "__dict__", {})))

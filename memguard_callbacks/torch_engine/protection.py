@@ -37,7 +37,7 @@ _NO_DATA = ("Cannot access data pointer", "its data is not allocated yet")
 
 
 class Protection:
-    """One for each run. A step runs between `begin` and either `finish` or `abandon`.
+    """Watches one run's risky steps. A step runs between `begin` and either `finish` or `abandon`.
 
     Attributes:
         is_active: A watched step or update is under way.
@@ -109,20 +109,20 @@ class Protection:
             self._attempts.run.turn_off("the retry", error)
 
     def _stays_routine(self, kind: Hashable, load: int) -> bool:
-        """Return whether a verdict of no risk still holds. It is all that most steps cost."""
+        """Return whether an earlier verdict of no OOM risk still holds. Most steps do no more."""
         most, until = self._routine.get(kind, (0, 0.0))
         self.is_routine = load <= most and time.monotonic() < until and self._limit.is_absent()
         return self.is_routine
 
     def begin_after_failure(self, phase: Phase, batch: Batch, error: BaseException) -> None:
-        """Watch, and keep to a budget, a step that has failed unwatched and has been undone."""
+        """Restart, watched and within a budget, a step that was undone after an unwatched OOM."""
         self._risks[phase].note_failed(_ARRAYS.load(batch) or 1)
         self._lessons.error = error
         self._routine.clear()
         self.begin(phase, batch)
 
     def is_routine_update(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Return whether an update needs nothing of `updating`."""
+        """Return whether an optimizer's update is at no risk, and so can skip `updating`."""
         key = id(optimizer)
         return key in self.optimizers.updates and self._stays_routine((key, False), 1)
 
@@ -206,14 +206,14 @@ class Protection:
             leftovers.close(watch, has_failed=True)
 
     def shortfall(self) -> str:
-        """Return why the step under way, which has run out of memory, could not be helped."""
+        """Return why the current step's OOM could not be recovered."""
         if not self.is_active or self.watch is None:
             self._reporter.forget()
             return NOT_READY
         return self.watch.obstacle or _OUTSIDE_OPERATORS
 
     def refusal_behind(self, error: BaseException) -> BaseException | None:
-        """Return the refused allocation that is the cause of a step's error, if one is."""
+        """Return the OOM behind a step's error, which may be the error itself, or None."""
         watch = self.watch
         if watch and watch.tape.evicted and any(words in str(error) for words in _NO_DATA):
             watch.obstacle = "native code asked for a tensor's memory while that was evicted."
@@ -221,7 +221,7 @@ class Protection:
         return error if isinstance(error, Exception) and self._attempts.ran_out(error) else None
 
     def forget_model(self) -> None:
-        """Callbacks may add layers or unfreeze them between epochs."""
+        """Drop what is known of the model, since callbacks may add or unfreeze layers."""
         self._trainable = None
         self._routine.clear()
 

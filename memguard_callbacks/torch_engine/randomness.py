@@ -14,7 +14,7 @@ _DeviceState: TypeAlias = torch.Tensor | int | None
 
 
 class TorchRandomState:
-    """torch's, on the host and on one device."""
+    """A snapshot of torch's RNG state, on the host and on one device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -37,7 +37,7 @@ class TorchRandomState:
 
 
 class RandomState(TorchRandomState):
-    """Also NumPy's and Python's."""
+    """A snapshot of the RNG state of torch, NumPy and Python."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -49,7 +49,7 @@ class RandomState(TorchRandomState):
         random.setstate(self.others[1])
 
     def with_others_of(self, other: "RandomState") -> "RandomState":
-        """torch's state from this one, and NumPy's and Python's from the other."""
+        """Return a copy with torch's RNG state from this, and NumPy's and Python's from `other`."""
         mixed = copy.copy(self)
         mixed.others = other.others
         return mixed

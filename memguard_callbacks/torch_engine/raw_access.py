@@ -97,7 +97,7 @@ class RawAccess:
 
     @contextmanager
     def following_extensions(self) -> Iterator[None]:
-        """See this thread's calls into C++ extensions. Only a profile function is told of them."""
+        """Intercept this thread's calls into C++ extensions, which only a profile hook can see."""
         if not self._extensions or sys.getprofile() == self._on_profile_event:
             yield
             return
@@ -112,7 +112,7 @@ class RawAccess:
 
     @contextmanager
     def opaque(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-        """Expose tensors for a call, and all that its operators make."""
+        """Keep `tensors`, and all that the block's operators make, in memory for unseen code."""
         with self._scope(is_opaque=True) as scope:
             self.expose(tensors, scope)
             yield
@@ -123,7 +123,10 @@ class RawAccess:
         return scopes[-1] if scopes and scopes[-1].is_opaque else None
 
     def expose(self, tensors: Iterable[torch.Tensor], scope: _Scope | None = None) -> None:
-        """Hand tensors to code that may do anything with them: within `scope`, or for good."""
+        """Load tensors for code that uses their memory directly, and stop evicting them.
+
+        That lasts until `scope` ends, or without one for good.
+        """
         with self._in_engine() as is_outside_operator:
             if is_outside_operator:
                 self._expose_values(list(filter(None, map(self._tape.value_of, tensors))), scope)
@@ -164,7 +167,7 @@ class RawAccess:
     # The patches
 
     def _pointer(self, original: Function, tensor: torch.Tensor, /) -> int:
-        """A custom `autograd.Function` is done with its pointers when it returns."""
+        """Expose a tensor for `data_ptr`, until its `autograd.Function` returns or for good."""
         self.expose([tensor], self.scopes.get(threading.get_ident(), [None])[-1])
         return original(tensor)
 
@@ -258,7 +261,10 @@ def _empty(device: str, shape: Nest, stride: Nest, dtype: torch.dtype) -> torch.
 
 @contextmanager
 def _following_functions(access: RawAccess) -> Iterator[None]:
-    """People keep `MyFunction.apply` in a variable, so the patch is where its `super()` leads."""
+    """Route each `autograd.Function.apply` through `access`.
+
+    People keep `MyFunction.apply` in a variable, so the patch goes where its `super()` leads.
+    """
     if not _following:
         torch.autograd.function._SingleLevelFunction.apply = classmethod(_apply)
     _following.append(access)
@@ -279,7 +285,7 @@ def _apply(kind: Any, /, *args: Nest, **kwargs: Nest) -> Nest:
 
 @functools.lru_cache(1)
 def _torch_extensions(_: int) -> tuple[str, ...]:
-    """Return the names of the loaded C++ extensions that take tensors. It is cached by a count."""
+    """Name the loaded C++ extensions that take tensors. The argument is only a cache key."""
     built = getattr(loaded("torch.utils.cpp_extension"), "JIT_EXTENSION_VERSIONER", None)
     names = [*(built.entries if built else ())]
     for name, module in list(sys.modules.items()):

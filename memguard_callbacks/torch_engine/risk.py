@@ -65,11 +65,11 @@ class Risk:
         return False
 
     def is_short(self, load: int) -> bool:
-        """Return whether a step no larger has needed a remedy, with none passing since."""
+        """Return whether `load` is at least that of a step that still needs a remedy."""
         return load >= self._least_short
 
     def note_need(self, load: int, need: Need) -> None:
-        """Note what a watched step has taken, or would have with nothing evicted."""
+        """Record a watched step's peak memory, as it would have been with nothing evicted."""
         earlier, self.reading_due = self._needs.get(size := _size_class(load), {}), 0.0
         self._needs[size] = {d: max(need.get(d, 0), earlier.get(d, 0)) for d in {*need, *earlier}}
 

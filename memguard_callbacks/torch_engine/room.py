@@ -22,12 +22,12 @@ class Room:
         self._on_machine = -math.inf if device.type == "cpu" else math.inf
 
     def spend(self, nbytes: int) -> None:
-        """Note an allocation. Frees are not noted, so the estimates are never too high."""
+        """Subtract an allocation. Frees are not added back, so the estimate is never too high."""
         self._left -= nbytes
         self._on_machine -= nbytes
 
     def note_freed(self, nbytes: int) -> None:
-        """Note an eviction, which a reading may not show: a heap keeps its small blocks."""
+        """Add an eviction's bytes, which a reading may miss since a heap keeps its small blocks."""
         self._left += nbytes
 
     def left(self, wanted: float = math.inf) -> float:
@@ -40,7 +40,7 @@ class Room:
         return min(self._left, self.on_machine(min(wanted, self._left)))
 
     def on_machine(self, wanted: float) -> float:
-        """Like `left`, but for the RAM beyond which the kernel would kill the process."""
+        """Return the RAM left before an OOM kill, read anew unless surely more than `wanted`."""
         if self._on_machine < wanted:
             self._on_machine = available() - MACHINE_MARGIN
         return self._on_machine

@@ -60,7 +60,7 @@ class StepRunner:
         self._obstacle: str | None = None
 
     def forget_model(self) -> None:
-        """Look at the model anew: callbacks may add layers or unfreeze them between epochs."""
+        """Drop what is known of the model, since callbacks may add or unfreeze layers."""
         self._trainer.forget_model()
         self.protection.forget_model()
 
@@ -70,7 +70,7 @@ class StepRunner:
         return self._guarded(nullcontext, move, batch)
 
     def fail_next_step(self, error: BaseException) -> None:
-        """Take a batch's failed copy to the device as the failure of its step, for `split_step`."""
+        """Treat an OOM in copying a batch to the device as its step's, for `split_step`."""
         assert self._repeats
         self._repeats.early_failure = error
 
@@ -113,7 +113,7 @@ class StepRunner:
     def run(
         self, phase: Phase, batch: Batch, step: Callable[[], T], obstacle: str | None = None
     ) -> T:
-        """Run once a step that calls backward itself, if it trains."""
+        """Run a step that calls backward itself if it trains, and so can't be run again."""
         self._obstacle, self._is_repeatable = obstacle, False
         self.protection.begin(phase, batch)
         output = self._guarded(self.protection.forward, step)
@@ -135,7 +135,7 @@ class StepRunner:
         return self.run("prediction", batch, call, "of a model's call outside the trainer's steps")
 
     def run_unguarded(self, step: Callable[[], T], obstacle: str | None) -> T:
-        """Run a step that gets no remedy: for an `obstacle`, or because the retry is off."""
+        """Run a step without OOM recovery, because of an `obstacle` or since the retry is off."""
         attempts, self._has_unguarded_steps = self.attempts, True
         with attempts.limit:
             if obstacle is None or not attempts.run.settings.retry_oom:
@@ -194,7 +194,7 @@ class StepRunner:
             self._refuse_update(error)
 
     def loading_state(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[object]:
-        """Give the context for loading an optimizer's state, which may not fit on the device."""
+        """Return a context that watches `load_state_dict`, whose state may not fit the device."""
         return self.protection.updating(optimizer, is_loading=True)
 
     def _refuse_update(self, error: BaseException) -> NoReturn:
@@ -223,7 +223,7 @@ class StepRunner:
         self.refuse(refused)
 
     def refuse(self, error: BaseException) -> NoReturn:
-        """End the step under way, which has run out of memory, and raise its error."""
+        """End the current step after an unrecoverable OOM, and raise it with the reason."""
         reason = self.protection.shortfall()
         optimizer = self._trainer.update_that_raised(error)
         if is_fsdps_own(error):

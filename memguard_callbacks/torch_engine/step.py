@@ -24,9 +24,11 @@ _UNPROTECTED = nullcontext()
 
 
 class TorchStep:
-    """Attributes:
-    call: Runs the user's step on `batch`, or on a piece of it.
-    shortfall: Why it has failed in spite of the exact remedies, if it had them.
+    """One step of a torch trainer, with the state that is needed to undo it.
+
+    Attributes:
+        call: Runs the user's step on `batch`, or on a microbatch of it.
+        shortfall: Why it has failed in spite of the exact remedies, if it had them.
     """
 
     shortfall: str | None = None
@@ -55,7 +57,7 @@ class TorchStep:
         return self.phase == "training"
 
     def run(self, protection: AbstractContextManager[object] = _UNPROTECTED) -> Output:
-        """The forward pass."""
+        """Snapshot the state for `undo`, and run the forward pass within `protection`."""
         batch = self.batch
         if self.trainer.has_peers or self.trainer.replica.is_wrapped:
             with protection:
@@ -65,13 +67,17 @@ class TorchStep:
             return self.call(batch)
 
     def around_piece(self, piece: Batch) -> AbstractContextManager[None]:
-        """Around the forward and backward passes of each piece, when the step is split."""
+        """Return the context for one microbatch's forward and backward passes.
+
+        Args:
+            piece: The microbatch.
+        """
         return _UNPROTECTED
 
     def attempt_backward(
         self, loss: torch.Tensor, backward: Callable[[], object]
     ) -> Exception | None:
-        """For the loss that `run` gave. Returns the error if memory ran out."""
+        """Run the backward pass of the loss that `run` gave, and return its OOM, if any."""
         gradients, attempts = self.trainer.gradients, self.attempts
         gradients.note_before_backward()
         _, error = attempts.attempt(attempts.limited, backward)
@@ -99,7 +105,7 @@ class TorchStep:
             self._backup.check()
 
     def shared_logs(self) -> dict[str, int]:
-        """How often the whole attempt has logged each name to all ranks."""
+        """Return how often the unsplit attempt has logged each name to all ranks."""
         return self._state.logs.shared_since() if self._state else {}
 
     def _run_among_peers(self, batch: Batch) -> Output:

@@ -43,24 +43,24 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The size of its elements. Those that an expanded dimension repeats count once."""
+        """Return the bytes of its elements, counting once those that an `expand` repeats."""
         sizes = (size for size, step in zip(self.shape, self.stride, strict=True) if step)
         return math.prod(sizes) * self.dtype.itemsize
 
     @property
     def span(self) -> int:
-        """The number of elements of the storage from its first element to its last."""
+        """Return how many storage elements it stretches over, gaps included."""
         pairs = zip(self.shape, self.stride, strict=True)
         return 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in pairs)
 
     @property
     def order(self) -> list[int]:
-        """Its dimensions, outermost first."""
+        """Return its dimensions by stride, outermost first."""
         return sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
 
     @property
     def is_dense(self) -> bool:
-        """Whether it has neither gaps nor elements that share memory."""
+        """Return whether it has neither gaps nor elements that share memory."""
         packed = self.packed().stride
         return all(
             n == 1 or a == b for n, a, b in zip(self.shape, self.stride, packed, strict=True)

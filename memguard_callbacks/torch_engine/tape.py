@@ -88,7 +88,7 @@ class Claim:
 
     @property
     def has_backup(self) -> bool:
-        """Whether the contents can be had without the storage."""
+        """Return whether the value is offloaded or recomputable, so that its storage can go."""
         return self.offloaded is not None or self.inputs is not None
 
 
@@ -146,17 +146,17 @@ class Call:
         return views_of([*self.args, *self.kwargs.values()])
 
     def targets(self) -> list[View]:
-        """Return the tensors that it declares to change in place."""
+        """Return the tensors that the operator's schema says it changes in place."""
         given = self.given()
         return list(views_of([given.get(name) for name in self.schema.written]))
 
     def statistics(self) -> list[View]:
-        """Return the running statistics that it moves."""
+        """Return the BatchNorm running statistics that this call updates."""
         given = self.given() if self.schema.has_statistics else {}
         return list(views_of([given.get(n) for n in STATISTICS])) * given.get("training", True)
 
     def signature(self) -> Hashable:
-        """Return what calls that need the same memory have in common."""
+        """Return a key that is equal for calls which need the same memory."""
         arguments = _hashable([*self.args, *self.kwargs.values()])
         return self.operator, self.device, arguments, *self.kwargs
 
@@ -251,7 +251,7 @@ class Tape:
         return value
 
     def describe(self, operator: Operator, schema: Schema, args: Nest, kwargs: Arguments) -> Call:
-        """Note an operator's arguments before it runs."""
+        """Return a `Call` that records an operator's arguments, before it runs."""
         call = Call(operator, schema)
         call.args = [self._described(call, item) for item in args]
         if schema.reads_only_shape and call.is_plain:
@@ -294,7 +294,7 @@ class Tape:
             claim.storage = None
 
     def set_recipe(self, value: Value, call: Call, index: int, layout: Layout) -> None:
-        """Note how to compute a value again, unless other code may change the inputs unseen."""
+        """Record how to recompute a value, unless other code may change its inputs unseen."""
         depth = 0
         for source in call.values:
             if source.key in self.exposed:
@@ -304,14 +304,14 @@ class Tape:
             value.recipe, value.depth = Recipe(call, index, layout), depth + 1
 
     def attach(self, value: Value, storage: Storage) -> Value:
-        """Note that this storage holds the value."""
+        """Record that `storage` holds `value`, and return the value."""
         value.key = key = id(storage)
         value.storage = weakref.ref(storage, functools.partial(self._forget, key))
         value.is_evicted, self.values[key] = False, value
         return value
 
     def forget_the_dead(self) -> None:
-        """Make up for a note of a storage's death that an interrupt has cut short."""
+        """Drop the entries of freed storages whose weakref callback Ctrl-C has cut short."""
         for value in [*self.values.values(), *(claim.value for claim in self.evicted.values())]:
             if value.storage() is None:
                 self._forget(value.key, None)
@@ -336,7 +336,7 @@ class Tape:
         return item
 
     def _forget(self, key: int, _: object) -> None:
-        """Runs when a storage dies, at any point and on any thread."""
+        """Drop a freed storage's entries. May run at any time, on any thread."""
         self.values.pop(key, None)
         self.exposed.pop(key, None)
         if value := self._own.pop(key, None):

@@ -16,8 +16,7 @@ from memguard_callbacks.torch_engine.undo.state import NO_LOGS, Inventory, Logge
 
 
 class TorchTrainer(abc.ABC):
-    """One for each run.
-
+    """A trainer as the torch engine sees it. Each torch adapter makes one for each run.
     Attributes:
         module: It holds the user's state.
         internals: The attributes of `module` that its frameworks own, and no step changes.
@@ -37,25 +36,35 @@ class TorchTrainer(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """Return the device that the model is on, or the first of several."""
 
     @property
     @abc.abstractmethod
-    def optimizers(self) -> Sequence[torch.optim.Optimizer]: ...
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        """Return the torch optimizers that update the model."""
 
     @abc.abstractmethod
     def backward(self, loss: torch.Tensor) -> None:
-        """Given a loss as the user computed it, so without scaling for accumulation or float16."""
+        """Run the backward pass in the trainer's own way.
+
+        Args:
+            loss: As the user computed it, not yet scaled for accumulation or float16.
+        """
 
     def autocast_dtype(self) -> str | None:
         return None
 
     def batch_sizes(self) -> Sequence[int]:
-        """Those of the loader's full and last batches, if known. They only settle doubts."""
+        """Return the sizes of the loader's full and last batches, if known, as a hint."""
         return ()
 
     def updates_after(self, steps: int) -> int | None:
-        """Return how many updates so many steps make, or None if torch's optimizers tell."""
+        """Return how many updates some steps make, or None to count torch's optimizer steps.
+
+        Args:
+            steps: The number of training steps.
+        """
         return None
 
     def optimizer_state(self) -> Iterator[torch.Tensor]:
@@ -66,17 +75,30 @@ class TorchTrainer(abc.ABC):
             )
 
     def name_of(self, module: torch.nn.Module, path: str) -> str:
-        """Return the user's name for one of the model's modules, given its attribute path."""
+        """Return the user's name for one of the model's modules.
+
+        Args:
+            module: The submodule.
+            path: Its dotted name in `named_modules`.
+        """
         return path
 
     def update_that_raised(self, error: BaseException) -> object | None:
-        """Return the optimizer, if a step that makes its own update may have failed within it."""
+        """Return the optimizer if a step that makes its own update may have failed in it.
+
+        Args:
+            error: What the step raised.
+        """
         return None
 
     # For steps that run again
 
     def repeating(self, phase: Phase) -> AbstractContextManager[None]:
-        """Give the context in which a step's code runs again, perhaps from within backward."""
+        """Return the context in which a step's code runs again, perhaps from within backward.
+
+        Args:
+            phase: The step's phase.
+        """
         return nullcontext()
 
     def drop_stale_gradients(self) -> None:  # noqa: B027
@@ -104,7 +126,7 @@ class TorchTrainer(abc.ABC):
         return self.new_replica()
 
     def forget_model(self) -> None:
-        """Callbacks may add layers, metrics or parameters between epochs."""
+        """Drop what is cached of the model, since callbacks may add layers or metrics."""
         for name in ("inventory", "gradients", "replica"):
             vars(self).pop(name, None)
 

@@ -105,12 +105,12 @@ class Watch(OperatorMode):
 
     @property
     def can_linger(self) -> bool:
-        """Whether it can stay open after its step. Leaving `inference_mode` would switch it off."""
+        """Return whether the watch can outlast its step: leaving `inference_mode` ends it."""
         return not self._is_inference
 
     @property
     def may_close_here(self) -> bool:
-        """Whether it was opened on this side of `inference_mode`, which restores what it found."""
+        """Return whether `inference_mode` is as it was at the opening, so closing will last."""
         return self._is_inference == torch.is_inference_mode_enabled()
 
     def close(self) -> None:
@@ -147,7 +147,10 @@ class Watch(OperatorMode):
             sys.setprofile(look)
 
     def follow_inference_mode(self, on_end: Callable[[], None]) -> None:
-        """Stay on after `inference_mode`, whose end switches off the modes entered within it."""
+        """Keep watching after an `inference_mode` block ends, and then call `on_end`.
+
+        Its end would otherwise switch off the modes entered within it.
+        """
 
         def leave(original: Function, /, *args: Nest) -> None:
             original(*args)
@@ -163,7 +166,7 @@ class Watch(OperatorMode):
 
     @property
     def is_busy(self) -> bool:
-        """Whether an operator or the engine's own work is under way."""
+        """Return whether an operator or the engine's own work is under way."""
         return bool(self._depth) or self not in _stack()
 
     def has_ample_room(self) -> bool:
@@ -265,7 +268,7 @@ class Watch(OperatorMode):
                 self._owner, self._depth = 0, 0
 
     def _raise_for_user(self, error: Exception, operator: str | None = None) -> NoReturn:
-        """Raise the refused allocation in place of any error that the engine's own work has met."""
+        """Re-raise `error`, or the original OOM if it came from the engine's own remedies."""
         pager = self.pager
         refused = pager.remedies.error or self._lessons.error
         is_out_of_room = isinstance(error, OutOfRoom)
@@ -295,7 +298,7 @@ class Watch(OperatorMode):
         raise refused from None
 
     def _on_fault(self, error: Exception) -> None:
-        """Stand aside after a fault in the bookkeeping, unless evicted tensors depend on it."""
+        """Turn the watch off after a fault of its own, or raise if evicted tensors depend on it."""
         if self.tape.evicted:
             raise error
         self.is_off = True
@@ -319,7 +322,7 @@ class Watch(OperatorMode):
     def _parallel_apply(
         self, original: Function, replicas: Nest, *args: Nest, **kwargs: Nest
     ) -> Nest:
-        """`DataParallel` starts Python threads, which inherit no mode."""
+        """Run `DataParallel`'s replicas watched, since their Python threads inherit no mode."""
         if self in _stack() and len(replicas) > 1:
             replicas = [functools.partial(self._call_watched, replica) for replica in replicas]
         return original(replicas, *args, **kwargs)
@@ -341,7 +344,7 @@ def _stack() -> list[Any]:
 
 
 def remove_closed_watches() -> None:
-    """Take them off this thread's stack, even from under a mode that the user has entered since."""
+    """Remove closed watches from this thread's mode stack, even from under a user's mode."""
     stack = _stack()
     kept = [m for m in stack if not (isinstance(m, Watch) and m.is_closed and m.may_close_here)]
     if len(kept) < len(stack):
