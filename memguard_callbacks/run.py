@@ -163,7 +163,7 @@ class Run:
             self.turn_off(name, error)
 
     def turn_off(self, name: str, reason: str | Exception) -> None:
-        """Say once that a feature doesn't serve this run. Those before `start` share one event."""
+        """Tell the user once that a feature is off. Before `start`, all share one event."""
         if isinstance(reason, Exception):
             note_fault(name, reason)
             reason = f"it failed with this {self.trainer.name} ({in_brief(reason)})"

@@ -19,7 +19,7 @@ NOT_KNOWN = "This is not a known error about memory, disk space, open files or a
 
 @dataclass(frozen=True)
 class Explanation:
-    """Prints as the cause and its remedies.
+    """What `explain` returns. It prints as the error's cause and its remedies.
 
     Attributes:
         resource: "device_memory", "host_memory", "shared_memory", "disk", "open_files" or "tpu";

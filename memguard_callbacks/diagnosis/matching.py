@@ -17,7 +17,9 @@ _GROUP = rb"\\.|\[[^\]]*\]|\{[\d,]+\}|\([^()\\\[{]*\)"
 
 
 class Rule:
-    """Patterns are lower case, with `|` only inside groups. Their spaces are only for reading.
+    """The wordings of an error that name one resource and cause.
+
+    Patterns are lower case, with `|` only inside groups. Their spaces are only for reading.
 
     Args:
         certain: False for words that other faults can produce too. Any certain rule beats them.

@@ -22,7 +22,7 @@ _groups: dict[str, dict[str, str]] = {}
 
 
 class JournalFile:
-    """Methods raise OSError, and leave the file whole when they do."""
+    """An open journal. Its methods may raise OSError, and leave the file whole when they do."""
 
     def __init__(self, path: str, start: Record) -> None:
         self.path = path

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Gathered:
-    """Variables are plain ones or single shards, each once, under `key`.
+    """The variables and optimizers in a model. Each variable or shard is there once, by `key`.
 
     Attributes:
         trainable: The keys of those that an optimizer would train.

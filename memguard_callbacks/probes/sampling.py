@@ -19,7 +19,7 @@ _gpus = GpuProbe()
 
 @dataclass
 class Sample:
-    """Figures are bytes. What could not be read is None or empty."""
+    """One reading of all probes, in bytes. What could not be read is None or empty."""
 
     host: HostMemory | None = None
     host_peak: int | None = None

@@ -22,7 +22,7 @@ _EVENTS_SHOWN = 12
 
 
 class Report:
-    """Prints as text, shows as HTML in a notebook, and can be saved.
+    """A summary of some runs. It prints as text, shows as HTML in a notebook, and can be saved.
 
     Attributes:
         runs: A summary of each run, oldest first. Each rank has its own.

@@ -23,7 +23,7 @@ _fits_begun: Counter[tuple[int, str]] = Counter()
 
 
 class Checkpoints:
-    """Only rank 0 keeps the fit's record. The other ranks get a copy when they need one."""
+    """One fit's rescue checkpoint. Rank 0 keeps its record, and the others get a copy."""
 
     def __init__(self, run: Run, fit: ResumableFit) -> None:
         self._run, self._fit = run, fit

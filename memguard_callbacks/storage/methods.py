@@ -74,7 +74,7 @@ class Saved:
 
 
 class WriteMethods:
-    """Each method returns the files written, or None if the disk was full.
+    """The ways to write a save. Each returns the files written, or None if the disk was full.
 
     CannotStage means that the method can't be used for another reason.
     """

@@ -47,7 +47,7 @@ class _Job(NamedTuple):
 
 
 class Chunker:
-    """Splits calls for a pager.
+    """Runs in chunks the operator calls that don't fit whole.
 
     Args:
         result_views: What each call's results look like. It outlasts the step.

@@ -142,7 +142,7 @@ class FileBuffer(OffloadBuffer):
 
 
 class Offloader:
-    """Hands out buffers.
+    """Allocates offload buffers, in pinned host memory or else in a file.
 
     Args:
         spill_dir: The folder that the user wants files in, if any.

@@ -50,7 +50,7 @@ class OutOfRoom(Exception):
 
 
 class MustBeWhole(OutOfRoom):
-    """That is so for an operator without a batching rule, whose name is the message."""
+    """An operator that doesn't fit has no batching rule. Its name is the message."""
 
 
 @dataclass

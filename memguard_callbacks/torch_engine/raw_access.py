@@ -48,7 +48,7 @@ class _Scope:
 
 
 class RawAccess:
-    """Follows raw access for one pager.
+    """Keeps tensors loaded while code uses their memory without an operator.
 
     Args:
         in_engine: Gives the context in which the pager may be used. It yields False within an

@@ -43,24 +43,24 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Return the bytes of its elements, counting once those that an `expand` repeats."""
+        """Return the bytes of the elements, counting once those that an `expand` repeats."""
         sizes = (size for size, step in zip(self.shape, self.stride, strict=True) if step)
         return math.prod(sizes) * self.dtype.itemsize
 
     @property
     def span(self) -> int:
-        """Return how many storage elements it stretches over, gaps included."""
+        """Return how many storage elements the layout stretches over, gaps included."""
         pairs = zip(self.shape, self.stride, strict=True)
         return 0 if 0 in self.shape else 1 + sum((size - 1) * step for size, step in pairs)
 
     @property
     def order(self) -> list[int]:
-        """Return its dimensions by stride, outermost first."""
+        """Return the layout's dimensions by stride, outermost first."""
         return sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
 
     @property
     def is_dense(self) -> bool:
-        """Return whether it has neither gaps nor elements that share memory."""
+        """Return whether the layout has neither gaps nor elements that share memory."""
         packed = self.packed().stride
         return all(
             n == 1 or a == b for n, a, b in zip(self.shape, self.stride, packed, strict=True)
@@ -71,7 +71,7 @@ class Layout(NamedTuple):
         return Layout.dense(self.dtype, self.shape, self.order)
 
     def fills(self, nbytes: int) -> bool:
-        """Return whether it covers a storage of this size exactly once."""
+        """Return whether the layout covers a storage of this size exactly once."""
         return not self.offset and self.nbytes == nbytes and self.is_dense
 
     def narrowed(self, dim: int, indices: range) -> "Layout":

@@ -49,7 +49,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class TpuDiagnosis:
-    """`dataclasses.asdict` of it can be stored as JSON; `str` of it is for people."""
+    """What `diagnose_tpu` has found: `str` for people, and `dataclasses.asdict` for JSON."""
 
     chips: tuple[str, ...]
     """The generation of each attached chip, such as "v5e"."""

@@ -19,7 +19,10 @@ class _Swap(NamedTuple):
 
 
 class StandIns(abc.ABC):
-    """One for each run. A stand-in removes itself when called, so none outlives an error."""
+    """Replaces a model's step functions for one run, one call at a time.
+
+    A stand-in removes itself when called, so none outlives an error.
+    """
 
     def __init__(self, run: Run, model: "keras.Model") -> None:
         self.model = model

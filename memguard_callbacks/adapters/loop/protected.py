@@ -54,7 +54,7 @@ class _Graph:
 
 
 class ProtectedModels:
-    """One for each guard. It opens a run at the first call, and holds no model."""
+    """The torch models that one guard protects, held weakly. Their first call opens a run."""
 
     def __init__(self, new_run: NewRun, settings: Settings, log: EventLog, folds: Folds) -> None:
         self._new_run, self._settings, self._log = new_run, settings, log

@@ -114,7 +114,7 @@ class Loaders:
 
 
 class _Followed:
-    """One loader."""
+    """One loader's position, with the state of its sampler and workers."""
 
     def __init__(self, run: Run, loader: DataLoader, window: int) -> None:
         self.loader = loader

@@ -215,7 +215,7 @@ class _SameDraw(_Primitive):
 
 
 class _Scan(_Primitive):
-    """Its inputs are constants, carried values and stacked ones. Its outputs are the last two."""
+    """A `lax.scan`. It takes constants, carried values and stacked ones, and gives the last two."""
 
     @functools.cached_property
     def _body(self) -> Program:

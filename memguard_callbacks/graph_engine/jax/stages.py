@@ -18,7 +18,7 @@ from memguard_callbacks.graph_engine.stages import Compiled, Schedule, Stage, Tr
 
 @dataclass(frozen=True)
 class JaxChunk(Chunk):
-    """Each replica gives it the same rows of its own share."""
+    """A chunk of a JAX step, made of the same rows of each replica's shard."""
 
     replicas: int
 

@@ -371,7 +371,7 @@ def _element_shape(known: Facts, given: tf.Tensor, rule: BatchingRule, chunk: Ch
 
 
 class _While(_Operation):
-    """Each input has an output, as in its body. Lists gather what the backward pass will need."""
+    """A `tf.while_loop`, with an output for each input. Lists gather what backward will need."""
 
     def _infer(self, scope: _Scope) -> list[Facts]:
         """Infer the loop's outputs, weakening the inputs' facts until they hold in every turn."""

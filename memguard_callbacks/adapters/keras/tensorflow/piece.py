@@ -29,7 +29,7 @@ Exported = dict[int, tuple[tf.Tensor, tf.Tensor]]
 
 
 class PieceFunction:
-    """Takes each replica's shard and term weights; gives its outputs, gradients, readings."""
+    """The step for a microbatch: from each replica's shard to its outputs and gradients."""
 
     def __init__(
         self, engine: AnyPieceEngine, replicas: Replicas, mode: Mode, is_eager: bool

@@ -118,7 +118,7 @@ def assign(groups: list[list[tf.Variable]], values: Iterable[Array]) -> None:
 
 
 class BatchSizes(tuple[int, ...]):
-    """Without XLA, a step needs no more memory than one whose batch was as large in every way."""
+    """All the sizes in a batch. Without XLA, a step fits if one as large in each has fitted."""
 
     @classmethod
     def of(cls, batch: Batch) -> "BatchSizes":
