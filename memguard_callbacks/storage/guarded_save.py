@@ -45,6 +45,8 @@ def guarded_save(
       save there restores one only if another disk had room for a copy, and still has the copy.
     - A URL is passed to `write` as it is, with no protection.
 
+    For example:
+
         guarded_save("model.pt", lambda path: torch.save(model.state_dict(), path))
         guarded_save("ckpt/model", tf.train.Checkpoint(model=model).write)
         guarded_save("best", model.save_pretrained)
