@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch
-from memguard_callbacks.recovery.arrays import Arrays, sketch_stride
+from memguard_callbacks.recovery.arrays import Arrays
 
 _ONLY_TENSORS = {torch.Tensor}
 
@@ -69,16 +68,3 @@ def rows_of(batch: Batch) -> int:
 
 def _in_layout(coo: Any, layout: Any) -> Any:
     return coo.coalesce() if layout == torch.sparse_coo else coo.to_sparse(layout=layout)
-
-
-def sketch(tensor: Any) -> Any:
-    """Return a few hundred evenly spread elements of a tensor, as a NumPy vector."""
-    tensor = tensor.detach()
-    if tensor.is_nested:
-        tensor = torch.cat([item.reshape(-1) for item in tensor.unbind()])
-    elif tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    picked = tensor.reshape(-1)[:: sketch_stride(tensor.numel())]
-    return np.array(picked.cpu().double().numpy())

@@ -36,7 +36,7 @@ def test_torchs_cache_is_emptied_for_a_library_that_allocates_outside_it(stack):
 
 
 @on_stacks("lightning")
-def test_a_cudnn_rnn_may_set_up_its_dropout_in_a_trial(stack):
+def test_a_cudnn_rnn_may_set_up_its_dropout_in_a_probe(stack):
     """It does after every `set_rng_state`. The real operation gets a CPU kernel with its check."""
     import torch
 

@@ -8,7 +8,6 @@ from memguard_callbacks import MemGuard
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.split import sizing
 from memguard_callbacks.recovery.split.replicas import ShardedBatch, SpreadBatch
-from memguard_callbacks.recovery.split.trials import other_cut
 
 
 class Numbers(Arrays):
@@ -23,7 +22,8 @@ def test_each_replica_keeps_its_own_rows_however_short_its_shard():
         shards = [(np.arange(length) + 100 * index,) for index, length in enumerate(lengths)]
         batch = ShardedBatch(shards, Numbers(), MemGuard().settings)
         cut = sizing.cut(batch.rows, draw.randint(2, batch.rows))
-        for pieces in (cut, other_cut(cut)):
+        odd_and_even = [list(range(start, batch.rows, 2)) for start in (0, 1)]
+        for pieces in (cut, odd_and_even):
             taken = [batch.take_shards(piece) for piece in pieces]
             for index, (shard,) in enumerate(shards):
                 own = [piece[index][0] for piece in taken]

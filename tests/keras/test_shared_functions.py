@@ -1,7 +1,7 @@
 """The guard leaves alone the functions of a backend that the whole process shares."""
 
 from tests.support.children import on_stacks
-from tests.support.outcomes import assert_pieces_add_up, message, new_guard, run_both
+from tests.support.outcomes import assert_pieces_add_up, new_guard
 
 
 @on_stacks("jax")
@@ -62,19 +62,3 @@ def test_a_mean_under_a_checkpoint_is_recomputed_as_it_was_computed(stack):
             return checkpoint(lambda x: x * self.scale.value.mean(), x, use_reentrant=False)
 
     assert_pieces_add_up(job(lambda: mlp(Scaled())), stack, split_step="first")
-
-
-@on_stacks("torch")
-def test_a_permutation_of_the_rows_is_told(stack):
-    import keras
-    import torch
-
-    from tests.support.keras_jobs import job, mlp
-
-    def mix(x):
-        return x + x[torch.randperm(len(x))] if len(x) > 4 else x
-
-    _, _, guard = run_both(
-        job(lambda: mlp(keras.layers.Lambda(mix, (8,)))), stack, split_step="first"
-    )
-    assert "shuffles its rows" in message(guard, "approximate")

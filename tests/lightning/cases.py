@@ -94,7 +94,7 @@ def several_losses_and_a_regulariser():
 
 
 def rarely_ignored():
-    """None of the rows that the trial samples is ignored."""
+    """None of the rows that the probe samples is ignored."""
     x, y = table()
     y[1:7] = y[33:38] = -100
     return loader(x, y)

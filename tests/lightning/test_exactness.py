@@ -69,11 +69,10 @@ def test_splitting_leaves_no_trace_on_the_module_or_its_metrics(stack, order):
 
 @pytest.mark.parametrize("name", ["dice_for_each_class", "contrastive_loss", "mixup_in_the_step"])
 @on_stacks("lightning", gpu_too=True)
-def test_a_split_step_names_coupled_rows_once(stack, device, name):
+def test_a_split_step_with_coupled_rows_is_called_approximate_once(stack, device, name):
     expected, found, guard = run_both(case(name), stack, device, split_step="first")
     assert kinds(guard) == ["split", "approximate"]
     assert "code ran once for each piece" in message(guard, "approximate")
-    assert "rows are coupled" in message(guard, "approximate")
     assert largest_difference(expected.weights, found.weights) > 1e-5
     assert found.steps == expected.steps
 

@@ -42,7 +42,7 @@ class TransformersRunner:
                 "training", inputs, functools.partial(original, model, inputs, *args, **kwargs)
             )
         count = args[0] if args else kwargs.get("num_items_in_batch")
-        model.train()  # Only once, since a trial of the step freezes BatchNorm.
+        model.train()  # Only once, since the probe of its reductions freezes BatchNorm.
 
         def step(rows: Batch) -> torch.Tensor:
             given = [self._count_for(rows, inputs, count)] if args or kwargs else []

@@ -6,10 +6,19 @@ from collections.abc import Sequence, Sized
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Nest
 from memguard_callbacks.recovery.arrays import Arrays
-from memguard_callbacks.recovery.refusal import Obstacle
+from memguard_callbacks.recovery.refusal import Obstacle, quoted
 from memguard_callbacks.settings import Settings
 
 SUPPLY_THE_SPLIT = "Tell the guard how to cut it with MemGuard(count_rows=..., take_rows=...)."
+
+
+class FailsOnFewRows(Obstacle):
+    """The user's step has raised an error of its own on a few of the batch's rows."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(
+            f"the step fails on a few of its rows ({quoted(error)}). {SUPPLY_THE_SPLIT}"
+        )
 
 
 class CuttableBatch:
@@ -114,8 +123,8 @@ class CuttableBatch:
             return False
         if len({self._kind(item) for item in node if item is not None}) > 1:
             return False
-        # Two arrays of two rows each are a structure. If they were meant as rows, the trial on
-        # a few rows fails.
+        # Two arrays of two rows each are a structure. If they were meant as rows, the step fails
+        # on a few rows.
         return not all(self._fits(item, rows) and self._has_rows(item, rows) for item in node)
 
     def _kind(self, item: Nest) -> object:

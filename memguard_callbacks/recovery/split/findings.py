@@ -13,17 +13,11 @@ _ONCE_PER_PIECE = (
 
 @dataclass
 class Findings:
-    runs_users_code: bool = False
-    """Whether the step is the user's own, of which no one can say that pieces do the same."""
     users_code: list[str] = field(default_factory=list)
-    """Which parts of it are, where only some can be."""
+    """The parts of the step that the user has written, where the trainer can tell."""
     # These change the result, and get an `approximate` event.
     batch_norms: set[str] = field(default_factory=set)
     changed_state: set[str] = field(default_factory=set)
-    mismatch: float | None = None
-    """How far a few rows in parts were from the same rows whole, if beyond rounding."""
-    permuted_sizes: set[int] = field(default_factory=set)
-    """Sizes of pieces for which the step drew a permutation of just that length."""
     unchecked: bool = False
     other_causes: set[str] = field(default_factory=set)
     # These are only mentioned.
@@ -32,9 +26,9 @@ class Findings:
     per_piece_attributes: set[str] = field(default_factory=set)
 
     def causes(self) -> dict[str, str]:
-        """Why the step is approximate, by cause; empty if it is exact."""
+        """Why the step is approximate, by cause."""
         named = f" ({_listed(self.users_code)})" if self.users_code else ""
-        causes = {ONCE_PER_PIECE: _ONCE_PER_PIECE + named} if self.runs_users_code else {}
+        causes = {ONCE_PER_PIECE: _ONCE_PER_PIECE + named}
         causes |= {cause: cause for cause in sorted(self.other_causes)}
         if self.batch_norms:
             causes["batch_norm"] = (
@@ -46,19 +40,10 @@ class Findings:
                 f"the step itself changes {_listed(self.changed_state)}, "
                 "which pieces can't do as the whole batch would"
             )
-        if self.mismatch is not None:
-            causes["coupled_rows"] = (
-                "its rows are coupled, as by a contrastive loss, batch-level Dice or mixup, or "
-                "the guard can't follow how its loss reduces (see loss_weight) or what it draws "
-                f"at random: cutting the same rows differently moved it by "
-                f"{min(self.mismatch, 1):.2%}"
-            )
-        elif len(self.permuted_sizes) > 1 or max(self.permuted_sizes, default=0) > 4:
-            causes["coupled_rows"] = "it shuffles its rows, as mixup does, but only within a piece"
         if self.unchecked:
             causes["unchecked"] = (
-                "not even two rows could be run together to check that the pieces add up, "
-                "so the loss is taken to be a mean over independent rows"
+                "not even two rows could be run together to tell a sum from a mean, "
+                "so the loss is taken to be a mean over its rows"
             )
         return causes
 

@@ -14,7 +14,6 @@ from memguard_callbacks.recovery.split import sizing
 from memguard_callbacks.recovery.split.announcements import MicrobatchAnnouncer
 from memguard_callbacks.recovery.split.batches import CuttableBatch
 from memguard_callbacks.recovery.split.splitter import Splitter
-from memguard_callbacks.recovery.split.trials import Trials
 
 
 class SplitStep(Remedy[StepT]):
@@ -25,7 +24,6 @@ class SplitStep(Remedy[StepT]):
         self._splitter = splitter
         self._attempts = shortage.attempts
         self._run = shortage.attempts.run
-        self._trials = Trials(self._attempts.ran_out, self._run.settings.min_batch_size)
         self._announcer = MicrobatchAnnouncer(shortage)
         self._counts_vary = False
         self._excess: Excess | None = None
@@ -53,7 +51,7 @@ class SplitStep(Remedy[StepT]):
     def _run_sized(self, batch: CuttableBatch, load: int) -> Output:
         loads, parts = self.shortage.loads, 1
         self._require_finer(batch, parts)
-        self._learn_if_due(batch)
+        self._splitter.find_reductions(batch)
         while True:
             self._require_finer(batch, parts)
             choice = sizing.choose(loads, load, batch.rows, self._least_rows(batch))
@@ -72,24 +70,9 @@ class SplitStep(Remedy[StepT]):
             release(error)
             self.shortage.note_failure(choice.load, error, excess)
 
-    def _learn_if_due(self, batch: CuttableBatch) -> None:
-        splitter = self._splitter
-        if splitter.forget_trials() or self._trials.due:
-            has_fitted = self._trials.run(
-                lambda sizes, gradients: splitter.trial(batch, sizes, gradients),
-                splitter.begin_trials(),
-                batch.rows,
-                self.shortage.phase == "training",
-                batch.replicas,
-            )
-            if not has_fitted:
-                splitter.note_no_trial_fits()
-        self._trials.count_step()
-
     def _run_cut(self, batch: CuttableBatch, pieces: list[range]) -> Output:
         """If this runs out of memory, all state is as it was."""
         splitter = self._splitter
-        splitter.compare_cuts(batch, pieces)
         saved = splitter.save()
         try:
             done = self._run_weighted(batch, pieces, saved)

@@ -32,22 +32,9 @@ class Splitter(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
     def cuttable(self, step: StepT) -> CuttableBatch:
         """Raises `Refusal` where it is unclear what the rows are."""
 
-    # Learning how the step reduces over rows. These leave all state as it was.
-
-    def begin_trials(self) -> list[tuple[int, int]]:
-        """The sizes of two parts to compare with their whole, best first."""
-        return []
-
-    def trial(self, batch: CuttableBatch, sizes: tuple[int, int], gradients: bool) -> None:
-        """Run a few rows whole and in two parts."""
-
-    def note_no_trial_fits(self) -> None:
-        self.findings.unchecked = bool(self.begin_trials())
-
-    def compare_cuts(self, batch: CuttableBatch, pieces: list[range]) -> None:
-        """Before each step that may be exact: check that the whole batch, cut two ways, agrees."""
-
-    # Running the pieces
+    @abc.abstractmethod
+    def find_reductions(self, batch: CuttableBatch) -> None:
+        """Tell the step's sums from its means, if that is due. Called before each step."""
 
     @abc.abstractmethod
     def save(self) -> Saved:
@@ -77,7 +64,3 @@ class Splitter(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
 
     def commit(self, done: Pass) -> None:
         """What can't be undone. If memory runs out, raise `Refusal`."""
-
-    def forget_trials(self) -> bool:
-        """True, once, if the step has changed so that what was learned no longer holds."""
-        return False

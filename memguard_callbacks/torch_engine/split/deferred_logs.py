@@ -83,7 +83,7 @@ class DeferredLogs:
         self._in_metric = False
 
     @contextmanager
-    def piece(self, rows: int) -> Iterator[LossTracer]:
+    def piece(self, rows: int) -> Iterator[None]:
         self.records.append(PieceRecord(rows))
         self._seen.clear()
         self._tracer = LossTracer()
@@ -96,7 +96,8 @@ class DeferredLogs:
                 for method in ("forward", "update"):
                     around = functools.partial(self._call_metric, name, metric, method)
                     stack.enter_context(patch(metric, method, around))
-            yield stack.enter_context(self._tracer)
+            stack.enter_context(self._tracer)
+            yield
 
     def note_output(self, output: Output, training: bool) -> None:
         for path, leaf in nests.leaves(output):

@@ -63,8 +63,3 @@ def uncompiled() -> Iterator[None]:
             yield
     else:
         yield
-
-
-def arithmetic(device: Any) -> str:
-    """The coarsest format that float32 operations may use on this device."""
-    return "float32" if device.type == "cpu" else "tensorfloat32"

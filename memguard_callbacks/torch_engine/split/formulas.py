@@ -151,7 +151,7 @@ class Combiner:
     def learn(
         cls, name: str, whole: Formula, parts: list[Formula], rows: Sequence[int], tolerance: float
     ) -> "Combiner":
-        """Find the rules from a trial in which the same rows ran whole and in parts."""
+        """Find the rules from a probe in which the same rows ran whole and in parts."""
         values = [Reading(part.value) for part in parts]
         candidates = rules_for(name, whole.value)
         rule = find_rule(Reading(whole.value), values, rows, candidates, tolerance)
@@ -171,7 +171,7 @@ class Combiner:
 
     @classmethod
     def guess(cls, parts: list[Formula], rows: Sequence[int]) -> "Combiner":
-        """Without a trial, go by what each reduction declares."""
+        """Without a probe, go by what each reduction declares."""
         if any(part.structure != parts[0].structure for part in parts):
             return cls()
         rules = []
@@ -214,7 +214,7 @@ class Combiner:
         return [by_piece.get(id(part)) for part in parts]
 
     def has_unsteady_constant(self, parts: Sequence[Formula | None], rows: Sequence[int]) -> bool:
-        """Whether a Python number that the trial took for a constant differs between pieces."""
+        """Whether a Python number that the probe took for a constant differs between pieces."""
         kept, _ = _alike(self.structure, parts, rows) or ([], [])
         return any(
             rule is Rule.MEAN

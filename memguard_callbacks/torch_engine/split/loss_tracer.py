@@ -32,8 +32,6 @@ _MOST_OPERATIONS = 150
 class LossTracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.permutations: set[int] = set()
-        """The lengths of the random permutations drawn, as mixup draws one of the rows."""
         self._nodes: dict[int, tuple[Any, Leaf | Operation, bool]] = {}
         self.target_counts: list[Any] = []
         """The denominators of the losses that can ignore or weigh targets."""
@@ -54,8 +52,6 @@ class LossTracer(TorchFunctionMode):
         name = spelled.strip("_")
         if name == "get":  # Attributes, such as `shape`.
             return func(*args, **kwargs)
-        if name == "randperm" and args:
-            self.permutations.add(args[0])
         node = self._scalar_node(name, func, args, kwargs)
         result = func(*args, **kwargs)
         if name in ("item", "float") and isinstance(result, float) and result % 1:

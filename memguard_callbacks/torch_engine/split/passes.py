@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from memguard_callbacks.recovery.split.batches import CuttableBatch
-from memguard_callbacks.recovery.split.findings import Findings
 from memguard_callbacks.torch_engine.split.deferred_logs import DeferredLogs, Key, output_key
 from memguard_callbacks.torch_engine.split.fixed_randomness import uncompiled
 from memguard_callbacks.torch_engine.split.formulas import Formula
@@ -26,18 +25,15 @@ def run_piece(
     batch: CuttableBatch,
     rows: Sequence[int],
     weight: Weight,
-    findings: Findings,
 ) -> None:
     piece = batch.take(rows)
     with uncompiled(), step.attempts.limit, step.trainer.replica.alone(), step.around_piece(piece):
-        with logs.piece(len(rows)) as tracer:
+        with logs.piece(len(rows)):
             output = step.call(piece)
-        if len(rows) > 1 and len(rows) in tracer.permutations and step.training:
-            findings.permuted_sizes.add(len(rows))
         logs.note_output(output, step.training)
         objective = _objective(logs.records[-1].scalars.get(LOSS), weight)
         logs.settle(output)
-        del output, piece, tracer
+        del output, piece
         if objective is not None and step.training:
             is_later = len(logs.records) > 1
             with step.trainer.gradients.counting_instalments() if is_later else nullcontext():

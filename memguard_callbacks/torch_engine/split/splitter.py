@@ -27,12 +27,10 @@ from memguard_callbacks.torch_engine.split.passes import (
     losses_of,
     run_piece,
 )
-from memguard_callbacks.torch_engine.split.trial import Knowledge, Trial
+from memguard_callbacks.torch_engine.split.probe import ReductionProbe, Reductions
 from memguard_callbacks.torch_engine.step import TorchStep
 from memguard_callbacks.torch_engine.undo.state import StepState
 
-# Unequal parts tell `/ len(x)` from `/ 2`, and a mean over rows from a mean over pieces.
-_TRIAL_SIZES = [(2, 3), (1, 2), (1, 1)]
 _HIDDEN_COUNT = (
     "its loss is a mean over a count that the guard can't follow, so pieces are weighted by their "
     "rows; see loss_weight"
@@ -52,11 +50,10 @@ class _Saved(NamedTuple):
 class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs]):
     def __init__(self, attempts: Attempts) -> None:
         super().__init__()
-        self.findings.runs_users_code = True
         self._settings = attempts.run.settings
         self._arrays = TorchArrays(has_row_lists=True)
-        self._knowledge: Knowledge | None = None
-        self._formula_has_changed = False
+        self._probe = ReductionProbe(self._joined_output)
+        self._steps = self._next_probe = 0
         self._users_shares: list[float] | None = None
 
     @property
@@ -67,18 +64,17 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
     def cuttable(self, step: TorchStep) -> CuttableBatch:
         return CuttableBatch(step.batch, self._arrays, self._settings, step.trainer.batch_sizes())
 
-    def begin_trials(self) -> list[tuple[int, int]]:
+    def find_reductions(self, batch: CuttableBatch) -> None:
+        self._steps += 1
+        if self._steps < self._next_probe:
+            return
         self.findings.batch_norms = set(batch_norms_in_training(self._step.trainer.module))
-        return [(2, 3), (2, 2)] if self.findings.batch_norms else _TRIAL_SIZES
-
-    def trial(self, batch: CuttableBatch, sizes: tuple[int, int], gradients: bool) -> None:
         self._users_shares = None
-        trial = Trial(self._step, batch, self.findings)
-        self._knowledge = trial.learn(sizes, gradients, self._joined_output)
-
-    def forget_trials(self) -> bool:
-        has_changed, self._formula_has_changed = self._formula_has_changed, False
-        return has_changed
+        self._probe.run(self._step, batch)
+        # A term that was 0 at first, as in a warm-up, shows its reduction only later.
+        self._next_probe = 4 * self._steps
+        self.findings.unchecked |= self._probe.found is None
+        self.findings.draws_random_numbers = self._probe.draws_random_numbers
 
     def save(self) -> _Saved:
         trainer = self._step.trainer
@@ -100,7 +96,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
             return self._users_shares or [None] * len(pieces)
         rows = [len(piece) for piece in pieces]
         by_formula = self._coefficients(counted, rows) if counted else None
-        return by_formula or shares((self._knowledge or Knowledge()).loss_rule, rows)
+        return by_formula or shares((self._probe.found or Reductions()).loss_rule, rows)
 
     def is_weighted(
         self, done: DeferredLogs, used: Sequence[Weight], right: Sequence[Weight]
@@ -114,7 +110,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
         logs = DeferredLogs(step.trainer)
         with step.trainer.gradients.collecting() if step.training else nullcontext():
             for rows, weight in zip(pieces, weights, strict=True):
-                run_piece(step, logs, batch, rows, weight, self.findings)
+                run_piece(step, logs, batch, rows, weight)
         return logs
 
     def count(
@@ -122,32 +118,32 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
     ) -> DeferredLogs:
         logs = DeferredLogs(self._step.trainer)
         for rows in pieces:
-            run_piece(self._step, logs, batch, rows, None, self.findings)
+            run_piece(self._step, logs, batch, rows, None)
             saved.state.restore()  # A list of losses would keep every piece's graph.
         return logs
 
     def join(
         self, batch: CuttableBatch, pieces: Pieces, done: DeferredLogs, saved: _Saved
     ) -> Output:
-        step, knowledge = self._step, self._knowledge or Knowledge()
+        step, reductions = self._step, self._probe.found or Reductions()
         if step.training:
             gradients = step.trainer.gradients
             gradients.check_finished_are_whole()
             if gradients.has_finished_some and self.findings.draws_random_numbers:
                 self.findings.other_causes.add(_TWO_DRAWS)
-        output = self._joined_output(done, knowledge)
+        output = self._joined_output(done, reductions)
         self.findings.per_piece_attributes |= saved.state.changed_attributes()
-        done.replay(functools.partial(self._whole, done, knowledge), step.shared_logs())
+        done.replay(functools.partial(self._whole, done, reductions), step.shared_logs())
         return output
 
     def _coefficients(self, logs: DeferredLogs, rows: list[int]) -> Sequence[Weight] | None:
         """The weights that give the whole gradient, or None if only `loss_rule` is known."""
         losses = losses_of(logs)
-        if self._knowledge and not self._knowledge.follows_formula:
+        if self._probe.found and not self._probe.found.follows_formula:
             if logs.has_uneven_counts():
                 self.findings.other_causes.add(_HIDDEN_COUNT)
             return None
-        combiner = self._combiner(logs, self._knowledge or Knowledge(), LOSS)
+        combiner = self._combiner(logs, self._probe.found or Reductions(), LOSS)
         if combiner.applies_to(losses, rows):
             if combiner.has_unsteady_constant(losses, rows):
                 self.findings.other_causes.add(_HIDDEN_COUNT)
@@ -159,23 +155,25 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
             )
         return None
 
-    def _combiner(self, logs: DeferredLogs, knowledge: Knowledge, key: Key) -> Combiner:
+    def _combiner(self, logs: DeferredLogs, reductions: Reductions, key: Key) -> Combiner:
         present = [record for record in logs.records if key in record.scalars]
-        if learned := knowledge.combiners.get(key):
+        if learned := reductions.combiners.get(key):
             structures = {record.scalars[key].structure for record in present}
             if learned.structure in (None, *structures) or len(structures) > 1:
                 return learned
-            self._formula_has_changed = True  # As after a warm-up.
+            self._next_probe = 0  # The formula has changed, as after a warm-up.
         if not present:
             return Combiner()
         return Combiner.guess([r.scalars[key] for r in present], [r.rows for r in present])
 
-    def _whole(self, logs: DeferredLogs, knowledge: Knowledge, key: Key, reduce_fx: object) -> Any:
+    def _whole(
+        self, logs: DeferredLogs, reductions: Reductions, key: Key, reduce_fx: object
+    ) -> Any:
         """The whole batch's value of a scalar, in the type that the pieces gave."""
         parts = [record.scalars.get(key) for record in logs.records]
         rows = [record.rows for record in logs.records]
         present = [part for part in parts if part]
-        combiner, name = self._combiner(logs, knowledge, key), key.name
+        combiner, name = self._combiner(logs, reductions, key), key.name
         is_size = key.argument in ("batch_size", "weight")
         is_traced = combiner.applies_to(parts, rows)
         if self._users_shares and "loss" in name and not is_size and len(present) == len(parts):
@@ -192,7 +190,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
                 self.findings.averaged_logs.add(name)
         return _like(present[0].result, value)
 
-    def _joined_output(self, logs: DeferredLogs, knowledge: Knowledge) -> Any:
+    def _joined_output(self, logs: DeferredLogs, reductions: Reductions) -> Any:
         step = self._step
         records = [record for record in logs.records if record.output is not None]
         if not records:
@@ -209,7 +207,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
             varies = len({formula.value for formula in formulas}) > 1
             if varies and step.phase == "prediction" and min(r.rows for r in records) == 1:
                 raise CannotJoin("a piece of one row gave a scalar, as squeeze() does")
-            return self._whole(logs, knowledge, key, None)
+            return self._whole(logs, reductions, key, None)
 
         if step.training:  # The loss may have the shape (1,), and is no row.
             outputs = [_with_scalar_loss(output) for output in outputs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -35,7 +35,7 @@ class Inventory:
                     if isinstance(leaf, torch.nn.Module):
                         named.update(leaf.named_modules(prefix=".".join(map(str, (name, *path)))))
         self.metrics = {n: m for n, m in named.items() if is_metric(m)}
-        self.buffer_owners = {n: m for n, m in named.items() if m._buffers}
+        self.buffer_owners = [m for m in named.values() if m._buffers]
 
 
 class LoggedValues:
@@ -88,18 +88,18 @@ class StepState:
         module = self._module = inventory.module
         self._attributes = Attributes(vars(module), inventory.internals)
         self._buffers = [
-            (prefix, owner, owner._buffers.copy())
-            for prefix, owner in inventory.buffer_owners.items()
+            (owner, owner._buffers.copy())
+            for owner in inventory.buffer_owners
             if owner.training or owner is module
         ]
-        tensors = [b for _, _, saved in self._buffers for b in saved.values() if b is not None]
+        tensors = [b for _, saved in self._buffers for b in saved.values() if b is not None]
         tensors += map(itemgetter(1), self._attributes.tensors)
         self._tensors = TensorSnapshot(tensors) if tensors else NO_TENSORS
         self._metrics = MetricState(inventory.metrics.values()) if inventory.metrics else None
 
     def restore(self) -> None:
         self._attributes.restore(vars(self._module))
-        for _, owner, saved in self._buffers:
+        for owner, saved in self._buffers:
             owner._buffers.update(
                 {n: b for n, b in saved.items() if not torch.nn.parameter.is_lazy(b)}
             )
@@ -109,16 +109,6 @@ class StepState:
         self.logs.restore()
         if self._tensors.lost():
             raise Refusal(unsupported("that changes a large buffer in place"))
-
-    def changed_buffers(self) -> dict[str, Any]:
-        """Copies of the buffers that differ from this snapshot, by name."""
-        changed = {id(tensor) for tensor, _ in self._tensors.differences()}
-        return {
-            f"{prefix}.{name}".lstrip("."): now.detach().clone()
-            for prefix, owner, saved in self._buffers
-            for name, now in owner._buffers.items()
-            if now is not None and (id(now) in changed or now is not saved.get(name))
-        }
 
     def changed_attributes(self) -> set[str]:
         """The lists that the step appended to, and the counters that it advanced."""

@@ -81,7 +81,7 @@ class CompiledPiece:
     ) -> tuple[Output, Total, Changes, jax.Array]:
         engine, model = self._engine, self._engine.model
         self._slots, self._exported = set(), jax.new_ref(jnp.zeros((TERM_SLOTS, 2), "float32"))
-        tracer = LossTracer(model, engine.terms, self, term_weights, self._mode.trial)
+        tracer = LossTracer(model, engine.terms, self, term_weights, self._mode.probe)
         with tracer.watching():
             outputs, after = getattr(model, f"{engine.kind}_step")(state, piece)
         tracer.note_logs(outputs)

@@ -20,7 +20,7 @@ Saved = TypeVar("Saved")
 
 @dataclass(frozen=True)
 class Mode:
-    trial: bool
+    probe: bool
     gradients: bool
 
 

@@ -58,8 +58,6 @@ class Facts:
 
     batch_norms: set[str] = field(default_factory=set)
     draws_random_numbers: bool = False
-    permutations: set[int] = field(default_factory=set)
-    """The lengths of the random permutations drawn."""
     stateful_logs: set[str] = field(default_factory=set)
     assigned: set[int] = field(default_factory=set)
     changed_state: set[str] = field(default_factory=set)
@@ -73,7 +71,7 @@ class LossTracer:
 
     Args:
         term_weights: This piece's row of `Terms.term_weights`, as a tensor.
-        trial: Switch off dropout and BatchNorm's coupling, and export values as well as counts.
+        probe: Switch off dropout and BatchNorm's coupling, and export values as well as counts.
         may_be_empty: The piece may have no rows, as on a replica whose shard is short.
     """
 
@@ -83,7 +81,7 @@ class LossTracer:
         terms: Terms,
         tracing: Tracing,
         term_weights: Array,
-        trial: bool,
+        probe: bool,
         may_be_empty: bool = False,
     ) -> None:
         self._may_be_empty = may_be_empty
@@ -92,7 +90,7 @@ class LossTracer:
         self._terms = terms
         self._tracing = tracing
         self._term_weights = term_weights
-        self._trial = trial
+        self._probe = probe
         self._seen: Counter[tuple[Kind, str]] = Counter()
         self._gradients: list[Array] | None = None
         self._weighted = False
@@ -289,7 +287,7 @@ class LossTracer:
             self.facts.batch_norms.add(layer.name)
         self._in_batch_norm += 1
         try:
-            return original(layer, inputs, training=training and not self._trial, **kw)
+            return original(layer, inputs, training=training and not self._probe, **kw)
         finally:
             self._in_batch_norm -= 1
 
@@ -307,7 +305,7 @@ class LossTracer:
         old, new = ops.cast(variable, variable.dtype), ops.cast(value, variable.dtype)
         change = ops.sum(ops.cast(new, "float32") - ops.cast(old, "float32"))
         gate = self._factor(Kind.WRITE, variable.path, change, is_counter=variable.shape == ())
-        if self._trial:
+        if self._probe:
             return old
         return original(variable, ops.where(ops.equal(gate, 0), old, new))
 
@@ -318,7 +316,7 @@ class LossTracer:
 
     def _dropout(self, original: Function, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         self.facts.draws_random_numbers = True
-        return inputs if self._trial else original(inputs, *args, **kwargs)
+        return inputs if self._probe else original(inputs, *args, **kwargs)
 
     def _weigh(self, kind: Kind, name: str, value: Array, count: Array = None) -> Array:
         factor = ops.cast(self._factor(kind, name, value, count), value.dtype)
@@ -330,8 +328,8 @@ class LossTracer:
         term = self._terms.get(kind, name, self._seen[kind, name])
         term.is_counter = is_counter
         self._seen[kind, name] += 1
-        if self._trial or count is not None:
-            pair = (value if self._trial else 0.0, 0.0 if count is None else count)
+        if self._probe or count is not None:
+            pair = (value if self._probe else 0.0, 0.0 if count is None else count)
             self._tracing.export(term.slot, *(_plain(x) for x in pair))
         return self._term_weights[term.slot]
 

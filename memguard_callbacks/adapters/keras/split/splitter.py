@@ -12,8 +12,8 @@ from memguard_callbacks.adapters.keras.split.terms import GRADIENT_WEIGHT, TOLER
 from memguard_callbacks.adapters.keras.stock import users_layers, users_own
 from memguard_callbacks.aliases import Array, Output
 from memguard_callbacks.recovery.failures import release
-from memguard_callbacks.recovery.refusal import Obstacle, Refusal, quoted
-from memguard_callbacks.recovery.split.batches import SUPPLY_THE_SPLIT, CuttableBatch
+from memguard_callbacks.recovery.refusal import Obstacle, Refusal
+from memguard_callbacks.recovery.split.batches import CuttableBatch, FailsOnFewRows
 from memguard_callbacks.recovery.split.joining import CannotJoin, join, the_constant
 from memguard_callbacks.recovery.split.splitter import Pieces, Splitter
 from memguard_callbacks.recovery.split.weights import (
@@ -43,7 +43,7 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
         model, self._training = engine.model, engine.kind == "train"
         own = users_own(model, engine.kind)
         own += users_layers(model)
-        self.findings.users_code, self.findings.runs_users_code = own, True
+        self.findings.users_code = own
         layers = model._flatten_layers()
         self._stateful = next((x.name for x in layers if getattr(x, "stateful", False)), None)
         self.findings.batch_norms.update(
@@ -72,12 +72,12 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
         self._engine.restore(saved)
 
     def run_pieces(self, batch: CuttableBatch, pieces: Pieces, weights: Array) -> list[PieceRun]:
-        return self._run_all(batch, pieces, weights, Mode(trial=False, gradients=self._training))
+        return self._run_all(batch, pieces, weights, Mode(probe=False, gradients=self._training))
 
     def count(
         self, batch: CuttableBatch, pieces: Pieces, weights: Array, saved: object
     ) -> list[PieceRun]:
-        counting = Mode(trial=False, gradients=False)
+        counting = Mode(probe=False, gradients=False)
         return self._run_all(batch, pieces, self._terms.without_writes(weights), counting)
 
     def is_weighted(self, done: list[PieceRun], used: Array, right: Array) -> bool:
@@ -102,27 +102,22 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
         for rows, vectors in zip(pieces, term_weights.swapaxes(0, 1), strict=True):
             # A piece without weight still counts in the metrics, but its gradient may be NaN.
             has_weight = vectors[:, GRADIENT_WEIGHT].any()
-            piece_mode = mode if has_weight else Mode(mode.trial, gradients=False)
+            piece_mode = mode if has_weight else Mode(mode.probe, gradients=False)
             run = self._engine.run_piece(batch.take_shards(rows), vectors, piece_mode, total)
             total, run.gradients = run.gradients or total, None
             runs.append(run)
             self.findings.batch_norms |= run.facts.batch_norms
             self.findings.changed_state |= run.facts.changed_state
             self.findings.draws_random_numbers |= run.facts.draws_random_numbers
-            if self._training and len(rows) > 1:
-                self.findings.permuted_sizes |= run.facts.permutations & {len(rows)}
         runs[-1].gradients = total
         return runs
 
-    def weights(
-        self, batch: CuttableBatch, pieces: Pieces, counted: list[PieceRun] | None = None
-    ) -> np.ndarray:
+    def find_reductions(self, batch: CuttableBatch) -> None:
         if self._probe_is_due:
             self._find_reductions(batch.evened())
             self._probe_is_due = False
-        return self._term_weights(batch, pieces, counted)
 
-    def _term_weights(
+    def weights(
         self, batch: CuttableBatch, pieces: Pieces, counted: list[PieceRun] | None
     ) -> np.ndarray:
         """Return weights by shard, then by microbatch. Each replica reduces over its own shard."""
@@ -190,12 +185,12 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
     def _compare_halves(self, batch: CuttableBatch, half: int, gradients: bool) -> None:
         rows, mode = batch.spread(2 * half), Mode(True, gradients)
         halves = [rows[:half], rows[half:]]
-        whole = self._probe(batch, [rows], self._term_weights(batch, [rows], None), mode)
-        weights = self._term_weights(batch, halves, None)
+        whole = self._probe(batch, [rows], self.weights(batch, [rows], None), mode)
+        weights = self.weights(batch, halves, None)
         for _ in range(_MOST_ROUNDS):
             parts = self._probe(batch, halves, weights, mode)
             self._learn(whole, parts, (half, half))
-            used, weights = weights, self._term_weights(batch, halves, parts.runs)
+            used, weights = weights, self.weights(batch, halves, parts.runs)
             if self.is_weighted(parts.runs, used, weights):
                 break
         self._learn_logs(whole, parts, (half, half))
@@ -207,9 +202,7 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
         except Exception as error:
             if isinstance(error, Refusal) or engine.attempts.ran_out(error):
                 raise
-            raise Obstacle(
-                f"the step fails on a few of its rows ({quoted(error)}). {SUPPLY_THE_SPLIT}"
-            ) from None
+            raise FailsOnFewRows(error) from None
         finally:
             engine.restore(saved)
         sketch, runs[-1].gradients = engine.sketch(runs[-1].gradients), None

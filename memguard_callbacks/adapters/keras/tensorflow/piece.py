@@ -87,7 +87,7 @@ class PieceFunction:
         engine, model, tracing = self._engine, self._engine.model, _Tracing()
         may_be_empty = self._replicas.count > 1
         tracer = LossTracer(
-            model, engine.terms, tracing, term_weights, self._mode.trial, may_be_empty
+            model, engine.terms, tracing, term_weights, self._mode.probe, may_be_empty
         )
         patches.enter_context(tracer.watching())
         if engine.skips_backward(self._mode):

@@ -191,14 +191,14 @@ class TorchEngine(PieceEngine[_Saved]):
             self.terms,
             tracing,
             keras.ops.convert_to_tensor(term_weights[0]),
-            mode.trial,
+            mode.probe,
         )
         training = self.kind == "train"
         torch_norms = batch_norms_in_training(self.model)
         with ExitStack() as stack:
             stack.enter_context(uncompiled())
             stack.enter_context(register_optimizer_step_pre_hook(_refuse_torch_optimizer))
-            if mode.trial:
+            if mode.probe:
                 randomness = stack.enter_context(FixedRandomness())
                 stack.enter_context(evaluating(torch_norms.values()))
             if not training or self.skips_backward(mode):
@@ -206,9 +206,8 @@ class TorchEngine(PieceEngine[_Saved]):
             stack.enter_context(tracer.watching())
             outputs = self._limited(getattr(self.model, f"{self.kind}_step"), shards[0])
         tracer.note_logs(outputs)
-        tracer.facts.permutations = tracing.permutations
         tracer.facts.batch_norms.update(torch_norms)
-        tracer.facts.draws_random_numbers |= mode.trial and randomness.drew
+        tracer.facts.draws_random_numbers |= mode.probe and randomness.drew
         if training:
             gradients, weight = tracer.gradients()
             total = _added(total, gradients, weight) if mode.gradients else None

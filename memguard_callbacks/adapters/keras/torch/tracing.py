@@ -20,7 +20,6 @@ class TorchTracing(TorchFunctionMode):
 
     def __init__(self, skips_backward: bool) -> None:
         super().__init__()
-        self.permutations: set[int] = set()
         self._skips_backward = skips_backward
         self._arounds: dict[str, Around] = {}
         self._exported: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -44,8 +43,6 @@ class TorchTracing(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "backward" and self._skips_backward:
             return None
-        if name == "randperm" and args:
-            self.permutations.add(args[0])
         if name in self._arounds and not _is_checkpointed():
             return self._arounds[name](func, *args, **kwargs)
         return func(*args, **kwargs)
