@@ -32,7 +32,7 @@ def test_torchs_cache_is_emptied_for_a_library_that_allocates_outside_it(stack):
     )
     torch.empty, torch_devices.empty_cache = like_cublas, cache.clear
     assert_same(expected, contract_job(stack, ballast=True)([guard]))
-    assert "pieces of 8" in message(guard, "split")
+    assert "microbatches of 8" in message(guard, "split")
 
 
 @on_stacks("lightning")
