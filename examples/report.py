@@ -11,29 +11,32 @@ from torch.utils.data import DataLoader, TensorDataset
 from memguard_callbacks import MemGuard
 
 
+def block() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.GELU())
+
+
 class Classifier(pl.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.patches = nn.Linear(1, 384)
-        self.encoder = nn.TransformerEncoder(
-            nn.TransformerEncoderLayer(384, 6, 1536, batch_first=True), 4
-        )
-        self.head = nn.Linear(64 * 384, 10)
+        self.stem = nn.Sequential(nn.Upsample(scale_factor=4), nn.Conv2d(1, 32, 1))
+        self.blocks = nn.Sequential(*(block() for _ in range(4)))
+        self.head = nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(32 * 64, 10))
         self.previews: list[np.ndarray] = []
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         self.previews.append(np.ones(2**19))  # The leak.
-        tokens = self.encoder(self.patches(batch[0][..., None]))
-        return nn.functional.cross_entropy(self.head(tokens.flatten(1)), batch[1])
+        logits = self.head(self.blocks(self.stem(batch[0])))
+        return nn.functional.cross_entropy(logits, batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), 1e-4)
 
 
 digits = load_digits()
-data = TensorDataset(torch.tensor(digits.data / 16).float(), torch.tensor(digits.target))
-guard = MemGuard(host_limit=psutil.Process().memory_info().rss + 640 * 2**20, log_dir=None)
+images = torch.tensor(digits.images[:, None] / 16).float()
+data = TensorDataset(images, torch.tensor(digits.target))
+guard = MemGuard(host_limit=psutil.Process().memory_info().rss + 480 * 2**20, log_dir=None)
 options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
-trainer = pl.Trainer(max_epochs=3, limit_train_batches=8, callbacks=[guard], **options)
-trainer.fit(Classifier(), DataLoader(data, 64))
+trainer = pl.Trainer(max_epochs=4, callbacks=[guard], **options)
+trainer.fit(Classifier(), DataLoader(data, 256, drop_last=True))
 guard.report().save("report.html")

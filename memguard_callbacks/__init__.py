@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from memguard_callbacks.tpu.connect import connect_tpu
     from memguard_callbacks.tpu.errors import TpuError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Event",
     "MemGuard",

@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Scene:
     MemGuard = MemGuard
     np = np
     keras, tf, torch = _imported("keras"), _imported("tensorflow"), _imported("torch")
-    pl, Trainer = _imported("pytorch_lightning"), _imported("pytorch_lightning", "Trainer")
+    lightning, transformers = _imported("pytorch_lightning"), _imported("transformers")
     KFold = _imported("sklearn.model_selection", "KFold")
     x = test = np.random.default_rng(0).normal(size=(40, 6)).astype("float32")
     y, oof = x[:, :1], np.zeros((40, 1))
@@ -64,6 +65,24 @@ class Scene:
 
         return loader()
 
+    @cached_property
+    def network(self):
+        from tests.transformers.models import llama
+
+        return llama()
+
+    @cached_property
+    def data(self):
+        from tests.transformers.models import texts
+
+        return texts(4, length=4)
+
+    @cached_property
+    def args(self):
+        from tests.transformers.models import new_trainer
+
+        return new_trainer(self.network, self.data, []).args
+
 
 class WithTpu(Scene):
     def __init__(self):
@@ -85,21 +104,31 @@ class WithParameterServers(Scene):
     keras = _imported("tf_keras")
 
 
-class WithTransformers(Scene):
-    transformers = _imported("transformers")
+class WithPretrainedModel(Scene):
+    """A tiny model in a folder of the published one's name, so that nothing is downloaded."""
+
+    texts = ("a short text", "a longer text " * 20)
 
     def __init__(self):
-        from tests.transformers.models import llama, new_trainer, texts
+        super().__init__()
+        transformers, name = self.transformers, "sentence-transformers/all-MiniLM-L6-v2"
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+        config = transformers.BertConfig(vocab_size=8, num_hidden_layers=1, **sizes)
+        transformers.BertModel(config).save_pretrained(name)
+        Path(name, "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\ntext\n")
 
-        self.data = texts(4, length=4)
-        self.model = llama()
-        self.args = new_trainer(self.model, self.data, []).args
-        self.loader = self.torch.utils.data.DataLoader(self.data, 2)
-        self.optimizer = self.torch.optim.SGD(self.model.parameters())
+    @cached_property
+    def loader(self):
+        ids, data = self.torch.arange(8).view(4, 2), self.torch.utils.data
+        return data.DataLoader(data.TensorDataset(ids, ids > 0, ids[:, 0] // 4), 2)
+
+    @cached_property
+    def batches(self):
+        return self.torch.utils.data.DataLoader(self.data, 2)
 
 
 SCENES = {
-    "torch.md": WithTransformers,
+    "torch_loop.md": WithPretrainedModel,
     "tpu.md": WithTpu,
     "parameter_servers.md": WithParameterServers,
 }
