@@ -107,10 +107,9 @@ class WithParameterServers(Scene):
 class WithPretrainedModel(Scene):
     """A tiny model in a folder of the published one's name, so that nothing is downloaded."""
 
-    texts = ("a short text", "a longer text " * 20)
-
     def __init__(self):
         super().__init__()
+        self.texts = ["a short text", "a longer text " * 20]
         transformers, name = self.transformers, "sentence-transformers/all-MiniLM-L6-v2"
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
         config = transformers.BertConfig(vocab_size=8, num_hidden_layers=1, **sizes)
