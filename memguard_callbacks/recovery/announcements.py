@@ -47,7 +47,7 @@ class Announcer:
     def __init__(
         self, run: Run, phase: str, rows: int | None, resource: str, is_update: bool = False
     ) -> None:
-        self._run, self._rows = run, rows
+        self._run = run
         self._details = {"phase": phase, "resource": resource}
         self._topic = "the optimizer's update" if is_update else f"a {phase} step"
         size = "" if not rows else " of one row" if rows == 1 else f" of {rows:,} rows"

@@ -60,7 +60,6 @@ class Protection:
         self._loads: dict[Hashable, int] = {}
         self._routine: dict[Hashable, tuple[int, float]] = {}
         self._limit = attempts.limit
-        self._rows: int | None = None
         self._has_pinned = self._is_early = False
         attempts.run.cleanup.callback(self._close)
 

@@ -1,6 +1,5 @@
 """Noting the global random generators, to draw the same numbers again."""
 
-import copy
 import random
 from types import ModuleType
 from typing import TypeAlias
@@ -20,10 +19,6 @@ class TorchRandomState:
         self.device = device
         self._on_host, self._on_device = self._read()
 
-    def has_moved(self) -> bool:
-        pairs = zip((self._on_host, self._on_device), self._read(), strict=True)
-        return not all(map(_same, *zip(*pairs, strict=True)))
-
     def restore(self) -> None:
         torch.set_rng_state(self._on_host)
         # Setting it makes cuDNN's RNNs seed their dropout anew, and torch_xla its later steps.
@@ -41,18 +36,12 @@ class RandomState(TorchRandomState):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.others = np.random.get_state(), random.getstate()
+        self._others = np.random.get_state(), random.getstate()
 
     def restore(self) -> None:
         super().restore()
-        np.random.set_state(self.others[0])
-        random.setstate(self.others[1])
-
-    def with_others_of(self, other: "RandomState") -> "RandomState":
-        """Return a copy with torch's RNG state from this, and NumPy's and Python's from `other`."""
-        mixed = copy.copy(self)
-        mixed.others = other.others
-        return mixed
+        np.random.set_state(self._others[0])
+        random.setstate(self._others[1])
 
 
 def _generator_of(device: torch.device) -> ModuleType:

@@ -25,7 +25,7 @@ def least_mapped_kib():
 limit = HostLimit(int(sys.argv[1]))
 with limit:
     if len(sys.argv) > 2:
-        limit.note_error(MemoryError(), is_refusal=True)
+        limit.note_refusal()
     under = least_mapped_kib()
 limit.close()
 print([under, least_mapped_kib()])

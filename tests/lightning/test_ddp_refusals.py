@@ -181,5 +181,4 @@ def test_strategies_that_need_other_hardware_are_known_for_what_they_are(stack):
         unstarted = type(real.__name__, (real,), {"root_device": torch.device(device)})
         strategy = trainer._accelerator_connector.strategy = object.__new__(unstarted)
         strategy._model = strategy._lightning_module = Classifier()
-        for hook in ("training_step", "test_step"):
-            assert obstacle(trainer, hook) == f"under {name}Strategy"
+        assert obstacle(trainer) == f"under {name}Strategy"

@@ -15,15 +15,27 @@ if TYPE_CHECKING:
     import pytorch_lightning as pl
 
 
-def obstacle(trainer: "pl.Trainer", hook: str) -> str | None:
-    """Words that follow "the guard can't retry a step", if no remedy can be applied."""
-    return _in_strategy(trainer.strategy)
+def obstacle(trainer: "pl.Trainer") -> str | None:
+    """Return why no step can get a remedy, in words that end "can't retry a step", or None."""
+    strategy = trainer.strategy
+    classes = lineage(type(strategy))  # DeepSpeed's and XLA's derive from DDP's.
+    if "SingleDeviceXLAStrategy" in classes:
+        return xla_obstacle()
+    if strategy.root_device.type != "xla" and "DeepSpeedStrategy" not in classes:
+        if "SingleDeviceStrategy" in classes:
+            return None
+        if _is_sharding(strategy):
+            return sharding_obstacle(strategy.model)
+        is_wrapped = isinstance(strategy.model, DistributedDataParallel)
+        if "DDPStrategy" in classes and (is_wrapped or strategy.model is strategy.lightning_module):
+            return None
+    return f"under {classes[0]}"
 
 
 def restart_obstacle(trainer: "pl.Trainer", hook: str) -> str | None:
-    """The same, if the step's code can't be run again. The exact remedies still serve."""
+    """Return why a hook's code can't run again for `split_step`, in the same words, or None."""
     module, training = trainer.lightning_module, hook == "training_step"
-    if is_sharding(trainer.strategy):
+    if _is_sharding(trainer.strategy):
         return UNDER_FSDP
     if "dataloader_iter" in inspect.signature(getattr(module, hook)).parameters:
         return "that fetches its own batches from dataloader_iter"
@@ -35,23 +47,8 @@ def restart_obstacle(trainer: "pl.Trainer", hook: str) -> str | None:
     return ddp_obstacle(model, training) if isinstance(model, DistributedDataParallel) else None
 
 
-def is_sharding(strategy: "pl.strategies.Strategy") -> bool:
+def _is_sharding(strategy: "pl.strategies.Strategy") -> bool:
     return not {"FSDPStrategy", "ModelParallelStrategy"}.isdisjoint(lineage(type(strategy)))
-
-
-def _in_strategy(strategy: "pl.strategies.Strategy") -> str | None:
-    classes = lineage(type(strategy))  # DeepSpeed's and XLA's derive from DDP's.
-    if "SingleDeviceXLAStrategy" in classes:
-        return xla_obstacle()
-    if strategy.root_device.type != "xla" and "DeepSpeedStrategy" not in classes:
-        if "SingleDeviceStrategy" in classes:
-            return None
-        if is_sharding(strategy):
-            return sharding_obstacle(strategy.model)
-        is_wrapped = isinstance(strategy.model, DistributedDataParallel)
-        if "DDPStrategy" in classes and (is_wrapped or strategy.model is strategy.lightning_module):
-            return None
-    return f"under {classes[0]}"
 
 
 def _shares_statistics(layer: torch.nn.Module) -> bool:

@@ -117,7 +117,7 @@ class LightningRunner:
         if (found := self._obstacles.get(phase)) is None:
             trainer, hook = self._trainer, HOOKS[phase]
             found = self._obstacles[phase] = (
-                obstacle(trainer, hook),
+                obstacle(trainer),
                 restart_obstacle(trainer, hook),
             )
         # Lightning's batch size finder, which needs the errors, takes all callbacks away.

@@ -1,9 +1,9 @@
 """A Lightning trainer, as the torch engine sees it."""
 
 import functools
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memguard_callbacks.adapters.lightning.logged_values import ResultsSnapshot
 from memguard_callbacks.adapters.lightning.phases import HOOKS, loaders_batch_sizes
+from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.aliases import Phase
 from memguard_callbacks.torch_engine.distributed.ddp import DdpReplica, Replica
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
@@ -27,7 +28,7 @@ class LightningTrainer(TorchTrainer):
 
     def __init__(self, trainer: "pl.Trainer") -> None:
         super().__init__(trainer.lightning_module, has_peers=trainer.world_size > 1)
-        self.internals = _internals(package_of(self.module))
+        self.internals = _internals(package_of(trainer))
         self._trainer = trainer
         self._device = trainer.strategy.root_device  # The module is moved there only later.
         self._plain_backward = trainer.precision_plugin.backward
@@ -84,9 +85,9 @@ class LightningTrainer(TorchTrainer):
 
     def drop_stale_gradients(self) -> None:
         """Lightning zeroes the last update's gradients only after the forward pass."""
-        trainer, helpers = self._trainer, f"{package_of(self.module)}.utilities.model_helpers"
+        trainer, helpers = self._trainer, package_of(self._trainer).utilities.model_helpers
         hooks = ("optimizer_zero_grad", "on_before_zero_grad")
-        if any(sys.modules[helpers].is_overridden(hook, self.module) for hook in hooks):
+        if any(helpers.is_overridden(hook, self.module) for hook in hooks):
             return
         if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
             trainer.optimizers[0].zero_grad()
@@ -101,12 +102,6 @@ class LightningTrainer(TorchTrainer):
             strategy.model = ddp
 
 
-def package_of(module: "pl.LightningModule") -> str:
-    """Lightning is published under two names."""
-    base = next(c for c in reversed(type(module).__mro__) if c.__name__ == "LightningModule")
-    return base.__module__.removesuffix(".core.module")
-
-
 @functools.cache
-def _internals(package: str) -> frozenset[str]:
-    return frozenset(vars(sys.modules[package].LightningModule())) - _SET_BY_LOGGING | _SET_LATER
+def _internals(package: ModuleType) -> frozenset[str]:
+    return frozenset(vars(package.LightningModule())) - _SET_BY_LOGGING | _SET_LATER

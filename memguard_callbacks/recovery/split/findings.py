@@ -23,7 +23,6 @@ class Findings:
     # These are only mentioned.
     draws_random_numbers: bool = False
     averaged_logs: set[str] = field(default_factory=set)
-    per_piece_attributes: set[str] = field(default_factory=set)
 
     def causes(self) -> dict[str, str]:
         """Why the step is approximate, by cause."""
@@ -53,8 +52,6 @@ class Findings:
             remarks.append("Dropout and other random draws differ from the whole batch's.")
         if self.averaged_logs:
             remarks.append(f"Averaged over the pieces: {_listed(self.averaged_logs)}.")
-        if self.per_piece_attributes:
-            remarks.append(f"Updated once a piece: {_listed(self.per_piece_attributes)}.")
         return remarks
 
 

@@ -76,7 +76,7 @@ class SplitStep(Remedy[StepT]):
         saved = splitter.save()
         try:
             done = self._run_weighted(batch, pieces, saved)
-            output = splitter.join(batch, pieces, done, saved)
+            output = splitter.join(batch, pieces, done)
         except BaseException as error:
             with interrupts_deferred():
                 if self._attempts.ran_out(error):

@@ -59,7 +59,7 @@ class Splitter(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
         """Whether the weights that were used gave what the right ones would."""
 
     @abc.abstractmethod
-    def join(self, batch: CuttableBatch, pieces: Pieces, done: Pass, saved: Saved) -> Output:
+    def join(self, batch: CuttableBatch, pieces: Pieces, done: Pass) -> Output:
         """The whole step's result."""
 
     def commit(self, done: Pass) -> None:

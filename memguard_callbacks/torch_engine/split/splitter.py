@@ -122,9 +122,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
             saved.state.restore()  # A list of losses would keep every piece's graph.
         return logs
 
-    def join(
-        self, batch: CuttableBatch, pieces: Pieces, done: DeferredLogs, saved: _Saved
-    ) -> Output:
+    def join(self, batch: CuttableBatch, pieces: Pieces, done: DeferredLogs) -> Output:
         step, reductions = self._step, self._probe.found or Reductions()
         if step.training:
             gradients = step.trainer.gradients
@@ -132,7 +130,6 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
             if gradients.has_finished_some and self.findings.draws_random_numbers:
                 self.findings.other_causes.add(_TWO_DRAWS)
         output = self._joined_output(done, reductions)
-        self.findings.per_piece_attributes |= saved.state.changed_attributes()
         done.replay(functools.partial(self._whole, done, reductions), step.shared_logs())
         return output
 

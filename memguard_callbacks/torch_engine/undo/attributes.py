@@ -30,7 +30,7 @@ class Attributes:
         self, entries: Entries, skipped: frozenset[str] = frozenset(), depth: int = 2
     ) -> None:
         self._skipped = skipped
-        self.tensors: list[tuple[Any, Any]] = []
+        self.tensors: list[torch.Tensor] = []
         self._keys = set(entries)
         self._values: dict[Any, Any] = {}
         self._identities: dict[Any, int] = {}
@@ -47,7 +47,7 @@ class Attributes:
         if isinstance(value, torch.Tensor):
             if is_small(value):
                 self._values[key] = value
-                self.tensors.append((key, value))
+                self.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self._values[key] = value
             if value.size <= _MOST_ELEMENTS and value.flags.writeable:
@@ -60,7 +60,7 @@ class Attributes:
                 self._values[key] = value
         elif depth and (entries := _entries(value)) is not None:
             inner = self._marks[key] = Attributes(entries, depth=depth - 1)
-            self.tensors += [(key, tensor) for _, tensor in inner.tensors]
+            self.tensors += inner.tensors
             if isinstance(value, list):
                 self._values[key] = value
 
@@ -72,7 +72,7 @@ class Attributes:
             if key not in self._keys:
                 del entries[key]
         entries.update(self._values)
-        for _, value, mark in self._marked(entries):
+        for value, mark in self._marked(entries):
             if isinstance(mark, int):
                 del value[mark:]
             elif isinstance(value, list):
@@ -86,19 +86,10 @@ class Attributes:
                 value.clear()
                 (value.extend if isinstance(value, deque) else value.update)(mark)
 
-    def advanced(self, entries: Entries) -> set[Any]:
-        """The keys of the containers that have grown and the counters that have changed."""
-        keys = {
-            key
-            for key, value in self._values.items()
-            if type(value) in (int, float, list) and entries.get(key) is not value
-        }
-        return keys | {key for key, *pair in self._marked(entries) if _has_advanced(*pair)}
-
-    def _marked(self, entries: Entries) -> Iterator[tuple[Any, Any, Any]]:
+    def _marked(self, entries: Entries) -> Iterator[tuple[Any, Any]]:
         for key, mark in self._marks.items():
             if id(entries.get(key)) == self._identities[key]:
-                yield key, entries[key], mark
+                yield entries[key], mark
 
 
 def _is_table(items: list[object], depth: int) -> bool:
@@ -113,12 +104,3 @@ def _entries(value: object) -> Entries | None:
         return value if len(value) <= MOST_ITEMS else None
     is_meter = hasattr(value, "update") and not isinstance(value, torch.nn.Module)
     return vars(value) if is_meter and hasattr(value, "__dict__") else None
-
-
-def _has_advanced(value: Any, mark: Any) -> bool:
-    if isinstance(mark, Attributes):
-        entries = dict(enumerate(value)) if isinstance(value, list) else _entries(value) or {}
-        return len(entries) != len(mark._keys) or bool(mark.advanced(entries))
-    if isinstance(mark, np.ndarray):
-        return not np.array_equal(value, mark)
-    return len(value) != (mark if isinstance(mark, int) else len(mark))

@@ -1,10 +1,10 @@
-"""Walking an autograd graph, and taking over or freeing the tensors that it has saved."""
+"""Walking an autograd graph, and freeing the tensors that it has saved."""
 
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch.autograd.graph import Node
@@ -12,7 +12,6 @@ from torch.utils.checkpoint import _CheckpointFrame
 
 from memguard_callbacks import nests
 
-T = TypeVar("T")
 SavedTensor: TypeAlias = Any
 """What a node holds for backward, as `_raw_saved_self` gives it."""
 
@@ -37,16 +36,6 @@ def is_reentrant(node: Node) -> bool:
     return type(node).__name__ == "CheckpointFunctionBackward"
 
 
-def hook_saved_tensors(
-    roots: Iterable[Node | None],
-    pack: Callable[[torch.Tensor], T],
-    unpack: Callable[[T], torch.Tensor],
-) -> None:
-    for node in nodes_from(roots):
-        for saved in _saved_by(node):
-            _hook(saved, pack, unpack)
-
-
 def free_graph(loss: torch.Tensor) -> None:
     """Drop the activations saved for a backward pass that will never finish."""
     free_nodes(nodes_from([loss.grad_fn]))
@@ -66,7 +55,9 @@ def free_graphs_in(error: BaseException) -> None:
 def free_nodes(nodes: Iterable[Node]) -> None:
     for node in nodes:
         for saved in _saved_by(node):
-            _hook(saved, lambda _: None, _unavailable)
+            if _unpack_hook(saved) is None:
+                with contextlib.suppress(RuntimeError):  # It is None, has hooks, or has been freed.
+                    saved.register_hooks(lambda _: None, _unavailable)
             _drop_recomputed(saved)
 
 
@@ -75,14 +66,6 @@ def _drop_recomputed(saved: SavedTensor) -> None:
     for cell in getattr(_unpack_hook(saved), "__closure__", None) or ():
         if isinstance(cell.cell_contents, _CheckpointFrame):
             cell.cell_contents.recomputed.clear()
-
-
-def _hook(
-    saved: SavedTensor, pack: Callable[[torch.Tensor], T], unpack: Callable[[T], torch.Tensor]
-) -> None:
-    if _unpack_hook(saved) is None:
-        with contextlib.suppress(RuntimeError):  # It is None, has hooks, or has been freed.
-            saved.register_hooks(pack, unpack)
 
 
 def _unpack_hook(saved: SavedTensor) -> object:

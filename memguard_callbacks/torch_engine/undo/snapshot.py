@@ -121,10 +121,6 @@ class TensorSnapshot:
         """The tensors that have changed and were too large to copy."""
         return self._large.changed() if self._large else []
 
-    def differences(self) -> list[tuple[Any, Any]]:
-        """Each copied tensor that has changed, with its old value."""
-        return [(tensor, old) for tensor, old in self._pairs() if not _same(tensor, old)]
-
     def restore(self) -> None:
         with torch.no_grad():
             for tensor, old in self._pairs():
@@ -146,9 +142,6 @@ def _joined(tensors: list[Any]) -> Any:
     if first.ndim == 0:
         return torch.stack(tensors)
     return torch.cat(tensors if first.ndim == 1 else list(map(torch.flatten, tensors)))
-
-
-NO_TENSORS = TensorSnapshot(())
 
 
 def _same(tensor: Any, old: Any) -> bool:

@@ -1,7 +1,6 @@
 """Everything besides gradients that a torch step changes, so that it can be undone."""
 
 from collections.abc import Iterable
-from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,7 +9,7 @@ from memguard_callbacks import nests
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.recovery.refusal import Refusal, unsupported
 from memguard_callbacks.torch_engine.undo.attributes import MOST_ITEMS, Attributes
-from memguard_callbacks.torch_engine.undo.snapshot import NO_TENSORS, TensorSnapshot
+from memguard_callbacks.torch_engine.undo.snapshot import TensorSnapshot
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -93,8 +92,7 @@ class StepState:
             if owner.training or owner is module
         ]
         tensors = [b for _, saved in self._buffers for b in saved.values() if b is not None]
-        tensors += map(itemgetter(1), self._attributes.tensors)
-        self._tensors = TensorSnapshot(tensors) if tensors else NO_TENSORS
+        self._tensors = TensorSnapshot([*tensors, *self._attributes.tensors])
         self._metrics = MetricState(inventory.metrics.values()) if inventory.metrics else None
 
     def restore(self) -> None:
@@ -109,10 +107,3 @@ class StepState:
         self.logs.restore()
         if self._tensors.lost():
             raise Refusal(unsupported("that changes a large buffer in place"))
-
-    def changed_attributes(self) -> set[str]:
-        """The lists that the step appended to, and the counters that it advanced."""
-        names = self._attributes.advanced(vars(self._module))
-        changed = {id(tensor) for tensor, _ in self._tensors.differences()}
-        names.update(key for key, t in self._attributes.tensors if id(t) in changed)
-        return {f"self.{name}" for name in names}

@@ -83,9 +83,7 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
     def is_weighted(self, done: list[PieceRun], used: Array, right: Array) -> bool:
         return np.allclose(used, right, rtol=1e-6, atol=0)
 
-    def join(
-        self, batch: CuttableBatch, pieces: Pieces, done: list[PieceRun], saved: object
-    ) -> Output:
+    def join(self, batch: CuttableBatch, pieces: Pieces, done: list[PieceRun]) -> Output:
         return self._engine.merged(self._outputs(done, _shard_rows(batch, pieces)))
 
     def commit(self, done: list[PieceRun]) -> None:
