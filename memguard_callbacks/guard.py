@@ -279,7 +279,7 @@ class MemGuard(DualCallback):
             if given and (obstacle := trainer.obstacle_to_stopping()):
                 run.on_step.append(functools.partial(self._tell_of_no_rescue, run, given, obstacle))
         if loaded("torch"):
-            from memguard_callbacks.torch_engine.prefetching import Prefetching
+            from memguard_callbacks.adapters.torch_shared.prefetching import Prefetching
 
             Prefetching(self._log, run.cleanup, run.feature)
         if task == "fit" and run.backend == "tensorflow":

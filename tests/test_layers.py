@@ -26,6 +26,8 @@ LAYERS = [
     "rescue",
     "graph_engine",
     "torch_engine",
+    "xla_engine",
+    "torch_engine.runner torch_engine.split.repeats",  # They choose between the two engines.
     "adapters",
     "tpu",
     "folds",
@@ -109,16 +111,17 @@ def test_no_imports_form_a_circle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(modules())
 
 
-def test_only_the_adapters_and_the_torch_engine_load_a_framework():
+def test_only_the_adapters_and_the_engines_load_a_framework():
     loading = {m for m, tree in modules().items() if packages_in(run_on_import(tree)) & FRAMEWORKS}
     assert {module.partition(".")[0] for module in loading} == {
         "adapters",
         "graph_engine",
         "torch_engine",
+        "xla_engine",
     }
 
 
-def test_the_torch_engine_knows_no_trainer():
-    engine = {m: tree for m, tree in modules().items() if m.startswith("torch_engine.")}
+def test_the_torch_engines_know_no_trainer():
+    engine = {m: tree for m, tree in modules().items() if m.startswith(("torch_", "xla_"))}
     assert engine
     assert [m for m, tree in engine.items() if packages_in(ast.walk(tree)) & TRAINERS] == []

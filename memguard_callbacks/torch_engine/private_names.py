@@ -38,20 +38,9 @@ PRIVATE_NAMES = NameTable(
             "torch.utils._python_dispatch": "TorchDispatchMode",
             "torch:ops.aten": "_reshape_alias rand.default._schema rand.default._op_dk",
         },
-        "loader workers": {
-            "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_reset _get_data"
-        },
         "retry with torchmetrics": {"<metric>": "_defaults _forward_cache _to_sync"},
         "retry under DDP": {"<ddp>": "_pre_forward _post_forward _check_reducer_finalized"},
-        "retry on torch_xla": {
-            "torch_xla:_XLAC": (
-                "_check_tensor_need_materialization _xla_get_tensor_id _xla_step_marker "
-                "_xla_sync_multi"
-            )
-        },
         # Only tested: these are read with a default, matched by name, or met only in a retry.
-        "a loader's tasks": {"<loading>": "_index_queues _rcvd_idx _shutdown"},
-        "DDP's options": {"<ddp>": "_delay_all_reduce_params _use_python_reducer"},
         "counting collectives": {
             "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
             "torch:ops": "_c10d_functional.all_reduce _c10d_functional_autograd.all_to_all_single",
@@ -70,6 +59,7 @@ PRIVATE_NAMES = NameTable(
                 " _scaled_dot_product_flash_attention _weight_norm_interface"
             )
         },
+        "native code on torch_xla": {"torch_xla": "_XLAC"},
         "fixed randomness": {"torch:ops.aten": "_cudnn_init_dropout_state"},
     }
 )

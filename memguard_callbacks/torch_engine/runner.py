@@ -19,11 +19,11 @@ from memguard_callbacks.recovery.refusal import (
     unsupported,
 )
 from memguard_callbacks.torch_engine.distributed.fsdp import IN_FSDP, is_fsdps_own
-from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.split.repeats import RepeatedSteps
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
 from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
+from memguard_callbacks.xla_engine.protection import LazyProtection
 
 T = TypeVar("T")
 Step = Callable[[Batch], Output]

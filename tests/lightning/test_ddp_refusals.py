@@ -120,7 +120,7 @@ def test_a_failure_within_the_reducer(stack):
 @on_stacks("lightning", timeout=90)
 def test_a_rank_that_would_wait_for_ever_is_ended(stack):
     """As under NCCL, nothing tells the waiting rank that the other has given up."""
-    from memguard_callbacks.torch_engine.distributed import alarm
+    from memguard_callbacks.adapters.torch_shared import alarm
     from tests.lightning.ddp_cases import Late, ddp_job, only_on
     from tests.support.ranks import limited_rank, on_ranks
 
@@ -145,7 +145,7 @@ def test_a_rank_that_would_wait_for_ever_is_ended(stack):
 
 @on_stacks("lightning", timeout=90)
 def test_a_rank_that_waits_for_nobody_goes_on(stack):
-    from memguard_callbacks.torch_engine.distributed import alarm
+    from memguard_callbacks.adapters.torch_shared import alarm
     from tests.lightning.ddp_cases import Classifier, only_on
     from tests.support.lightning_jobs import loader, new_trainer, table
     from tests.support.ranks import cluster, limited_rank, on_ranks

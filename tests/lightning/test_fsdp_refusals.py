@@ -102,7 +102,7 @@ def test_both_ranks_fail_and_no_rescue_waits_for_them(stack, version):
 @on_stacks("lightning", timeout=90)
 def test_a_rank_that_would_wait_for_ever_is_ended(stack):
     """As under NCCL, nothing tells the rank in the all-gather that the other has given up."""
-    from memguard_callbacks.torch_engine.distributed import alarm
+    from memguard_callbacks.adapters.torch_shared import alarm
     from tests.support.ranks import limited_rank, on_ranks
 
     alarm._GRACE_SECONDS = 0.5

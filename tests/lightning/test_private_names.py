@@ -60,13 +60,13 @@ def test_ddp_and_synced_logs_behave_as_the_adapter_expects(stack):
 
     import torch
 
-    from memguard_callbacks.torch_engine.distributed import ddp
+    from memguard_callbacks.adapters.torch_shared import obstacles
     from memguard_callbacks.torch_engine.distributed.collectives import collectives_so_far
     from tests.lightning.ddp_cases import Classifier, ddp_job
     from tests.support.ranks import on_ranks
 
     source = inspect.getsource(torch.nn.parallel.DistributedDataParallel)
-    for name in (*ddp._OPTIONS_THAT_FIX_FORWARD, *ddp._OPTIONS_THAT_FIX_BACKWARD):
+    for name in (*obstacles._OPTIONS_THAT_FIX_FORWARD, *obstacles._OPTIONS_THAT_FIX_BACKWARD):
         assert f"self.{name} =" in source or f"self.{name}:" in source, name
 
     class Module(Classifier):
@@ -77,7 +77,7 @@ def test_ddp_and_synced_logs_behave_as_the_adapter_expects(stack):
             entry = self.trainer._results["training_step.seen"]
             assert entry.meta.sync.should
             assert entry._update_count == batch_idx + 1
-            assert ddp.ddp_obstacle(self.trainer.model, training=True) is None
+            assert obstacles.ddp_obstacle(self.trainer.model, training=True) is None
             return self.loss(batch)
 
     job = ddp_job(lambda: Module(fails_in=None), max_epochs=1)

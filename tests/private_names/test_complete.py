@@ -14,9 +14,11 @@ HOMES = (
     "adapters/keras",
     "adapters/lightning",
     "adapters/loop",
+    "adapters/torch_shared",
     "adapters/transformers",
     "graph_engine",
     "torch_engine",
+    "xla_engine",
     "frameworks",
 )
 FACING_A_FRAMEWORK = (*HOMES, "causes", "parameter_servers")

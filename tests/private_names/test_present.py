@@ -154,7 +154,7 @@ def test_lightning_and_the_torch_engine(stack):
     trainer.validate(module, loader, verbose=False)
     list(loader)  # Lightning has stopped the workers that it started.
     check_features(
-        ["adapters.lightning", "adapters.loop", "torch_engine"],
+        ["adapters.lightning", "adapters.loop", "adapters.torch_shared", "torch_engine"],
         None,
         trainer=trainer,
         strategy=trainer.strategy,

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from memguard_callbacks.adapters.torch_shared.obstacles import (
+    UNDER_FSDP,
+    ddp_obstacle,
+    sharding_obstacle,
+    xla_obstacle,
+)
 from memguard_callbacks.frameworks import lineage
-from memguard_callbacks.torch_engine.distributed.ddp import ddp_obstacle
-from memguard_callbacks.torch_engine.distributed.fsdp import UNDER_FSDP, sharding_obstacle
-from memguard_callbacks.torch_engine.obstacles import xla_obstacle
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl

@@ -14,10 +14,10 @@ from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.patching import Around, Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
-from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
-from memguard_callbacks.torch_engine.lazy.syncs import Syncs
 from memguard_callbacks.torch_engine.runner import StepRunner
 from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup
+from memguard_callbacks.xla_engine.protection import LazyProtection
+from memguard_callbacks.xla_engine.syncs import Syncs
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl

@@ -15,12 +15,12 @@ from memguard_callbacks.adapters.lightning import (
 from memguard_callbacks.adapters.lightning.checkpoints import saves
 from memguard_callbacks.adapters.lightning.resume import LightningFit
 from memguard_callbacks.adapters.lightning.view import LightningView
+from memguard_callbacks.adapters.torch_shared import alarm
 from memguard_callbacks.events import contained
 from memguard_callbacks.probes.sampling import Sample
 from memguard_callbacks.recovery.refusal import announce_no_retry
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.run import NewRun, Run
-from memguard_callbacks.torch_engine.distributed import alarm
 from memguard_callbacks.trainer_view import Task
 
 if TYPE_CHECKING:

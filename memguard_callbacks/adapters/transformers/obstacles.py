@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from transformers import Trainer
 
+from memguard_callbacks.adapters.torch_shared.obstacles import ddp_obstacle_in, obstacle_in
 from memguard_callbacks.adapters.transformers.private_names import PRIVATE_NAMES
 from memguard_callbacks.adapters.transformers.view import is_plain_job
-from memguard_callbacks.torch_engine.obstacles import ddp_obstacle_in, obstacle_in
 
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes")
 _UPDATING_IN_BACKWARD = ("lomo", "layerwise")

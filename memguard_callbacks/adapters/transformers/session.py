@@ -5,6 +5,7 @@ from types import TracebackType
 
 from transformers import Trainer, TrainerControl
 
+from memguard_callbacks.adapters.torch_shared import alarm
 from memguard_callbacks.adapters.transformers import causes, checkpoints
 from memguard_callbacks.adapters.transformers.logits import GatheredLogits
 from memguard_callbacks.adapters.transformers.resume import TransformersFit
@@ -16,7 +17,6 @@ from memguard_callbacks.patching import Around, Function, patch
 from memguard_callbacks.probes.sampling import Sample
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.run import NewRun
-from memguard_callbacks.torch_engine.distributed import alarm
 from memguard_callbacks.trainer_view import Task
 
 _EVALUATING: dict[Task, Phase] = {"fit": "validation", "evaluate": "test", "predict": "prediction"}

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from transformers import Trainer
 
+from memguard_callbacks.adapters.torch_shared.obstacles import ddp_in
 from memguard_callbacks.patching import replaced
 from memguard_callbacks.torch_engine.distributed.ddp import DdpReplica, Replica
-from memguard_callbacks.torch_engine.obstacles import ddp_in
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
 

@@ -18,7 +18,6 @@ from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.recovery.refusal import Refusal, unsupported
 from memguard_callbacks.torch_engine.distributed.collectives import forbidding_collectives
-from memguard_callbacks.torch_engine.private_names import PRIVATE_NAMES
 from memguard_callbacks.torch_engine.undo.gradients import add_gradient
 from memguard_callbacks.torch_engine.undo.graphs import leaf_of, nodes_from
 
@@ -26,30 +25,6 @@ IN_COMMUNICATION = (
     "memory ran out in DDP's own communication, which the other ranks have already joined. "
     "Try DDPStrategy(gradient_as_bucket_view=True), which saves one copy of the gradients."
 )
-# With these, what a rank sends depends on how its backward pass went.
-_OPTIONS_THAT_FIX_BACKWARD = {
-    "static_graph": "static_graph=True",
-    "skip_all_reduce_unused_params": "skip_all_reduce_unused_params=True",
-    "_delay_all_reduce_params": "delay_all_reduce_named_params",
-}
-_OPTIONS_THAT_FIX_FORWARD = {
-    "mixed_precision": "mixed_precision",
-    "buffer_hook": "a buffer communication hook",
-    "_use_python_reducer": "the Python reducer",
-}
-
-
-def ddp_obstacle(model: DistributedDataParallel, training: bool) -> str | None:
-    """What keeps a step of this DDP model from being retried."""
-    try:
-        PRIVATE_NAMES.check("retry under DDP", ddp=model)
-    except AttributeError as error:
-        return f"under this torch's DDP ({error})"
-    options = {**_OPTIONS_THAT_FIX_FORWARD, **(_OPTIONS_THAT_FIX_BACKWARD if training else {})}
-    for attribute, option in options.items():
-        if getattr(model, attribute, None):
-            return f"under DDP with {option}"
-    return None
 
 
 class Replica:

@@ -19,14 +19,14 @@ from memguard_callbacks.recovery.split.remedy import SplitStep
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.arrays import TorchArrays
 from memguard_callbacks.torch_engine.distributed.ddp import IN_COMMUNICATION
-from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
-from memguard_callbacks.torch_engine.lazy.remedies import SplitLazyStep, Stages
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.randomness import TorchRandomState
 from memguard_callbacks.torch_engine.split.splitter import TorchSplitter
 from memguard_callbacks.torch_engine.step import TorchStep
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
 from memguard_callbacks.torch_engine.undo.graphs import free_graph, is_reentrant, nodes_from
+from memguard_callbacks.xla_engine.protection import LazyProtection
+from memguard_callbacks.xla_engine.remedies import SplitLazyStep, Stages
 
 EXACT_REMEDIES = "Recomputing, offloading and splitting operators"
 

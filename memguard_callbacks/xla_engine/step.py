@@ -14,12 +14,12 @@ from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.announcements import Announcer
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.failures import release
-from memguard_callbacks.torch_engine.lazy import programs
-from memguard_callbacks.torch_engine.lazy.stages import run_in_stages
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.gradients import add_gradient
 from memguard_callbacks.torch_engine.undo.graphs import free_nodes, leaf_of, nodes_from
 from memguard_callbacks.torch_engine.undo.snapshot import is_small
+from memguard_callbacks.xla_engine import programs
+from memguard_callbacks.xla_engine.stages import run_in_stages
 
 WHOLE = 0
 """In place of a number of stages: the backward pass stays in the step's own program."""

@@ -17,13 +17,13 @@ import torch
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as LoaderIterator
 
 from memguard_callbacks import nests
+from memguard_callbacks.adapters.torch_shared.private_names import PRIVATE_NAMES
 from memguard_callbacks.aliases import Batch, Nest
 from memguard_callbacks.events import EventLog
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.probes.shm import shared_memory
 from memguard_callbacks.probes.tensors import buffers_of, size_of
 from memguard_callbacks.sizes import GIB, format_size
-from memguard_callbacks.torch_engine.private_names import PRIVATE_NAMES
 
 _FEATURE = "the watch over loader workers"
 # With less room, the first batches might fill it together, so one goes ahead to show its size.

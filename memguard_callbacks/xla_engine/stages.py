@@ -14,8 +14,8 @@ from torch.autograd.graph import Node
 from torch.utils.weak import TensorWeakRef
 
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.torch_engine.lazy import programs
 from memguard_callbacks.torch_engine.operators import Arguments, Operator, OperatorMode, tensors_of
+from memguard_callbacks.xla_engine import programs
 
 
 def run_in_stages(

@@ -13,7 +13,7 @@ from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.reasons import add_reason
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.refusal import Refusal
-from memguard_callbacks.torch_engine.lazy import programs
+from memguard_callbacks.xla_engine import programs
 
 LOST = (
     "memory ran out in torch_xla's sync, and all that it was to compute is lost, updated weights "

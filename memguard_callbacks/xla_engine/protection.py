@@ -12,10 +12,10 @@ from memguard_callbacks.recovery.announcements import Announcer, Applied, Outloo
 from memguard_callbacks.recovery.arrays import load_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.torch_engine.arrays import TorchArrays
-from memguard_callbacks.torch_engine.lazy.step import MOST_STAGES, NOT_IN_BACKWARD, WHOLE, LazyStep
-from memguard_callbacks.torch_engine.lazy.syncs import Syncs
 from memguard_callbacks.torch_engine.risk import Risk
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
+from memguard_callbacks.xla_engine.step import MOST_STAGES, NOT_IN_BACKWARD, WHOLE, LazyStep
+from memguard_callbacks.xla_engine.syncs import Syncs
 
 _ARRAYS = TorchArrays(has_row_lists=True)
 # By then a step has met the optimizer's state and earlier gradients.

@@ -15,12 +15,12 @@ from memguard_callbacks.recovery.refusal import Obstacle, Refusal
 from memguard_callbacks.recovery.remedy import Remedy, Shortage
 from memguard_callbacks.recovery.split.remedy import SplitStep
 from memguard_callbacks.torch_engine.arrays import TorchArrays
-from memguard_callbacks.torch_engine.lazy import programs
-from memguard_callbacks.torch_engine.lazy.protection import LazyProtection
-from memguard_callbacks.torch_engine.lazy.step import NOT_IN_BACKWARD, rehearse
 from memguard_callbacks.torch_engine.risk import Risk
 from memguard_callbacks.torch_engine.split.splitter import TorchSplitter
 from memguard_callbacks.torch_engine.step import TorchStep
+from memguard_callbacks.xla_engine import programs
+from memguard_callbacks.xla_engine.protection import LazyProtection
+from memguard_callbacks.xla_engine.step import NOT_IN_BACKWARD, rehearse
 
 _ARRAYS = TorchArrays(has_row_lists=True)
 _STILL_HELD = (
