@@ -19,7 +19,7 @@ from memguard_callbacks.graph_engine.program import (
     needed_by,
 )
 from memguard_callbacks.graph_engine.recompute import recomputing
-from memguard_callbacks.recovery.split import sizing
+from memguard_callbacks.recovery import sizing
 from memguard_callbacks.sizes import MIB
 
 # Beside the largest value: how large those are that go in loops, and how small the light ones.

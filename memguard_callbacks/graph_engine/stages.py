@@ -11,9 +11,9 @@ from memguard_callbacks.graph_engine.loops import Loop
 from memguard_callbacks.graph_engine.planner import Plan, Planner
 from memguard_callbacks.graph_engine.program import SUMMED, Program, Value, needed_by, size_in_chunk
 from memguard_callbacks.probes.heap import collect_garbage, trim_heap
+from memguard_callbacks.recovery import sizing
+from memguard_callbacks.recovery.errors import Obstacle
 from memguard_callbacks.recovery.host_limit import DoesNotFit, HostLimit
-from memguard_callbacks.recovery.refusal import Obstacle
-from memguard_callbacks.recovery.split import sizing
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.tracebacks import clear_frames
 

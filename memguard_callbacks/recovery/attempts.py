@@ -6,14 +6,16 @@ from typing import Any, NoReturn, TypeVar
 from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.reasons import add_reason, has_reason
-from memguard_callbacks.recovery.failures import (
+from memguard_callbacks.recovery.errors import (
+    UPDATE_DOES_NOT_FIT,
+    Refusal,
     collector,
     empty_device_cache,
     memory_that_ran_out,
+    quoted,
     release,
 )
 from memguard_callbacks.recovery.host_limit import HostLimit
-from memguard_callbacks.recovery.refusal import UPDATE_DOES_NOT_FIT, Refusal, quoted
 from memguard_callbacks.run import Run
 
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from memguard_callbacks.frameworks.memory import DeviceMemory, device_memory
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.mounts import Mounts
+from memguard_callbacks.recovery.errors import Refusal
 from memguard_callbacks.recovery.host_limit import HostLimit
-from memguard_callbacks.recovery.refusal import Refusal
 from memguard_callbacks.sizes import GIB, MIB
 
 _HOST_SLACK = MIB

@@ -14,7 +14,7 @@ import torch
 from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import tell
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.failures import empty_device_cache, release
+from memguard_callbacks.recovery.errors import empty_device_cache, release
 from memguard_callbacks.recovery.malloc import tighten_heap_for_pieces
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.torch_engine import policy

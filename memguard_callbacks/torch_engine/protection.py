@@ -12,7 +12,7 @@ from memguard_callbacks.aliases import Batch, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks.torch import empty_host_cache
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.failures import collector
+from memguard_callbacks.recovery.errors import collector
 from memguard_callbacks.torch_engine import leftovers
 from memguard_callbacks.torch_engine.announcements import Reporter
 from memguard_callbacks.torch_engine.arrays import TorchArrays, rows_of

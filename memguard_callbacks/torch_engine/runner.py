@@ -11,16 +11,16 @@ from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.failures import release
-from memguard_callbacks.recovery.refusal import (
+from memguard_callbacks.recovery.errors import (
     TORN_WEIGHTS,
     UPDATE_DOES_NOT_FIT,
     announce_no_retry,
+    release,
     unsupported,
 )
-from memguard_callbacks.torch_engine.distributed.fsdp import IN_FSDP, is_fsdps_own
+from memguard_callbacks.torch_engine.distributed import IN_FSDP, is_fsdps_own
+from memguard_callbacks.torch_engine.microbatching.repeats import RepeatedSteps
 from memguard_callbacks.torch_engine.protection import Protection
-from memguard_callbacks.torch_engine.split.repeats import RepeatedSteps
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
 from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
 from memguard_callbacks.xla_engine.protection import LazyProtection

@@ -9,10 +9,15 @@ import torch
 
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Output, Phase
-from memguard_callbacks.torch_engine.distributed.ddp import Replica
-from memguard_callbacks.torch_engine.undo.attributes import MODULE_INTERNALS
+from memguard_callbacks.torch_engine.distributed import Replica
 from memguard_callbacks.torch_engine.undo.gradients import Gradients
-from memguard_callbacks.torch_engine.undo.state import NO_LOGS, Inventory, LoggedValues, StepState
+from memguard_callbacks.torch_engine.undo.state import (
+    MODULE_INTERNALS,
+    NO_LOGS,
+    Inventory,
+    LoggedValues,
+    StepState,
+)
 
 
 class TorchTrainer(abc.ABC):

@@ -17,8 +17,8 @@ from memguard_callbacks.events import note_fault
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.errors import quoted
 from memguard_callbacks.recovery.malloc import loosen_heap_after_pieces
-from memguard_callbacks.recovery.refusal import quoted
 from memguard_callbacks.torch_engine import fidelity
 from memguard_callbacks.torch_engine.backward import IN_PLACE, BackwardPasses, holders_of
 from memguard_callbacks.torch_engine.executor import Executor, Lessons

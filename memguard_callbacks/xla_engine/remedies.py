@@ -11,13 +11,13 @@ from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.patching import replaced
 from memguard_callbacks.recovery.arrays import load_of
-from memguard_callbacks.recovery.refusal import Obstacle, Refusal
-from memguard_callbacks.recovery.remedy import Remedy, Shortage
-from memguard_callbacks.recovery.split.remedy import SplitStep
+from memguard_callbacks.recovery.errors import Obstacle, Refusal
+from memguard_callbacks.recovery.ladder import Remedy, Shortage
+from memguard_callbacks.recovery.microbatching.driver import SplitStep
 from memguard_callbacks.torch_engine.arrays import TorchArrays
+from memguard_callbacks.torch_engine.microbatching.splitter import TorchSplitter
+from memguard_callbacks.torch_engine.microbatching.step import TorchStep
 from memguard_callbacks.torch_engine.risk import Risk
-from memguard_callbacks.torch_engine.split.splitter import TorchSplitter
-from memguard_callbacks.torch_engine.step import TorchStep
 from memguard_callbacks.xla_engine import programs
 from memguard_callbacks.xla_engine.protection import LazyProtection
 from memguard_callbacks.xla_engine.step import NOT_IN_BACKWARD, rehearse

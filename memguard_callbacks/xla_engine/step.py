@@ -1,11 +1,18 @@
-"""A step at risk on torch_xla: what it records is rehearsed before the sync stakes the weights."""
+"""A step at risk on torch_xla: it gets a dry run before the sync stakes the weights on it.
+
+A backward pass that doesn't fit is cut into stages, each a program of its own. A stage keeps only
+the gradients that are under way at its end. The activations that it needs are still a graph, so its
+program computes them again, from the same inputs and seeds: the same arithmetic in another order.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch.autograd.graph import Node
+from torch.utils.weak import TensorWeakRef
 
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Nest, Phase
@@ -13,13 +20,13 @@ from memguard_callbacks.events import note_fault
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.announcements import Announcer
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.failures import release
+from memguard_callbacks.recovery.errors import release
+from memguard_callbacks.torch_engine.operators import Arguments, Operator, OperatorMode, tensors_of
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.gradients import add_gradient
 from memguard_callbacks.torch_engine.undo.graphs import free_nodes, leaf_of, nodes_from
 from memguard_callbacks.torch_engine.undo.snapshot import is_small
 from memguard_callbacks.xla_engine import programs
-from memguard_callbacks.xla_engine.stages import run_in_stages
 
 WHOLE = 0
 """In place of a number of stages: the backward pass stays in the step's own program."""
@@ -173,3 +180,45 @@ def _state_to_come(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         for parameter in group["params"]
         if id(parameter) in trained and not optimizer.state.get(parameter)
     ]
+
+
+def run_in_stages(
+    backward: Callable[[], None],
+    nodes: Sequence[Node],
+    leaves: Sequence[torch.Tensor],
+    stages: int,
+) -> None:
+    """The leaves must have no gradients yet: if memory runs out, those that they get are dead."""
+    made, begun = _Results(), itertools.count()
+    per_stage = -(-len(nodes) // stages)
+
+    def end_stage() -> None:
+        programs.compute([*made.alive(), *(leaf.grad for leaf in leaves)])
+
+    def before_node(_: object) -> None:
+        if (done := next(begun)) and done % per_stage == 0:
+            end_stage()
+
+    with ExitStack() as hooks, made:
+        for node in nodes:
+            hooks.enter_context(node.register_prehook(before_node))
+        backward()
+    end_stage()
+
+
+class _Results(OperatorMode):
+    """Autograd shows nobody the gradients that wait for a later node, so note all that is made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: list[TensorWeakRef] = []
+
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Nest = (), kwargs: Arguments | None = None
+    ) -> Nest:
+        result = func(*args, **(kwargs or {}))
+        self._made += map(TensorWeakRef, tensors_of(result))
+        return result
+
+    def alive(self) -> list[torch.Tensor | None]:
+        return [reference() for reference in self._made]

@@ -12,7 +12,7 @@ from memguard_callbacks.frameworks.torch_xla import finish_pending_work
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.reasons import add_reason
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.refusal import Refusal
+from memguard_callbacks.recovery.errors import Refusal
 from memguard_callbacks.xla_engine import programs
 
 LOST = (

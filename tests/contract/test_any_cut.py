@@ -10,7 +10,7 @@ from tests.support.outcomes import approximations, assert_same, new_guard
 
 def cut_at_random(seed, most_rows=8):
     """Makes the guard cut at random places in place of evenly."""
-    from memguard_callbacks.recovery.split import sizing
+    from memguard_callbacks.recovery import sizing
 
     draw = random.Random(seed)
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from memguard_callbacks.recovery.refusal import Obstacle, Refusal
-from memguard_callbacks.recovery.remedy import Remedy
+from memguard_callbacks.recovery.errors import Obstacle, Refusal
+from memguard_callbacks.recovery.ladder import Remedy
 from tests.support.children import on_stacks
 from tests.support.jobs import contract_job
 from tests.support.limits import MIB, host_headroom, limited
@@ -13,7 +13,7 @@ from tests.support.outcomes import assert_same, full_text, new_guard
 def use_ladder(stack, *first):
     """Put these remedies before those of the stack's own ladder."""
     if stack == "lightning":
-        from memguard_callbacks.torch_engine.split.repeats import RepeatedSteps as owner
+        from memguard_callbacks.torch_engine.microbatching.repeats import RepeatedSteps as owner
     else:
         from memguard_callbacks.adapters.keras.runner import Runner as owner
     own = owner._ladder

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard, nests
+from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.arrays import Arrays
-from memguard_callbacks.recovery.refusal import Refusal
-from memguard_callbacks.recovery.split import sizing
-from memguard_callbacks.recovery.split.batches import CuttableBatch
-from memguard_callbacks.recovery.split.joining import join
+from memguard_callbacks.recovery.errors import Refusal
+from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
+from memguard_callbacks.recovery.microbatching.joining import join
 
 Pair = collections.namedtuple("Pair", "left right")
 

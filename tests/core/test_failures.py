@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from memguard_callbacks.recovery.failures import Collector, release
+from memguard_callbacks.recovery.errors import Collector, release
 
 
 class Cycle:

@@ -5,9 +5,9 @@ import random
 import numpy as np
 
 from memguard_callbacks import MemGuard
+from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.arrays import Arrays
-from memguard_callbacks.recovery.split import sizing
-from memguard_callbacks.recovery.split.replicas import ShardedBatch, SpreadBatch
+from memguard_callbacks.recovery.microbatching.batches import ShardedBatch, SpreadBatch
 
 
 class Numbers(Arrays):

@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from memguard_callbacks.recovery.loads import FailedLoads
-from memguard_callbacks.recovery.split import sizing
+from memguard_callbacks.recovery import sizing
+from memguard_callbacks.recovery.sizing import FailedLoads
 
 
 def search(rows, excess_of, steps, tells=True, least=1):

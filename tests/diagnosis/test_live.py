@@ -13,7 +13,7 @@ import pytest
 
 from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.reasons import add_reason
-from memguard_callbacks.recovery.failures import memory_that_ran_out
+from memguard_callbacks.recovery.errors import memory_that_ran_out
 from memguard_callbacks.storage.space import is_disk_full
 from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.limits import host_headroom

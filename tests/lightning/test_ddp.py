@@ -23,7 +23,7 @@ NOT_FOR_DDP = ["lazy_layer_and_labels_masked_in_place"]
 
 
 def counting_collectives(job, callbacks):
-    from memguard_callbacks.torch_engine.distributed.collectives import collectives_so_far
+    from memguard_callbacks.torch_engine.distributed import collectives_so_far
 
     before = collectives_so_far()
     return job(callbacks), collectives_so_far() - before

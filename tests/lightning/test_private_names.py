@@ -28,8 +28,10 @@ def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
     import torch
     import torchmetrics
 
-    from memguard_callbacks.torch_engine.modules import batch_norms_in_training
-    from memguard_callbacks.torch_engine.split.fixed_randomness import FixedRandomness
+    from memguard_callbacks.torch_engine.microbatching.probe import (
+        FixedRandomness,
+        batch_norms_in_training,
+    )
     from memguard_callbacks.torch_engine.undo.graphs import free_graph
     from memguard_callbacks.torch_engine.undo.snapshot import Watch
 
@@ -61,7 +63,7 @@ def test_ddp_and_synced_logs_behave_as_the_adapter_expects(stack):
     import torch
 
     from memguard_callbacks.adapters.torch_shared import obstacles
-    from memguard_callbacks.torch_engine.distributed.collectives import collectives_so_far
+    from memguard_callbacks.torch_engine.distributed import collectives_so_far
     from tests.lightning.ddp_cases import Classifier, ddp_job
     from tests.support.ranks import on_ranks
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from memguard_callbacks.adapters.keras.engine import KerasStep
 from memguard_callbacks.adapters.keras.reschedule import Reschedule
-from memguard_callbacks.recovery.remedy import Remedy, Shortage
-from memguard_callbacks.recovery.split.remedy import SplitStep
+from memguard_callbacks.recovery.ladder import Remedy, Shortage
+from memguard_callbacks.recovery.microbatching.driver import SplitStep
 
 
 def ladder(engine: Any, shortage: Shortage) -> list[Remedy[KerasStep]]:
@@ -15,7 +15,7 @@ def ladder(engine: Any, shortage: Shortage) -> list[Remedy[KerasStep]]:
     """
     if not engine.can_split:
         return [Reschedule(shortage)]
-    from memguard_callbacks.adapters.keras.split.splitter import KerasSplitter
+    from memguard_callbacks.adapters.keras.microbatching.splitter import KerasSplitter
 
     run, split_step = shortage.attempts.run, SplitStep(shortage, KerasSplitter(engine))
     exact: list[Remedy[KerasStep]] = [Reschedule(shortage)]

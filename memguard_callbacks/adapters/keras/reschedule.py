@@ -14,12 +14,11 @@ from memguard_callbacks.events import contained, note_fault
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.graph_engine.planner import Plan, Recipe
 from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
+from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook, fitting_rows
-from memguard_callbacks.recovery.excess import Excess
-from memguard_callbacks.recovery.failures import collector
-from memguard_callbacks.recovery.refusal import Obstacle, Refusal
-from memguard_callbacks.recovery.remedy import Remedy, Shortage
-from memguard_callbacks.recovery.split import sizing
+from memguard_callbacks.recovery.errors import Obstacle, Refusal, collector
+from memguard_callbacks.recovery.ladder import Remedy, Shortage
+from memguard_callbacks.recovery.sizing import Excess
 from memguard_callbacks.sizes import format_size
 
 # Beside the need of what failed last: what to aim for, and what is still worth a try.

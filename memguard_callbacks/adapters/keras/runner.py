@@ -13,10 +13,8 @@ from memguard_callbacks.frameworks.keras import loaded_keras
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.failures import memory_that_ran_out
-from memguard_callbacks.recovery.ladder import Recovery
-from memguard_callbacks.recovery.refusal import announce_no_retry, unsupported
-from memguard_callbacks.recovery.remedy import Remedy, Shortage
+from memguard_callbacks.recovery.errors import announce_no_retry, memory_that_ran_out, unsupported
+from memguard_callbacks.recovery.ladder import Recovery, Remedy, Shortage
 from memguard_callbacks.run import Run
 
 if TYPE_CHECKING:

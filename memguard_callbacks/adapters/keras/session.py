@@ -24,7 +24,7 @@ from memguard_callbacks.aliases import Logs
 from memguard_callbacks.events import contained, tell
 from memguard_callbacks.frameworks.keras import loaded_keras, loaded_libraries
 from memguard_callbacks.patching import Function
-from memguard_callbacks.recovery.refusal import announce_no_retry
+from memguard_callbacks.recovery.errors import announce_no_retry
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.trainer_view import Task

@@ -1,24 +1,22 @@
-"""Follows a Lightning `fit`, `validate`, `test` or `predict`."""
+"""Following a Lightning `fit`, `validate`, `test` or `predict`."""
 
 from __future__ import annotations
 
+import multiprocessing
+import multiprocessing.util
 from typing import TYPE_CHECKING
 
 import torch
 
-from memguard_callbacks.adapters.lightning import (
-    causes,
-    loggers,
-    private_names,
-    spawned,
-)
+from memguard_callbacks.adapters.lightning import causes, loggers, private_names
 from memguard_callbacks.adapters.lightning.checkpoints import saves
 from memguard_callbacks.adapters.lightning.resume import LightningFit
 from memguard_callbacks.adapters.lightning.view import LightningView
 from memguard_callbacks.adapters.torch_shared import alarm
 from memguard_callbacks.events import contained
+from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.probes.sampling import Sample
-from memguard_callbacks.recovery.refusal import announce_no_retry
+from memguard_callbacks.recovery.errors import announce_no_retry
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.trainer_view import Task
@@ -26,7 +24,7 @@ from memguard_callbacks.trainer_view import Task
 if TYPE_CHECKING:
     import pytorch_lightning as pl
 
-    from memguard_callbacks.adapters.lightning.runner import LightningRunner
+    from memguard_callbacks.adapters.lightning.steps import LightningRunner
 
 _TASKS: dict[str, Task] = {
     "fit": "fit",
@@ -60,7 +58,7 @@ class LightningSession:
         with run.feature("ending all ranks when one fails"):
             alarm.attach(run, lambda: trainer.interrupted)
         with run.feature("explaining a spawned rank's errors"):
-            spawned.attach(run, trainer)
+            _close_on_error_if_spawned(run, trainer)
         with run.feature("the disk guard"):
             saves.attach(run, trainer)
         with run.feature("the loggers' disk guard"):
@@ -107,10 +105,29 @@ def _new_runner(run: Run, trainer: pl.Trainer) -> LightningRunner | None:
     if not run.settings.retry_oom and run.settings.host_limit is None:
         return None
     try:
-        from memguard_callbacks.adapters.lightning.runner import LightningRunner
+        from memguard_callbacks.adapters.lightning.steps import LightningRunner
 
         private_names.check(trainer)
     except (AttributeError, ImportError) as error:
         announce_no_retry(run, f"with these versions of Lightning and torch ({error!r})")
         return None
     return LightningRunner(run, trainer)
+
+
+def _close_on_error_if_spawned(run: Run, trainer: pl.Trainer) -> None:
+    """Show a spawned or forked rank's run its own exceptions. Lightning tells only the parent."""
+    if trainer.strategy.launcher is None or multiprocessing.parent_process() is None:
+        return
+
+    def closing_on_error(original: Function, *args: object, **kwargs: object) -> object:
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            run.close(error)
+            raise
+
+    # For an error anywhere else. Such a process runs no `atexit` function.
+    at_exit = multiprocessing.util.Finalize(None, run.close, (), {"status": "failed"}, 0)
+    run.cleanup.callback(at_exit.cancel)
+    run.cleanup.enter_context(patch(trainer.strategy, "setup", closing_on_error))
+    run.cleanup.enter_context(patch(trainer, "_run_stage", closing_on_error))

@@ -1,7 +1,7 @@
-"""A Lightning trainer, as the torch engine sees it."""
+"""A Lightning trainer as the torch engine sees it: its phases, backward pass and logged values."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -9,18 +9,90 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from memguard_callbacks.adapters.lightning.logged_values import ResultsSnapshot
-from memguard_callbacks.adapters.lightning.phases import HOOKS, loaders_batch_sizes
+from memguard_callbacks import nests
 from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.aliases import Phase
-from memguard_callbacks.torch_engine.distributed.ddp import DdpReplica, Replica
+from memguard_callbacks.torch_engine.distributed import DdpReplica, Replica
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
+from memguard_callbacks.torch_engine.undo.state import LoggedValues
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
+    from pytorch_lightning.trainer.connectors.logger_connector import _LoggerConnector
+    from pytorch_lightning.trainer.connectors.logger_connector.result import (
+        _ResultCollection,
+        _ResultMetric,
+    )
 
+HOOKS: dict[Phase, str] = {
+    "training": "training_step",
+    "validation": "validation_step",
+    "test": "test_step",
+    "prediction": "predict_step",
+}
+_PHASES: dict[str, Phase] = {
+    "train": "training",
+    "sanity_check": "validation",
+    "validate": "validation",
+    "test": "test",
+    "predict": "prediction",
+}
+_LOADERS = {
+    "training": "train_dataloader",
+    "validation": "val_dataloaders",
+    "test": "test_dataloaders",
+    "prediction": "predict_dataloaders",
+}
 _SET_BY_LOGGING = {"_current_fx_name", "_metric_attributes"}
 _SET_LATER = {"_hparams", "_hparams_initial"}
+
+
+def phase_of(trainer: "pl.Trainer") -> Phase | None:
+    # `trainer.training` and its kin are slow: they compare stages as lower-case text.
+    return _PHASES.get(getattr(trainer.state.stage, "_value_", ""))
+
+
+def loaders_batch_sizes(trainer: "pl.Trainer") -> list[int]:
+    """The size of a full batch, then those of the last ones."""
+    nest = getattr(trainer, _LOADERS[phase_of(trainer) or "training"])
+    loaders = [x for _, x in nests.leaves(nest) if isinstance(x, torch.utils.data.DataLoader)]
+    sizes = {getattr(loader.batch_sampler, "batch_size", None) for loader in loaders}
+    if len(sizes) != 1 or not (size := sizes.pop()):
+        return []
+    return [size, *(len(x.sampler) % size for x in loaders if isinstance(x.sampler, Sized))]
+
+
+class ResultsSnapshot(LoggedValues):
+    def __init__(self, results: "_ResultCollection | None", connector: "_LoggerConnector") -> None:
+        self._entries = {} if results is None else results
+        self._connector = connector
+        # Lightning replaces a logged value and never changes it in place.
+        self._before = {key: entry.__dict__.copy() for key, entry in self._entries.items()}
+        self._hook = connector._current_fx
+
+    def restore(self) -> None:
+        for key, entry in list(self._entries.items()):
+            if _is_shared(entry):
+                continue
+            if key in self._before:
+                vars(entry).update(self._before[key])
+            else:
+                del self._entries[key]
+        self._connector._current_fx = self._hook
+
+    def shared_since(self) -> dict[str, int]:
+        counts = (
+            (e.meta.name, e._update_count - self._before.get(key, {}).get("_update_count", 0))
+            for key, e in self._entries.items()
+            if _is_shared(e)
+        )
+        return {name: count for name, count in counts if count}
+
+
+def _is_shared(entry: "_ResultMetric") -> bool:
+    """Whether logging to this entry is a collective, as with `sync_dist=True` on a step."""
+    sync = entry.meta.sync
+    return entry.is_tensor and entry.meta.on_step and sync.should and not sync.rank_zero_only
 
 
 class LightningTrainer(TorchTrainer):

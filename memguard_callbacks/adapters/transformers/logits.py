@@ -19,7 +19,7 @@ from memguard_callbacks.frameworks.torch import free_memory
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.probes.host import available
-from memguard_callbacks.recovery.failures import empty_device_cache, memory_that_ran_out, release
+from memguard_callbacks.recovery.errors import empty_device_cache, memory_that_ran_out, release
 from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB, format_size

@@ -9,7 +9,7 @@ from memguard_callbacks.adapters.torch_shared import alarm
 from memguard_callbacks.adapters.transformers import causes, checkpoints
 from memguard_callbacks.adapters.transformers.logits import GatheredLogits
 from memguard_callbacks.adapters.transformers.resume import TransformersFit
-from memguard_callbacks.adapters.transformers.runner import TransformersRunner
+from memguard_callbacks.adapters.transformers.steps import TransformersRunner
 from memguard_callbacks.adapters.transformers.view import TransformersView
 from memguard_callbacks.aliases import Nest, Output, Phase
 from memguard_callbacks.events import contained

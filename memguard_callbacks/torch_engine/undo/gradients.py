@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from memguard_callbacks.recovery.refusal import Refusal, unsupported
+from memguard_callbacks.recovery.errors import Refusal, unsupported
 from memguard_callbacks.torch_engine.undo.snapshot import version
 
 _GRAD = attrgetter("grad")

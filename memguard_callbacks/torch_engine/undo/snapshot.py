@@ -12,7 +12,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from memguard_callbacks import nests
 from memguard_callbacks.events import note_fault
 from memguard_callbacks.recovery.arrays import sketch_stride
-from memguard_callbacks.recovery.refusal import Refusal, unsupported
+from memguard_callbacks.recovery.errors import Refusal, unsupported
 
 # Copying larger ones on every step would be a second copy of the model.
 _MOST_ELEMENTS_COPIED = 1 << 16

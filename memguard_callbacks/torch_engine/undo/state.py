@@ -1,18 +1,115 @@
-"""Everything besides gradients that a torch step changes, so that it can be undone."""
+"""Noting and restoring all that a torch step changes, other than gradients."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from memguard_callbacks import nests
 from memguard_callbacks.frameworks import loaded
-from memguard_callbacks.recovery.refusal import Refusal, unsupported
-from memguard_callbacks.torch_engine.undo.attributes import MOST_ITEMS, Attributes
-from memguard_callbacks.torch_engine.undo.snapshot import TensorSnapshot
+from memguard_callbacks.recovery.errors import Refusal, unsupported
+from memguard_callbacks.torch_engine.undo.graphs import free_graph
+from memguard_callbacks.torch_engine.undo.snapshot import TensorSnapshot, is_small
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
+
+MOST_ITEMS = 256
+_MOST_ELEMENTS = 1 << 14
+# What torch keeps on every module, and no step changes. Skipping it saves time.
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_PLAIN = (int, float, str, type(None))
+
+Entries = dict[Any, Any]
+"""An object's attributes, a dictionary, or a list by index."""
+
+
+class Attributes:
+    """The numbers, small arrays and containers in a dictionary, a few levels deep.
+
+    It holds no large tensor, as a step may count on freeing what it replaces.
+    """
+
+    def __init__(
+        self, entries: Entries, skipped: frozenset[str] = frozenset(), depth: int = 2
+    ) -> None:
+        self._skipped = skipped
+        self.tensors: list[torch.Tensor] = []
+        self._keys = set(entries)
+        self._values: dict[Any, Any] = {}
+        self._identities: dict[Any, int] = {}
+        self._marks: dict[Any, Any] = {}
+        for key in self._keys - skipped:
+            value = entries[key]
+            if isinstance(value, _PLAIN):
+                self._values[key] = value
+            else:
+                self._identities[key] = id(value)
+                self._note(key, value, depth)
+
+    def _note(self, key: Hashable, value: object, depth: int) -> None:
+        if isinstance(value, torch.Tensor):
+            if is_small(value):
+                self._values[key] = value
+                self.tensors.append(value)
+        elif isinstance(value, np.ndarray):
+            self._values[key] = value
+            if value.size <= _MOST_ELEMENTS and value.flags.writeable:
+                self._marks[key] = value.copy()
+        elif isinstance(value, (set, deque)) and len(value) <= MOST_ITEMS:
+            self._marks[key] = value.copy()
+        elif isinstance(value, list) and not _is_table(value, depth):
+            self._marks[key] = len(value)  # Steps append to these, and they grow long.
+            if not (value and torch.is_tensor(value[-1]) and not is_small(value[-1])):
+                self._values[key] = value
+        elif depth and (entries := _entries(value)) is not None:
+            inner = self._marks[key] = Attributes(entries, depth=depth - 1)
+            self.tensors += inner.tensors
+            if isinstance(value, list):
+                self._values[key] = value
+
+    def restore(self, entries: Entries) -> None:
+        for key in entries.keys() - self._skipped:
+            value = entries[key]
+            if torch.is_tensor(value) and id(value) != self._identities.get(key):
+                free_graph(value)  # It would hold the activations of the attempt.
+            if key not in self._keys:
+                del entries[key]
+        entries.update(self._values)
+        for value, mark in self._marked(entries):
+            if isinstance(mark, int):
+                del value[mark:]
+            elif isinstance(value, list):
+                mark.restore(items := dict(enumerate(value)))
+                value[:] = [items[index] for index in sorted(items)]
+            elif isinstance(mark, Attributes):
+                mark.restore(value if isinstance(value, dict) else value.__dict__)
+            elif isinstance(mark, np.ndarray):
+                value[...] = mark
+            else:
+                value.clear()
+                (value.extend if isinstance(value, deque) else value.update)(mark)
+
+    def _marked(self, entries: Entries) -> Iterator[tuple[Any, Any]]:
+        for key, mark in self._marks.items():
+            if id(entries.get(key)) == self._identities[key]:
+                yield entries[key], mark
+
+
+def _is_table(items: list[object], depth: int) -> bool:
+    """A short list of counts or of lists, whose items a step changes."""
+    return depth > 0 and 0 < len(items) <= MOST_ITEMS and isinstance(items[0], (int, float, list))
+
+
+def _entries(value: object) -> Entries | None:
+    if isinstance(value, list):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return value if len(value) <= MOST_ITEMS else None
+    is_meter = hasattr(value, "update") and not isinstance(value, torch.nn.Module)
+    return vars(value) if is_meter and hasattr(value, "__dict__") else None
 
 
 def is_metric(module: torch.nn.Module) -> bool:

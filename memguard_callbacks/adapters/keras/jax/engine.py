@@ -15,8 +15,8 @@ import numpy as np
 from memguard_callbacks.adapters.keras.engine import signature
 from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, BatchList, State, quick_signature
 from memguard_callbacks.adapters.keras.jax.piece import CompiledPiece
-from memguard_callbacks.adapters.keras.split.engine import Mode, PieceEngine, PieceRun
-from memguard_callbacks.adapters.keras.split.loss_tracer import Facts
+from memguard_callbacks.adapters.keras.microbatching.engine import Mode, PieceEngine, PieceRun
+from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
 from memguard_callbacks.events import contained
@@ -28,9 +28,8 @@ from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery import rollback
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.refusal import UPDATE_DOES_NOT_FIT, Obstacle, Refusal
-from memguard_callbacks.recovery.split.batches import CuttableBatch
-from memguard_callbacks.recovery.split.replicas import SpreadBatch
+from memguard_callbacks.recovery.errors import UPDATE_DOES_NOT_FIT, Obstacle, Refusal
+from memguard_callbacks.recovery.microbatching.batches import CuttableBatch, SpreadBatch
 
 _SLOW_TO_COMPILE = 1000
 """Operations."""

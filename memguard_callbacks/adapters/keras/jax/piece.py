@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, State
-from memguard_callbacks.adapters.keras.split.engine import AnyPieceEngine, Mode
-from memguard_callbacks.adapters.keras.split.loss_tracer import Facts, LossTracer, patched
-from memguard_callbacks.adapters.keras.split.terms import TERM_SLOTS, Readings
+from memguard_callbacks.adapters.keras.microbatching.engine import AnyPieceEngine, Mode
+from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer, patched
+from memguard_callbacks.adapters.keras.microbatching.terms import TERM_SLOTS, Readings
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
 from memguard_callbacks.graph_engine.jax import devices
 from memguard_callbacks.patching import Around, Function
-from memguard_callbacks.recovery.refusal import Obstacle, unsupported
-from memguard_callbacks.recovery.split.weights import Reading
+from memguard_callbacks.recovery.errors import Obstacle, unsupported
+from memguard_callbacks.recovery.microbatching.weights import Reading
 
 _DIVISIONS = [(jax.core.Tracer, "__truediv__"), (jnp, "divide"), (jnp, "true_divide")]
 # Within these, a value belongs to one turn of a loop, one branch or one mapped instance.

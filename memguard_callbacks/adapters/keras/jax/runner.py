@@ -29,9 +29,9 @@ from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.arrays import load_of
-from memguard_callbacks.recovery.loads import FailedLoads
-from memguard_callbacks.recovery.refusal import unsupported
+from memguard_callbacks.recovery.errors import unsupported
 from memguard_callbacks.recovery.rollback import STATE_LOST
+from memguard_callbacks.recovery.sizing import FailedLoads
 from memguard_callbacks.run import Run
 
 # What puts a batch on the device, in newer and in older releases.

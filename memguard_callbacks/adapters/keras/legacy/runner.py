@@ -11,7 +11,7 @@ from memguard_callbacks.adapters.keras.tensorflow.graph_step import GraphStep
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.frameworks.tensorflow import has_servers
 from memguard_callbacks.patching import Function, patch
-from memguard_callbacks.recovery.refusal import unsupported
+from memguard_callbacks.recovery.errors import unsupported
 from memguard_callbacks.run import Run
 
 

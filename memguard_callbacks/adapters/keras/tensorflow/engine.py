@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.split.engine import Mode, PieceEngine, PieceRun
-from memguard_callbacks.adapters.keras.split.loss_tracer import Facts
+from memguard_callbacks.adapters.keras.microbatching.engine import Mode, PieceEngine, PieceRun
+from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
@@ -28,15 +28,14 @@ from memguard_callbacks.graph_engine.tensorflow.stages import ConcreteFunction
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.refusal import (
+from memguard_callbacks.recovery.errors import (
     TORN_WEIGHTS,
     UPDATE_DOES_NOT_FIT,
     Refusal,
 )
+from memguard_callbacks.recovery.microbatching.batches import CuttableBatch, ShardedBatch
+from memguard_callbacks.recovery.microbatching.weights import Reading
 from memguard_callbacks.recovery.rollback import WeightsLost
-from memguard_callbacks.recovery.split.batches import CuttableBatch
-from memguard_callbacks.recovery.split.replicas import ShardedBatch
-from memguard_callbacks.recovery.split.weights import Reading
 
 Reference: TypeAlias = Any
 """What `tf.Variable.ref` gives. Its class is private."""

@@ -37,7 +37,7 @@ from memguard_callbacks.graph_engine.tensorflow.stages import (
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays, load_of
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.refusal import (
+from memguard_callbacks.recovery.errors import (
     TORN_WEIGHTS,
     Obstacle,
     Refusal,

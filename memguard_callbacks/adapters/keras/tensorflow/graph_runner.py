@@ -14,7 +14,7 @@ from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.frameworks import tensorflow_errors  # noqa: F401
 from memguard_callbacks.graph_engine.tensorflow.program import is_on_cpu
 from memguard_callbacks.patching import Function
-from memguard_callbacks.recovery.refusal import TORN_WEIGHTS
+from memguard_callbacks.recovery.errors import TORN_WEIGHTS
 from memguard_callbacks.run import Run
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.split.engine import AnyPieceEngine, Mode
-from memguard_callbacks.adapters.keras.split.loss_tracer import Facts, LossTracer, patched
-from memguard_callbacks.adapters.keras.split.terms import GRADIENT_WEIGHT
+from memguard_callbacks.adapters.keras.microbatching.engine import AnyPieceEngine, Mode
+from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer, patched
+from memguard_callbacks.adapters.keras.microbatching.terms import GRADIENT_WEIGHT
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import writes_of
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
 from memguard_callbacks.aliases import Array, Batch, Nest, Output

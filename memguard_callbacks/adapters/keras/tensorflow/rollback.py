@@ -15,8 +15,8 @@ from memguard_callbacks.aliases import Array, Batch, Nest, Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.graph_engine.tensorflow.stages import pin
+from memguard_callbacks.recovery.errors import TORN_WEIGHTS, Refusal
 from memguard_callbacks.recovery.host_limit import HostLimit
-from memguard_callbacks.recovery.refusal import TORN_WEIGHTS, Refusal
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, WeightsLost, went_back
 from memguard_callbacks.sizes import MIB
 

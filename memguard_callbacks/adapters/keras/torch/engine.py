@@ -10,8 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from memguard_callbacks import nests
 from memguard_callbacks.adapters.keras.engine import KerasStep, signature
-from memguard_callbacks.adapters.keras.split.engine import Mode, PieceEngine, PieceRun
-from memguard_callbacks.adapters.keras.split.loss_tracer import Facts, LossTracer
+from memguard_callbacks.adapters.keras.microbatching.engine import Mode, PieceEngine, PieceRun
+from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.stock import is_stock
 from memguard_callbacks.adapters.keras.torch.tracing import TorchTracing
@@ -20,24 +20,25 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.failures import release
-from memguard_callbacks.recovery.refusal import (
+from memguard_callbacks.recovery.errors import (
     TORN_WEIGHTS,
     UPDATE_DOES_NOT_FIT,
     Obstacle,
     Refusal,
+    release,
     unsupported,
 )
-from memguard_callbacks.recovery.remedy import Remedy, Shortage
+from memguard_callbacks.recovery.ladder import Remedy, Shortage
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, went_back
-from memguard_callbacks.torch_engine.modules import batch_norms_in_training, evaluating
+from memguard_callbacks.torch_engine.microbatching.passes import uncompiled
+from memguard_callbacks.torch_engine.microbatching.probe import (
+    FixedRandomness,
+    batch_norms_in_training,
+    evaluating,
+)
+from memguard_callbacks.torch_engine.microbatching.repeats import EXACT_REMEDIES, announce_restart
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.randomness import RandomState, TorchRandomState
-from memguard_callbacks.torch_engine.split.fixed_randomness import (
-    FixedRandomness,
-    uncompiled,
-)
-from memguard_callbacks.torch_engine.split.repeats import EXACT_REMEDIES, announce_restart
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.gradients import summed
 from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in

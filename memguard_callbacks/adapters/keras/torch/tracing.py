@@ -10,9 +10,9 @@ import torch
 import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
-from memguard_callbacks.adapters.keras.split.terms import Readings
+from memguard_callbacks.adapters.keras.microbatching.terms import Readings
 from memguard_callbacks.patching import Around, Function
-from memguard_callbacks.recovery.split.weights import Reading
+from memguard_callbacks.recovery.microbatching.weights import Reading
 
 
 class TorchTracing(TorchFunctionMode):

@@ -1,0 +1,236 @@
+"""Recovering a step on one rank while the others run theirs whole.
+
+The other ranks must see the same collectives, in the same order, as for a whole step. So when a
+step runs again, DDP's forward begins and ends once, the step runs on the bare module and may not
+communicate, and the reducer hears of each parameter once, when its gradient is complete. Under
+FSDP a rank may do as it likes between the gatherings of weights, which can't be repeated.
+"""
+
+import traceback
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import FunctionCtx
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memguard_callbacks.aliases import Output
+from memguard_callbacks.frameworks.torch import in_process_group
+from memguard_callbacks.patching import Function, patch, replaced
+from memguard_callbacks.recovery.errors import Refusal, unsupported
+from memguard_callbacks.torch_engine.operators import is_collective
+from memguard_callbacks.torch_engine.undo.gradients import add_gradient
+from memguard_callbacks.torch_engine.undo.graphs import leaf_of, nodes_from
+
+IN_COMMUNICATION = (
+    "memory ran out in DDP's own communication, which the other ranks have already joined. "
+    "Try DDPStrategy(gradient_as_bucket_view=True), which saves one copy of the gradients."
+)
+COMMUNICATES = "that communicates with the other ranks, as all_gather and SyncBatchNorm do"
+IN_FSDP = (
+    "memory ran out while FSDP gathered weights or reduced gradients, which can't be repeated on "
+    "one rank. Shard smaller modules."
+)
+_PACKAGE = "torch.distributed.fsdp"
+
+
+class Replica:
+    """A module that no DDP wraps: on one device, or in a test or prediction on several."""
+
+    is_wrapped = False
+
+    @property
+    def watches_backward(self) -> bool:
+        """Whether a reducer notes which gradients arrive, so that they can't be taken back."""
+        return False
+
+    def run_whole(self, on_entry: Callable[[], None], step: Callable[[], Output]) -> Output:
+        """Run `step`, and `on_entry` just before the module's own code."""
+        on_entry()
+        return step()
+
+    def begin_forward(self) -> None:
+        """For a step that is not tried whole."""
+
+    def alone(self) -> AbstractContextManager[Any]:
+        """The context of one piece."""
+        return forbidding_collectives() if in_process_group() else nullcontext()
+
+    def end_forward(self, parameters: list[torch.Tensor]) -> None:
+        """After the pieces of a step whose forward pass never ended."""
+
+    def note_failed_backward(self, loss: torch.Tensor) -> None:
+        pass
+
+    def end_backward(self, finished: Container[int]) -> None:
+        """The gradients are complete. `finished` has the ids of those that a failure left so."""
+
+
+class DdpReplica(Replica):
+    is_wrapped = True
+
+    def __init__(
+        self, ddp: DistributedDataParallel, bypassing: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Within `bypassing()`, the trainer calls the bare module."""
+        self._ddp = ddp
+        self._bypassing = bypassing
+        self._awaited: list[Any] = []
+        self._is_armed = False
+
+    @property
+    def watches_backward(self) -> bool:
+        return self._is_armed or self._ddp.find_unused_parameters
+
+    def run_whole(self, on_entry: Callable[[], None], step: Callable[[], Output]) -> Output:
+        ddp, begin = self._ddp, self._ddp._pre_forward
+
+        def begin_and_enter(*args: Any, **kwargs: Any) -> Any:
+            inputs = begin(*args, **kwargs)  # It brings rank 0's buffers, which must stay.
+            on_entry()
+            return inputs
+
+        with replaced(ddp, "_pre_forward", begin_and_enter):
+            return step()
+
+    def begin_forward(self) -> None:
+        self._ddp._pre_forward(None)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(forbidding_collectives())
+            stack.enter_context(self._bypassing())
+            if self.watches_backward:
+                stack.enter_context(
+                    patch(torch.autograd, "backward", _backward_unheard, this_thread=True)
+                )
+            yield
+
+    def end_forward(self, parameters: list[torch.Tensor]) -> None:
+        self._awaited = [parameter for parameter in parameters if parameter.requires_grad]
+        self._ddp._post_forward(_Reaching.apply(*self._awaited) if self._awaited else None)
+
+    def note_failed_backward(self, loss: torch.Tensor) -> None:
+        self._wait_for_device()
+        self._is_armed = self._ddp.require_backward_grad_sync
+        self._awaited = _leaves_of(loss)
+
+    def end_backward(self, finished: Container[int]) -> None:
+        awaited = [parameter for parameter in self._awaited if id(parameter) not in finished]
+        was_armed, self._is_armed, self._awaited = self._is_armed, False, []
+        self._wait_for_device()
+        try:
+            if awaited:
+                with _without_tensor_hooks(awaited):
+                    _Reaching.apply(*awaited).backward()
+            if was_armed:
+                self._ddp._check_reducer_finalized()
+        except RuntimeError as error:
+            if not was_armed:
+                raise
+            reason = str(error).partition(".")[0]
+            raise Refusal(unsupported(f"that DDP's reducer can't resume ({reason})")) from None
+
+    def _wait_for_device(self) -> None:
+        """The reducer works on a stream of its own, which only a real gradient would order."""
+        if (device := self._ddp.device).type != "cpu":
+            torch.get_device_module(device).synchronize(device)
+
+
+class _Reaching(torch.autograd.Function):
+    """A loss whose backward pass reaches its inputs, and so the reducer, and adds nothing."""
+
+    @staticmethod
+    def forward(context: FunctionCtx, *parameters: torch.Tensor) -> Any:
+        return parameters[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(context: FunctionCtx, gradient: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)
+
+
+@contextmanager
+def _without_tensor_hooks(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """They have seen the pieces' gradients already, and would now be given None."""
+    tables = [(p._backward_hooks, dict(p._backward_hooks)) for p in parameters if p._backward_hooks]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+def _backward_unheard(
+    _: Function,
+    loss: torch.Tensor,
+    weights: torch.Tensor | None = None,
+    retain_graph: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Stands in for `torch.autograd.backward`, without running the hooks of DDP's reducer."""
+    leaves = kwargs.get("inputs") or _leaves_of(loss)
+    try:
+        gradients = list(
+            torch.autograd.grad(loss, leaves, weights, retain_graph, allow_unused=True)
+        )
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        raise Refusal(
+            unsupported(
+                "that failed in backward under DDP with reentrant checkpoints; "
+                "use checkpoint(..., use_reentrant=False)"
+            )
+        ) from None
+    with torch.no_grad():
+        for leaf in reversed(leaves):
+            if (gradient := gradients.pop()) is None:
+                continue
+            if leaf.grad is None and not gradient.is_sparse:
+                gradient = torch.empty_like(leaf).copy_(gradient)  # It may be another's too.
+            add_gradient(leaf, gradient)
+
+
+def _leaves_of(loss: torch.Tensor) -> list[Any]:
+    return [leaf for leaf in map(leaf_of, nodes_from([loss.grad_fn])) if leaf is not None]
+
+
+def collectives_so_far() -> int:
+    return torch.distributed.group.WORLD._get_sequence_number_for_group()
+
+
+@contextmanager
+def forbidding_collectives() -> Iterator[None]:
+    """Refuse before anything is sent. The other ranks would wait for ever, or add the wrong sum."""
+    with _Forbidding() as mode:
+        yield
+    if mode.was_tried:  # The step has caught the refusal.
+        raise Refusal(unsupported(COMMUNICATES))
+
+
+class _Forbidding(TorchDispatchMode):
+    supports_higher_order_operators = True
+    was_tried = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if is_collective(func):
+            self.was_tried = True
+            raise Refusal(unsupported(COMMUNICATES))
+        return func(*args, **(kwargs or {}))
+
+
+def is_fsdps_own(error: BaseException) -> bool:
+    """Whether FSDP raised it, and not a module that FSDP had called."""
+    frames = traceback.walk_tb(error.__traceback__)
+    names = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    known = [name for name in names if name.startswith((_PACKAGE, nn.Module.__module__))]
+    return bool(known) and known[-1].startswith(_PACKAGE)

@@ -1,1 +1,0 @@
-"""Recovering on one rank while the others go on."""

@@ -1,0 +1,265 @@
+"""A scalar as a formula over reductions, and the whole batch's value from its pieces'."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from memguard_callbacks.recovery.microbatching.weights import (
+    Reading,
+    Rule,
+    combine,
+    find_rule,
+    gap,
+    rules_for,
+    shares,
+)
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A reduction's result, or any scalar whose origin is unknown."""
+
+    value: Any
+    declared: Rule | None = None
+    elements: int = 0
+    count: Any = math.nan
+
+
+@dataclass(eq=False)
+class Operation:
+    function: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        operands = _operands([self.args, list(self.kwargs.values())])
+        self.size = 1 + sum(getattr(operand, "size", 0) for operand in operands)
+
+
+def _operands(nest: Any) -> Iterator[Leaf | Operation]:
+    if isinstance(nest, list):
+        for item in nest:
+            yield from _operands(item)
+    elif isinstance(nest, (Leaf, Operation)):
+        yield nest
+
+
+class Formula:
+    """One piece's scalar. `structure` is equal for pieces that took the same path."""
+
+    def __init__(self, root: Leaf | Operation, result: Any) -> None:
+        self.result = result
+        self.leaves: list[Leaf] = []
+        self.structure = self._flatten(root)
+        self.value = math.nan
+        self.readings: list[Reading] = []
+        self.has_gradient: list[bool] = []
+
+    def _flatten(self, node: Any) -> Any:
+        if isinstance(node, Leaf):
+            if node not in self.leaves:
+                self.leaves.append(node)
+            return "leaf", self.leaves.index(node)
+        if isinstance(node, Operation):
+            named = tuple((key, self._flatten(arg)) for key, arg in node.kwargs.items())
+            return "call", node.function, self._flatten(node.args), named
+        if isinstance(node, list):
+            return "list", *map(self._flatten, node)
+        return "as is", node
+
+    def settle(self) -> None:
+        """Read the numbers, and let go of the piece's graph."""
+        self.value = float(_detached(self.result))
+        self.result = _detached(self.result)
+        self.has_gradient = [getattr(leaf.value, "requires_grad", False) for leaf in self.leaves]
+        self.readings = [
+            Reading(_number(leaf.value), float(_detached(leaf.count))) for leaf in self.leaves
+        ]
+        self.leaves = [
+            Leaf(_detached(leaf.value), leaf.declared, leaf.elements) for leaf in self.leaves
+        ]
+
+    def summand(self, index: int) -> Reading:
+        """A leaf as a term of a sum. `max(count, 1)` is 1 where there was nothing to count."""
+        reading, values = self.readings[index], [reading.value for reading in self.readings]
+        if reading.value != 1 or self.leaves[index].declared or self.has_gradient[index]:
+            return reading
+        doubled = [*values[:index], 2, *values[index + 1 :]]
+        return Reading(0) if self.evaluate(doubled) == self.evaluate(values) else reading
+
+    def evaluate(self, values: Sequence[float]) -> float:
+        return float(evaluate(self.structure, self._inputs(values)))
+
+    def slopes(self, values: Sequence[float]) -> list[float]:
+        """The derivative with respect to each leaf that carries a gradient; 0 for the others."""
+        inputs = self._inputs(values)
+        wanted = [
+            x.requires_grad_() for x, has in zip(inputs, self.has_gradient, strict=True) if has
+        ]
+        with torch.enable_grad():
+            result = evaluate(self.structure, inputs)
+            if not getattr(result, "requires_grad", False):
+                return [0.0] * len(inputs)
+            found = iter(torch.autograd.grad(result, wanted, materialize_grads=True))
+        return [float(next(found)) if has else 0.0 for has in self.has_gradient]
+
+    def _inputs(self, values: Sequence[float]) -> list[Any]:
+        return [
+            torch.tensor(value, dtype=torch.float64, device="cpu")
+            if torch.is_tensor(leaf.value)
+            else value
+            for leaf, value in zip(self.leaves, values, strict=True)
+        ]
+
+
+def evaluate(structure: Any, inputs: list[Any]) -> Any:
+    kind, *rest = structure
+    if kind == "leaf":
+        value = inputs[rest[0]]
+        return value.clone() if torch.is_tensor(value) else value  # The call may be in place.
+    if kind == "list":
+        return [evaluate(item, inputs) for item in rest]
+    if kind == "call":
+        function, args, named = rest
+        return function(*evaluate(args, inputs), **{k: evaluate(v, inputs) for k, v in named})
+    return rest[0]
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if torch.is_tensor(value) else value
+
+
+def _number(value: Any) -> float:
+    return float(value.detach()) if torch.is_tensor(value) else value
+
+
+@dataclass
+class Combiner:
+    """How one scalar of a step combines over pieces."""
+
+    structure: Any = None
+    """The formula that `leaf_rules` is for; None if only `rule` is known."""
+    leaf_rules: list[Rule] = field(default_factory=list)
+    rule: Rule = Rule.MEAN
+    is_exact: bool = False
+
+    @classmethod
+    def learn(
+        cls, name: str, whole: Formula, parts: list[Formula], rows: Sequence[int], tolerance: float
+    ) -> "Combiner":
+        """Find the rules from a probe in which the same rows ran whole and in parts."""
+        values = [Reading(part.value) for part in parts]
+        candidates = rules_for(name, whole.value)
+        rule = find_rule(Reading(whole.value), values, rows, candidates, tolerance)
+        is_constant = bool(whole.value) and all(part.value == whole.value for part in parts)
+        # A score can agree on a few rows by chance.
+        is_exact = rule is Rule.SUM or (rule is not None and ("loss" in name or is_constant))
+        opaque = cls(rule=rule or Rule.MEAN, is_exact=is_exact)
+        if not (alike := _alike(whole.structure, parts, rows)):
+            return opaque
+        leaf_rules = [
+            _leaf_rule(name, index, whole, *alike, tolerance) for index in range(len(whole.leaves))
+        ]
+        if None in leaf_rules:
+            return opaque
+        traced = cls(whole.structure, [r for r in leaf_rules if r], opaque.rule, is_exact=True)
+        return traced if gap(whole.value, traced.value(parts, rows)) <= tolerance else opaque
+
+    @classmethod
+    def guess(cls, parts: list[Formula], rows: Sequence[int]) -> "Combiner":
+        """Without a probe, go by what each reduction declares."""
+        if any(part.structure != parts[0].structure for part in parts):
+            return cls()
+        rules = []
+        for index, leaf in enumerate(parts[0].leaves):
+            values = [part.readings[index].value for part in parts]
+            if values == list(rows) and not torch.is_tensor(leaf.value):
+                rules.append(Rule.SUM)  # len(batch)
+            elif len(set(values)) == 1 and parts[0].has_gradient[index]:
+                rules.append(Rule.MEAN)  # A regulariser
+            else:
+                rules.append(leaf.declared or Rule.MEAN)
+        return cls(parts[0].structure, rules)
+
+    def applies_to(self, parts: Sequence[Formula | None], rows: Sequence[int]) -> bool:
+        return self.structure is not None and bool(_alike(self.structure, parts, rows))
+
+    def value(self, parts: Sequence[Formula | None], rows: Sequence[int]) -> float:
+        if self.structure is not None and (alike := _alike(self.structure, parts, rows)):
+            return alike[0][0].evaluate(self._whole_leaves(*alike))
+        present = [(Reading(part.value), n) for part, n in zip(parts, rows, strict=True) if part]
+        return combine(self.rule, [reading for reading, _ in present], [n for _, n in present])
+
+    def coefficients(
+        self, parts: Sequence[Formula | None], rows: Sequence[int]
+    ) -> list[list[float] | None]:
+        """For each piece, its leaves' weights in the whole gradient. Needs `applies_to`."""
+        kept, kept_rows = _alike(self.structure, parts, rows) or ([], [])
+        slopes = kept[0].slopes(self._whole_leaves(kept, kept_rows))
+        by_leaf = [
+            shares(rule, kept_rows, [part.readings[index].count for part in kept])
+            for index, rule in enumerate(self.leaf_rules)
+        ]
+        by_piece = {
+            id(part): [
+                s * leaf[at] if s and leaf[at] else 0.0
+                for s, leaf in zip(slopes, by_leaf, strict=True)
+            ]
+            for at, part in enumerate(kept)
+        }
+        return [by_piece.get(id(part)) for part in parts]
+
+    def has_unsteady_constant(self, parts: Sequence[Formula | None], rows: Sequence[int]) -> bool:
+        """Whether a Python number that the probe took for a constant differs between pieces."""
+        kept, _ = _alike(self.structure, parts, rows) or ([], [])
+        return any(
+            rule is Rule.MEAN
+            and any(not torch.is_tensor(part.leaves[index].value) for part in kept)
+            and len({part.readings[index].value for part in kept}) > 1
+            for index, rule in enumerate(self.leaf_rules)
+        )
+
+    def _whole_leaves(self, parts: list[Formula], rows: list[int]) -> list[float]:
+        return [_whole_leaf(rule, index, parts, rows) for index, rule in enumerate(self.leaf_rules)]
+
+
+def _whole_leaf(rule: Rule, index: int, parts: list[Formula], rows: list[int]) -> float:
+    if rule is not Rule.SUM:
+        return combine(rule, [part.readings[index] for part in parts], rows)
+    total = combine(rule, [part.summand(index) for part in parts], rows)
+    return total or (1 if all(part.readings[index].value == 1 for part in parts) else total)
+
+
+def _alike(
+    structure: Any, parts: Sequence[Formula | None], rows: Sequence[int]
+) -> tuple[list[Formula], list[int]] | None:
+    """The pieces with this structure, if the others are empty: they returned None or zero."""
+    kept, kept_rows = [], []
+    for part, count in zip(parts, rows, strict=True):
+        if part and part.structure == structure:
+            kept.append(part)
+            kept_rows.append(count)
+        elif part and part.value != 0:
+            return None
+    return (kept, kept_rows) if kept else None
+
+
+def _leaf_rule(
+    name: str, index: int, whole: Formula, parts: list[Formula], rows: list[int], tolerance: float
+) -> Rule | None:
+    leaf, total = whole.leaves[index], whole.readings[index]
+    readings = [part.readings[index] for part in parts]
+    if leaf.declared and leaf.elements == sum(part.leaves[index].elements for part in parts):
+        return find_rule(total, readings, rows, (leaf.declared, Rule.MEAN, Rule.SUM), tolerance)
+    if whole.structure[0] == "leaf":  # Nothing is known about it that `rule` doesn't say.
+        return None
+    if "loss" not in name and torch.is_tensor(leaf.value):
+        is_constant = total.value and all(reading.value == total.value for reading in readings)
+        return Rule.MEAN if is_constant else None
+    summands = [part.summand(index) for part in parts]
+    as_mean = find_rule(total, readings, rows, [Rule.MEAN], tolerance)
+    return as_mean or find_rule(total, summands, rows, [Rule.SUM], tolerance)

@@ -1,0 +1,297 @@
+"""One pass of a torch step over some microbatches, with what they log held back until its end."""
+
+import functools
+import numbers
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from memguard_callbacks import nests
+from memguard_callbacks.aliases import Nest, Output
+from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
+from memguard_callbacks.torch_engine.microbatching.formulas import Formula
+from memguard_callbacks.torch_engine.microbatching.loss_tracer import LossTracer
+from memguard_callbacks.torch_engine.microbatching.step import TorchStep
+from memguard_callbacks.torch_engine.trainer import TorchTrainer
+from memguard_callbacks.torch_engine.undo.state import MetricState, is_metric
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+
+_HELD = object()
+# For one piece: a weight for its loss, or one for each leaf of its formula. None for no backward.
+Weight = float | list[float] | None
+
+
+class Key(NamedTuple):
+    """A scalar's place in the step.
+
+    Attributes:
+        name: For people.
+        kind: "output", "log", or a metric's method.
+        occurrence: How many calls with this name and kind the piece made before.
+        argument: Its position or keyword in that call.
+    """
+
+    name: str
+    kind: str
+    occurrence: int = 0
+    argument: int | str | None = None
+
+    def at(self, argument: int | str) -> "Key":
+        return self._replace(argument=argument)
+
+
+@dataclass
+class PieceRecord:
+    rows: int
+    output: Output = None
+    target_counts: list[float] = field(default_factory=list)
+    scalars: dict[Key, Formula] = field(default_factory=dict)
+
+
+@dataclass
+class _HeldCall:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def is_scalar(value: Nest) -> bool:
+    if torch.is_tensor(value):
+        return value.ndim == 0 and not value.is_complex() and value.dtype != torch.bool
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def output_key(path: tuple[Any, ...], training: bool) -> Key:
+    return Key("loss" if training and not path else ".".join(map(str, path)) or "output", "output")
+
+
+LOSS: Key = output_key((), training=True)
+
+
+class DeferredLogs:
+    """One pass over the pieces. `self.log` and scalar metric updates wait for `replay`."""
+
+    def __init__(self, trainer: TorchTrainer) -> None:
+        self.records: list[PieceRecord] = []
+        self._trainer = trainer
+        self._held: dict[Key, _HeldCall] = {}
+        # By id: a metric's hash changes with its state.
+        self._called: dict[int, Any] = {}
+        self._batch_states: dict[int, MetricState] = {}
+        self._logged_metric_values: dict[Key, int] = {}
+        self._seen: Counter[Any] = Counter()
+        self._tracer = LossTracer()
+        self._in_metric = False
+
+    @contextmanager
+    def piece(self, rows: int) -> Iterator[None]:
+        self.records.append(PieceRecord(rows))
+        self._seen.clear()
+        self._tracer = LossTracer()
+        with ExitStack() as stack:
+            if self._trainer.log_method:
+                stack.enter_context(
+                    patch(self._trainer.module, self._trainer.log_method, self._log)
+                )
+            for name, metric in self._trainer.inventory.metrics.items():
+                for method in ("forward", "update"):
+                    around = functools.partial(self._call_metric, name, metric, method)
+                    stack.enter_context(patch(metric, method, around))
+            stack.enter_context(self._tracer)
+            yield
+
+    def note_output(self, output: Output, training: bool) -> None:
+        for path, leaf in nests.leaves(output):
+            # Long lists of numbers are rows. A training loss may have the shape (1,).
+            is_loss = training and path in ((), ("loss",)) and torch.is_tensor(leaf)
+            if is_loss or (is_scalar(leaf) and not any(isinstance(k, int) and k > 8 for k in path)):
+                self.records[-1].scalars[output_key(path, training)] = self._tracer.formula(leaf)
+
+    def settle(self, output: Output) -> None:
+        record = self.records[-1]
+        record.output = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, output)
+        record.target_counts = [float(count) for count in self._tracer.target_counts]
+        for formula in record.scalars.values():
+            formula.settle()
+        self._tracer = LossTracer()
+
+    def has_uneven_counts(self) -> bool:
+        """Whether some loss had more targets to a row in one piece than in another."""
+        per_row = [sum(record.target_counts) / record.rows for record in self.records]
+        return max(per_row) - min(per_row) > 1e-6 * max(per_row)
+
+    def replay(self, whole: Callable[[Key, Any], Any], logged: dict[str, int]) -> None:
+        """Make the held calls, with `whole(key, reduce_fx)` for each scalar argument.
+
+        `logged` counts the calls of `self.log` that have been made for this batch already.
+        """
+        values = {key: self._batch_value(metric) for key, metric in self._called.items()}
+        for identity, metric in self._called.items():
+            MetricState.set_batch_value(metric, values[identity])
+        for key, call in sorted(self._held.items(), key=lambda item: item[0].kind == "log"):
+            if key.kind == "log" and key.occurrence < logged.get(key.name, 0):
+                continue
+            reduce_fx = call.kwargs.get("reduce_fx")
+
+            def filled(
+                place: int | str, value: object, key: Key = key, reduce_fx: object = reduce_fx
+            ) -> Any:
+                if key.at(place) in self._logged_metric_values:
+                    return values[self._logged_metric_values[key.at(place)]]
+                return whole(key.at(place), reduce_fx) if value is _HELD else value
+
+            args = [filled(index, value) for index, value in enumerate(call.args)]
+            call.function(*args, **{name: filled(name, v) for name, v in call.kwargs.items()})
+
+    def _log(self, log: Callable[..., None], name: str, value: Nest, *args: Any, **kw: Any) -> None:
+        if torch.is_tensor(value) and value.numel() == 1 and value.ndim:
+            value = value.squeeze()
+        key = self._hold(name, "log", functools.partial(log, name), (value, *args), kw)
+        for identity, metric in self._called.items():
+            if value is metric._forward_cache:  # As in `self.log("f1", self.f1(preds, y))`.
+                self._logged_metric_values[key.at(0)] = identity
+                self.records[-1].scalars.pop(key.at(0), None)
+
+    def _hold(
+        self,
+        name: str,
+        kind: str,
+        function: Function,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> Key:
+        key = Key(name, kind, self._seen[name, kind])
+        self._seen[name, kind] += 1
+
+        def held(place: int | str, value: object) -> Any:
+            if not is_scalar(value):
+                return value
+            self.records[-1].scalars[key.at(place)] = self._tracer.formula(value)
+            return _HELD
+
+        self._held[key] = _HeldCall(
+            function,
+            tuple(held(index, value) for index, value in enumerate(args)),
+            {keyword: held(keyword, value) for keyword, value in kwargs.items()},
+        )
+        return key
+
+    def _call_metric(
+        self,
+        name: str,
+        metric: "Metric",
+        method: str,
+        original: Function,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self._in_metric:
+            return original(*args, **kwargs)
+        value = args[0] if args else kwargs.get("value")
+        if isinstance(metric, loaded("torchmetrics").aggregation.BaseAggregator) and is_scalar(
+            value
+        ):
+            # One number a batch.
+            self._hold(name, method, original, args, kwargs)
+            return value
+        self._in_metric = True
+        try:
+            result = original(*args, **kwargs)
+            if method == "forward":
+                self._called[id(metric)] = metric
+                with self._batch_state_of(metric):
+                    metric.update(*args, **kwargs)
+        finally:
+            self._in_metric = False
+        return result
+
+    def _batch_value(self, metric: "Metric") -> Any:
+        with self._batch_state_of(metric):
+            return metric.compute()
+
+    @contextmanager
+    def _batch_state_of(self, metric: "Metric") -> Iterator[None]:
+        """Swap in a state that has seen only this batch, for the metric's value on the step."""
+        family = [m for m in metric.modules() if is_metric(m)]
+        running = MetricState(family)
+        try:
+            with torch.no_grad():
+                if id(metric) in self._batch_states:
+                    self._batch_states[id(metric)].restore()
+                else:
+                    metric.reset()
+                    MetricState.keep_local(family)
+                yield
+                self._batch_states[id(metric)] = MetricState(family)
+        finally:
+            running.restore()
+
+
+def run_piece(
+    step: TorchStep,
+    logs: DeferredLogs,
+    batch: CuttableBatch,
+    rows: Sequence[int],
+    weight: Weight,
+) -> None:
+    piece = batch.take(rows)
+    with uncompiled(), step.attempts.limit, step.trainer.replica.alone(), step.around_piece(piece):
+        with logs.piece(len(rows)):
+            output = step.call(piece)
+        logs.note_output(output, step.training)
+        objective = _objective(logs.records[-1].scalars.get(LOSS), weight)
+        logs.settle(output)
+        del output, piece
+        if objective is not None and step.training:
+            is_later = len(logs.records) > 1
+            with step.trainer.gradients.counting_instalments() if is_later else nullcontext():
+                step.trainer.backward(objective)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run `torch.compile`d code as written: the guard must see inside a piece's step."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        yield
+
+
+def _objective(loss: Formula | None, weight: Weight) -> Any:
+    if loss is None or not weight:
+        return None
+    if not isinstance(weight, list):
+        return loss.result * weight if loss.result.requires_grad else None
+    # Straight from the reductions: the user's own division is 0/0 for a piece with no target.
+    terms = [leaf.value * w for leaf, w in zip(loss.leaves, weight, strict=False) if w]
+    return sum(terms[1:], terms[0]) if terms else None
+
+
+def losses_of(logs: DeferredLogs) -> list[Formula | None]:
+    return [record.scalars.get(LOSS) for record in logs.records]
+
+
+def already_weighted(
+    losses: list[Formula | None], used: Sequence[Weight], right: Sequence[Weight]
+) -> bool:
+    """Whether weighting each piece's own loss by `used` gave the gradient that `right` would."""
+    for loss, weight, wanted in zip(losses, used, right, strict=True):
+        if loss is None or wanted is None:
+            continue
+        with torch.no_grad():
+            slopes = loss.slopes([reading.value for reading in loss.readings])
+        if not np.allclose(np.multiply(slopes, weight or 0.0), wanted, rtol=1e-6, atol=0):
+            return False
+    return True
