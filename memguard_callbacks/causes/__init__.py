@@ -70,7 +70,7 @@ class Causes:
 
     Attributes:
         scene: The adapter's knowledge of its framework.
-        ran_out: The retry's verdict on which memory an error is about, where it knows better.
+        oom_resource: The retry's verdict on which memory an error is about, where it knows better.
         left_behind: For a fit, what earlier fits of this process have left in memory.
         relative_load: The latest batch's size beside the largest that has fitted; 0 if unknown.
         on_breakdown: Given each breakdown that is to replace the run's last.
@@ -81,7 +81,7 @@ class Causes:
         self, trainer: TrainerView, task: Task, sampler: Sampler, spill_dir: str | None
     ) -> None:
         self.scene = Scene()
-        self.ran_out: Callable[[BaseException], str | None] = lambda error: None
+        self.oom_resource: Callable[[BaseException], str | None] = lambda error: None
         self.left_behind: LeftBehind | None = None
         self.relative_load = 0.0
         self.on_breakdown: Callable[[Breakdown], None] = lambda breakdown: None
@@ -168,7 +168,7 @@ class Causes:
 
     def close(self) -> None:
         """Drop the references to the user's model."""
-        self.scene, self.ran_out, self.due_step = Scene(), lambda error: None, sys.maxsize
+        self.scene, self.oom_resource, self.due_step = Scene(), lambda error: None, sys.maxsize
         del self.accounts, self._trainer, self.on_breakdown, self._remeasure
 
     def _measure_training_step(self) -> None:
@@ -227,7 +227,7 @@ class Causes:
 
     def _classified(self, error: BaseException) -> Explanation:
         found = explain(error)
-        if self.ran_out(error) != "host_memory" or found.resource == "host_memory":
+        if self.oom_resource(error) != "host_memory" or found.resource == "host_memory":
             return found
         certain = found.certain and found.resource is not None
         return Explanation(

@@ -137,8 +137,8 @@ class Planner:
     def plan_on_axis(self, budget: float, least_rows: int, like: Recipe | None) -> Plan:
         """Find the quickest plan that fits, or the smallest, cutting only this planner's axis."""
         if self._axis:
-            least_rows = sizing.largest_piece(self.rows, _MOST_PARTS_OF_A_ROW)
-        least_each = sizing.largest_piece(least_rows, self.replicas)
+            least_rows = sizing.largest_part(self.rows, _MOST_PARTS_OF_A_ROW)
+        least_each = sizing.largest_part(least_rows, self.replicas)
         parts = sizing.choices(self.rows // self.replicas, least_each)[1:]
         if like and (plan := self.follow(like, parts, budget)) and plan.peak <= budget:
             return plan
@@ -213,7 +213,7 @@ class Planner:
 
     def _share(self, parts: int) -> float:
         rows = self.rows // self.replicas
-        return sizing.largest_piece(rows, parts) / rows
+        return sizing.largest_part(rows, parts) / rows
 
     def _fewest(self, parts: Sequence[int], fits: Callable[[float], bool]) -> int:
         """Pick the fewest chunks whose share of the rows fits, or else the most."""

@@ -66,7 +66,7 @@ class Announcer:
 
     @property
     def is_news(self) -> bool:
-        """Whether no step of this phase has been said to fit yet."""
+        """Return whether no step of this phase has been said to fit yet."""
         return not self._run.has_been(("fits", self._topic))
 
     def announce_fit(

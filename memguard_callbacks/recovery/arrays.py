@@ -34,14 +34,15 @@ class Arrays:
         return np.concatenate(arrays)
 
     def copy(self, array: Array) -> Array:
-        """An array that a step may change in place."""
+        """Return an equal array that a step may change in place."""
         return array
 
     def shards(self, batch: Batch) -> list[Batch]:
-        """The batch of each replica, where each runs the step on its own."""
+        """Return the batch of each replica, where each runs the step on its own."""
         return [batch]
 
     def load(self, batch: Batch) -> int:
+        """Return the number of elements in a nested batch."""
         if (items := nests.children(batch)) is not None:
             return sum(map(self.load, items.values()))
         if nests.is_array(batch):
@@ -53,10 +54,10 @@ class Arrays:
 
 
 def load_of(batch: Batch, arrays: Arrays) -> int:
-    """A stand-in for the memory that a batch needs: the elements on its fullest replica."""
+    """Return the elements on a batch's fullest replica, as a measure of the memory it needs."""
     return max(1, *map(arrays.load, arrays.shards(batch)))
 
 
 def sketch_stride(elements: int) -> int:
-    """Comparing every n-th element of two arrays saves holding both."""
+    """Return the n for which every n-th element of an array is a sample of a few hundred."""
     return elements // _SKETCH_SIZE | 1  # Odd, or it would walk down a single column.

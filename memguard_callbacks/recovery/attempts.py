@@ -11,7 +11,7 @@ from memguard_callbacks.recovery.errors import (
     Refusal,
     collector,
     empty_device_cache,
-    memory_that_ran_out,
+    oom_resource_of,
     quoted,
     release,
 )
@@ -19,25 +19,30 @@ from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.run import Run
 
 T = TypeVar("T")
-RanOut = Callable[[BaseException], str | None]
+OomClassifier = Callable[[BaseException], str | None]
 """Which memory an error is about, if it is a refused allocation."""
 
 
 class Attempts:
-    """One for each run."""
+    """Calls code that may run out of memory, for one run.
 
-    def __init__(self, run: Run, ran_out: RanOut = memory_that_ran_out) -> None:
+    Args:
+        run: Its settings give the `host_limit`, and its log hears of refusals.
+        oom_resource: Names the memory that an error is about, if it is an OOM.
+    """
+
+    def __init__(self, run: Run, oom_resource: OomClassifier = oom_resource_of) -> None:
         self.run = run
-        self._ran_out = run.causes.ran_out = ran_out
+        self._oom_resource = run.causes.oom_resource = oom_resource
         self.limit = HostLimit(run.settings.host_limit)
         if ignored := self.limit.ignored:
             run.log.record("no_retry", ignored, quiet=run.log.has_said(ignored))
         collector.make_next_full()
         run.cleanup.callback(self.limit.close)
 
-    def ran_out(self, error: BaseException) -> str | None:
+    def oom_resource(self, error: BaseException) -> str | None:
         """Name the memory, if the error is a refused allocation that calls for a remedy."""
-        resource = self._ran_out(error)
+        resource = self._oom_resource(error)
         if resource == "host_memory":
             self.limit.note_refusal()
         return resource
@@ -52,7 +57,7 @@ class Attempts:
         try:
             return call(*args, **kwargs), None
         except Exception as error:
-            if isinstance(error, Refusal) or not self.ran_out(error):
+            if isinstance(error, Refusal) or not self.oom_resource(error):
                 raise
             return None, error
 
@@ -63,7 +68,7 @@ class Attempts:
 
     @interrupts_deferred()
     def undo(self, error: BaseException, undo: Callable[[], None]) -> None:
-        """Bring back the state from before a failed attempt, or raise its error."""
+        """Restore the state from before a failed attempt, or raise its error."""
         release(error)
         try:
             undo()
@@ -97,9 +102,9 @@ class Attempts:
         try:
             return call(*args, **kwargs)
         except Exception as error:
-            self.refuse_if_ran_out(error, reason)
+            self.refuse_if_oom(error, reason)
             raise
 
-    def refuse_if_ran_out(self, error: BaseException, reason: str) -> None:
-        if self.ran_out(error) and not has_reason(error):
+    def refuse_if_oom(self, error: BaseException, reason: str) -> None:
+        if self.oom_resource(error) and not has_reason(error):
             self.refuse(error, reason)

@@ -52,7 +52,7 @@ class Collector:
     """Frees the cycles that a failed attempt has left.
 
     With a framework loaded, a full collection takes longer than most steps. It is needed at a
-    run's first failure, for earlier garbage such as the last fold's model; when a piece fails that
+    run's first failure, for earlier garbage such as the last fold's model; when a part fails that
     should have fitted; and when Python has moved objects to its oldest generation in the attempt.
     """
 
@@ -78,8 +78,8 @@ def _promotions() -> int:
     return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
-def memory_that_ran_out(error: BaseException) -> str | None:
-    """Which memory, if the error is a refused allocation of this process."""
+def oom_resource_of(error: BaseException) -> str | None:
+    """Name the memory that ran out, if the error is a refused allocation of this process."""
     with contained("classifying an error"):
         explanation = explain(error)
         if explanation.allocation_failed and explanation.resource in _MEMORIES:

@@ -27,18 +27,18 @@ class Step(Protocol):
     batch: Batch
 
     def run(self) -> Output:
-        """Run it whole, with the framework's own arithmetic."""
+        """Run the step whole, with the framework's own arithmetic."""
 
     def undo(self) -> None:
-        """Bring back the state from before a failed `run`, or raise `Refusal`."""
+        """Restore the state from before a failed `run`, or raise `Refusal`."""
 
 
 StepT = TypeVar("StepT", bound=Step)
 
 
 @dataclass
-class Shortage:
-    """What is known of one phase's lack of memory. Its remedies share it."""
+class OomHistory:
+    """What is known of one phase's OOMs. Its remedies share it."""
 
     phase: Phase
     attempts: Attempts
@@ -49,13 +49,13 @@ class Shortage:
     """How many times too large the attempt was that raised `error`, at least."""
 
     def note_failure(self, load: float, error: BaseException, excess: Excess) -> None:
-        """Call once the attempt's memory is free."""
+        """Note an attempt that has failed at this load. Call once its memory is free."""
         self.error, self.excess = error, excess.factor
         self.loads.note_failure(load, self.excess)
 
     @property
     def resource(self) -> str:
-        return self.attempts.ran_out(self.error) or "device_memory"
+        return self.attempts.oom_resource(self.error) or "device_memory"
 
 
 class Remedy(abc.ABC, Generic[StepT]):
@@ -66,16 +66,20 @@ class Remedy(abc.ABC, Generic[StepT]):
     works_within_step = False
     """Once it has served, later steps get it as they run, and need not be handed to the ladder."""
 
-    def __init__(self, shortage: Shortage) -> None:
-        self.shortage = shortage
+    def __init__(self, ooms: OomHistory) -> None:
+        self.ooms = ooms
 
     def may_serve(self, step: StepT) -> bool:
-        """Asked, before any failure, of a step as large as one that failed. Changes nothing."""
+        """Return whether it is worth running a step as large as one that failed. Change nothing."""
         return True
 
     @abc.abstractmethod
     def run(self, step: StepT, load: int) -> Output:
-        """The step's result. Tell the user what was done, and how it differs from a whole step.
+        """Run a step in less memory, tell the user what was done, and return its output.
+
+        Args:
+            step: It has been undone, or has not been tried.
+            load: The number of elements in its batch.
 
         Raises:
             Obstacle: It can't help, and all state is as it was. The next remedy is tried.
@@ -83,13 +87,15 @@ class Remedy(abc.ABC, Generic[StepT]):
         """
 
 
-Ladder = Callable[[Shortage], Sequence[Remedy[StepT]]]
+Ladder = Callable[[OomHistory], Sequence[Remedy[StepT]]]
 """Makes a phase's remedies, in the order in which they are tried."""
 
 
 @dataclass
-class _Rungs(Generic[StepT]):
-    shortage: Shortage
+class _PhaseLadder(Generic[StepT]):
+    """One phase's remedies, and which of them have served."""
+
+    ooms: OomHistory
     remedies: Sequence[Remedy[StepT]]
     least_loads: dict[int, int] = field(default_factory=dict)
     """For each remedy that has served, by position, the smallest load that needed it."""
@@ -99,32 +105,39 @@ class _Rungs(Generic[StepT]):
 
 
 class Recovery(Generic[StepT]):
-    """One for each run."""
+    """Tries the steps of one run whole, and climbs a ladder of remedies for those that fail.
+
+    Args:
+        attempts: Tells an OOM from other errors, and gives up with a reason.
+        arrays: Measures the framework's batches.
+        ladder: Makes a phase's remedies, at its first failure.
+    """
 
     def __init__(self, attempts: Attempts, arrays: Arrays, ladder: Ladder[StepT]) -> None:
         self._attempts = attempts
         self._arrays = arrays
         self._ladder = ladder
-        self._phases: dict[Phase, _Rungs[StepT]] = {}
+        self._phases: dict[Phase, _PhaseLadder[StepT]] = {}
         attempts.run.cleanup.callback(self._phases.clear)
 
     def run(self, step: StepT) -> Output:
+        """Run a step whole, or with remedies if that fails or is foreseen to."""
         if self.foresees_failure(step):
             return self.recover(step)
         output, error = self._attempts.attempt(step.run)
         return output if error is None else self.recover(step, error)
 
     def foresees_failure(self, step: StepT) -> bool:
-        """Whether to go straight to `recover`. Ask once before each step."""
+        """Return whether to go straight to `recover`. Ask once before each step."""
         if not self._phases:
             return False
         collector.begin_attempt()
-        rungs = self._phases.get(step.phase)
-        if rungs is None or not rungs.shortage.loads.has_failures:
+        ladder = self._phases.get(step.phase)
+        if ladder is None or not ladder.ooms.loads.has_failures:
             return False
         with contained("planning a step"):  # One that no remedy serves may still fit whole.
-            if rungs.shortage.loads.should_avoid(load := load_of(step.batch, self._arrays)):
-                remedies = rungs.remedies[rungs.first_for(load) :]
+            if ladder.ooms.loads.should_avoid(load := load_of(step.batch, self._arrays)):
+                remedies = ladder.remedies[ladder.first_for(load) :]
                 outer = itertools.takewhile(lambda r: not r.works_within_step, remedies)
                 return any(remedy.may_serve(step) for remedy in outer)
         return False
@@ -134,10 +147,10 @@ class Recovery(Generic[StepT]):
         """Run with remedies a step that has failed with `error`, or that is foreseen to."""
         if error is not None:
             self._note_failure(step, error)
-        load, rungs = load_of(step.batch, self._arrays), self._phases[step.phase]
+        load, ladder = load_of(step.batch, self._arrays), self._phases[step.phase]
         obstacles, could_split = {}, False
-        for at in range(rungs.first_for(load), len(rungs.remedies)):
-            remedy = rungs.remedies[at]
+        for at in range(ladder.first_for(load), len(ladder.remedies)):
+            remedy = ladder.remedies[at]
             try:
                 output = remedy.run(step, load)
             except SplitStepNotAllowed:
@@ -147,25 +160,23 @@ class Recovery(Generic[StepT]):
                 if not isinstance(refusal, Obstacle):
                     break
             else:
-                rungs.least_loads[at] = min(load, rungs.least_loads.get(at, load))
+                ladder.least_loads[at] = min(load, ladder.least_loads.get(at, load))
                 self._attempts.run.count_recovered(step.phase)
                 return output
-        self._attempts.refuse(error or rungs.shortage.error, _listed(obstacles), could_split)
+        self._attempts.refuse(error or ladder.ooms.error, _listed(obstacles), could_split)
 
     def _note_failure(self, step: StepT, error: BaseException) -> None:
         excess = Excess(self._attempts, error)
         self._attempts.undo(error, step.undo)
         if (phase := step.phase) not in self._phases:
-            shortage = Shortage(phase, self._attempts, error)
-            self._phases[phase] = _Rungs(shortage, self._ladder(shortage))
+            ooms = OomHistory(phase, self._attempts, error)
+            self._phases[phase] = _PhaseLadder(ooms, self._ladder(ooms))
             with contained("reporting a recovery"):
                 run, rows = self._attempts.run, nests.rows_in(step.batch)
-                Announcer(run, phase, rows, shortage.resource).announce_start(
-                    run.backend != "torch"
-                )
-        rungs = self._phases[phase]
-        rungs.shortage.note_failure(load_of(step.batch, self._arrays), error, excess)
-        rungs.least_loads.clear()  # A cheaper remedy may do by now.
+                Announcer(run, phase, rows, ooms.resource).announce_start(run.backend != "torch")
+        ladder = self._phases[phase]
+        ladder.ooms.note_failure(load_of(step.batch, self._arrays), error, excess)
+        ladder.least_loads.clear()  # A cheaper remedy may do by now.
 
 
 def _listed(obstacles: dict[str, str]) -> str:

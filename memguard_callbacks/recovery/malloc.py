@@ -24,7 +24,7 @@ class _Thresholds(NamedTuple):
 
 
 _TIGHT = _Thresholds(MIB, 2 * MIB)
-_FOR_PIECES = _Thresholds(64 << 10, 2 * MIB)
+_FOR_PARTS = _Thresholds(64 << 10, 2 * MIB)
 _FULLY_RAISED = _Thresholds(32 * MIB, 64 * MIB)
 _in_force: set[_Thresholds] = set()
 
@@ -34,15 +34,15 @@ def tighten_heap() -> None:
     _tighten_to(_TIGHT)
 
 
-def tighten_heap_for_pieces() -> None:
+def tighten_heap_for_parts() -> None:
     """Tighten a tight heap further. A graph outlives its small tensors, and pins their holes."""
     if _in_force:
-        _tighten_to(_FOR_PIECES)
+        _tighten_to(_FOR_PARTS)
 
 
-def loosen_heap_after_pieces() -> None:
-    if _FOR_PIECES in _in_force:
-        _in_force.remove(_FOR_PIECES)
+def loosen_heap_after_parts() -> None:
+    if _FOR_PARTS in _in_force:
+        _in_force.remove(_FOR_PARTS)
         tighten_heap()
 
 

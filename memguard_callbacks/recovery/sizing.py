@@ -19,18 +19,19 @@ from memguard_callbacks.recovery.host_limit import LEAST_ROOM
 _FIRST_PATIENCE = 8
 _DOUBTFUL_EXCESS = 4
 MARGIN = 1.1
-"""The first pieces stay this far below an estimate. Compiled programs and the optimizer's state
+"""The first parts stay this far below an estimate. Compiled programs and the optimizer's state
 will take some of the room."""
-# Larger pieces are worth the risk of a failure, and on XLA a compilation, if they gain this much.
+# Larger parts are worth the risk of a failure, and on XLA a compilation, if they gain this much.
 _LEAST_GAIN = 1.1
 
 
 class Excess:
-    """Make it while the failed attempt still holds its memory, and read `factor` once that is free.
+    """How many times too large a failed attempt was.
 
-    The attempt needed at least what it had taken and what it then asked for. That is all of its
-    need on XLA, which asks for a program's memory at once. An attempt that fills the room bit by
-    bit shows little more than that it was too large.
+    Make it while the attempt still holds its memory, and read `factor` once that is free. The
+    attempt needed at least what it had taken and what it then asked for. That is all of its need on
+    XLA, which asks for a program's memory at once. An attempt that fills the room bit by bit shows
+    little more than that it was too large.
     """
 
     def __init__(self, attempts: Attempts, error: BaseException) -> None:
@@ -38,12 +39,12 @@ class Excess:
         self._resource: str | None = None
         self._asked, self._left = 0, math.inf
         with contained("measuring a failure"):
-            self._resource = attempts.ran_out(error)
+            self._resource = attempts.oom_resource(error)
             self._asked, self._left = explain(error).requested_bytes or 0, self._room()
 
     @functools.cached_property
     def factor(self) -> float:
-        """The least need, as a multiple of the room. It is 1 where the figures show nothing."""
+        """Return the least need as a multiple of the room, or 1 where the figures show nothing."""
         with contained("measuring a failure"):
             # A request that was smaller than what was left has met some other limit.
             if self._asked > self._left and 0 < (room := self._room()) < math.inf:
@@ -51,7 +52,7 @@ class Excess:
         return 1.0
 
     def _room(self) -> float:
-        """If in doubt, too much: that can cost a failure, but too little would slow every step."""
+        """Return the free bytes, erring high: that costs a failure, but too few slow all steps."""
         run = self._attempts.run
         if self._resource == "host_memory":
             pooled = tensorflow.idle_host_pool() if run.backend == "tensorflow" else 0
@@ -62,14 +63,15 @@ class Excess:
 
 
 class FailedLoads:
-    """After `patience` steps without a failure it forgets the smallest, and so tries more at once.
+    """The loads that have failed and fitted in one phase.
 
-    Each such try that fails doubles the patience.
+    After some steps without a failure it forgets the smallest, and so tries more at once. Each such
+    try that fails doubles the wait.
 
     Attributes:
-        fitted: The largest piece that has fitted, or 0 once one as small has failed.
+        fitted: The largest load that has fitted, or 0 once one as small has failed.
         estimate: The load that would just fill the room, if need is in proportion to load.
-        has_just_failed: No piece has fitted since the latest failure.
+        has_just_failed: Nothing has fitted since the latest failure.
     """
 
     def __init__(self) -> None:
@@ -84,7 +86,7 @@ class FailedLoads:
         return bool(self._failed)
 
     def note_failure(self, load: float, excess: float = 1.0) -> None:
-        """`excess` is how many times the room it needed, at least."""
+        """Note a load that has failed, and that needed at least `excess` times the room."""
         if load <= self.fitted:
             self.fitted = 0.0
         if excess > 1 and load / excess > self.fitted:
@@ -105,7 +107,7 @@ class FailedLoads:
             self.estimate = math.inf
 
     def should_avoid(self, load: float) -> bool:
-        """Whether this step's batch is known to be too large. Ask once a step."""
+        """Return whether a step's batch is known to be too large. Ask once a step."""
         if not self.is_too_large(load):
             return False
         self._calm_steps += 1
@@ -119,50 +121,59 @@ class FailedLoads:
 
 
 def cut(rows: int, parts: int) -> list[range]:
-    """Consecutive pieces, largest first. Sizes differ by at most one, so XLA sees two shapes."""
+    """Cut rows into consecutive parts, largest first, of two sizes at most for XLA's sake."""
     size, larger = divmod(rows, parts)
     starts = [index * size + min(index, larger) for index in range(parts + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
-def largest_piece(rows: int, parts: int) -> int:
+def largest_part(rows: int, parts: int) -> int:
     return -(-rows // parts)
 
 
 def choices(rows: int, least_rows: int) -> list[int]:
-    """For each size that pieces may have, the fewest parts that give it. The first is 1."""
+    """Return, for each size that parts may have, the fewest that give it. The first is 1."""
     found = [1]
-    while (size := largest_piece(rows, found[-1]) - 1) and (
-        parts := largest_piece(rows, size)
+    while (size := largest_part(rows, found[-1]) - 1) and (
+        parts := largest_part(rows, size)
     ) <= rows // least_rows:
         found.append(parts)
     return found
 
 
 def can_be_finer(rows: int, parts: int, least_rows: int) -> bool:
-    return largest_piece(rows, max(rows // least_rows, 1)) < largest_piece(rows, parts)
+    return largest_part(rows, max(rows // least_rows, 1)) < largest_part(rows, parts)
 
 
 class Choice(NamedTuple):
+    """A number of parts to try."""
+
     parts: int
     load: float
-    """Of the largest piece. Tell `FailedLoads` how it has fared."""
+    """Of the largest part. Tell `FailedLoads` how it has fared."""
     is_a_try: bool = False
-    """Smaller pieces are known to fit."""
+    """Smaller parts are known to fit."""
 
 
 def choose(loads: FailedLoads, load: float, rows: int, least_rows: int) -> Choice:
-    """The fewest parts that may fit, or else the most. Two at least, if the rows allow it."""
-    cuts = [Choice(n, load * largest_piece(rows, n) / rows) for n in choices(rows, least_rows)]
+    """Choose the fewest parts that may fit, or else the most. Two at least, if the rows allow it.
+
+    Args:
+        loads: What has failed and fitted so far.
+        load: That of the whole batch.
+        rows: Those of the whole batch.
+        least_rows: The fewest that a part may have.
+    """
+    cuts = [Choice(n, load * largest_part(rows, n) / rows) for n in choices(rows, least_rows)]
     most = loads.estimate if loads.fitted else loads.estimate / MARGIN
     hopeful = [c for c in cuts[1:] if c.load <= most and not loads.is_too_large(c.load)]
     hopeful = hopeful or cuts[-1:]
     if not loads.fitted:
         # However little each failure shows, there are no more of them than with halving.
         parts = 2
-        while parts < rows and loads.is_too_large(load * largest_piece(rows, parts) / rows):
+        while parts < rows and loads.is_too_large(load * largest_part(rows, parts) / rows):
             parts *= 2
-        halved = (c for c in hopeful if largest_piece(rows, c.parts) <= largest_piece(rows, parts))
+        halved = (c for c in hopeful if largest_part(rows, c.parts) <= largest_part(rows, parts))
         return next(halved, hopeful[-1])
     safe = next((c for c in hopeful if c.load <= loads.fitted), hopeful[-1])
     untried = [c for c in hopeful if c is not safe and c.load >= _LEAST_GAIN * loads.fitted]

@@ -138,7 +138,7 @@ class Reporter:
         return values
 
     def _announcer(self, error: BaseException) -> Announcer:
-        resource, step = self._attempts.ran_out(error) or "device_memory", self._step
+        resource, step = self._attempts.oom_resource(error) or "device_memory", self._step
         return Announcer(self._run, step.phase, step.rows, resource, is_update=not step.rows)
 
     def _new_remedies(self, remedies: Remedies) -> list[Applied]:

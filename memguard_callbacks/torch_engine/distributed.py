@@ -44,7 +44,7 @@ class Replica:
 
     @property
     def watches_backward(self) -> bool:
-        """Whether a reducer notes which gradients arrive, so that they can't be taken back."""
+        """Return whether a reducer notes which gradients arrive, so they can't be taken back."""
         return False
 
     def run_whole(self, on_entry: Callable[[], None], step: Callable[[], Output]) -> Output:
@@ -53,29 +53,35 @@ class Replica:
         return step()
 
     def begin_forward(self) -> None:
-        """For a step that is not tried whole."""
+        """Do DDP's work before a forward pass, for a step that is not tried whole."""
 
     def alone(self) -> AbstractContextManager[Any]:
-        """The context of one piece."""
+        """Give the context in which a step or a microbatch runs unheard by the other ranks."""
         return forbidding_collectives() if in_process_group() else nullcontext()
 
     def end_forward(self, parameters: list[torch.Tensor]) -> None:
-        """After the pieces of a step whose forward pass never ended."""
+        """Do DDP's work after a forward pass, for a step whose own never ended."""
 
     def note_failed_backward(self, loss: torch.Tensor) -> None:
-        pass
+        """Note which gradients the reducer still awaits after this loss's backward has failed."""
 
     def end_backward(self, finished: Container[int]) -> None:
-        """The gradients are complete. `finished` has the ids of those that a failure left so."""
+        """Tell the reducer of the complete gradients, but for the ids that are `finished`."""
 
 
 class DdpReplica(Replica):
+    """A module that DDP wraps.
+
+    Args:
+        ddp: The wrapper.
+        bypassing: Gives a context in which the trainer calls the bare module.
+    """
+
     is_wrapped = True
 
     def __init__(
         self, ddp: DistributedDataParallel, bypassing: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        """Within `bypassing()`, the trainer calls the bare module."""
         self._ddp = ddp
         self._bypassing = bypassing
         self._awaited: list[Any] = []
@@ -136,7 +142,7 @@ class DdpReplica(Replica):
             raise Refusal(unsupported(f"that DDP's reducer can't resume ({reason})")) from None
 
     def _wait_for_device(self) -> None:
-        """The reducer works on a stream of its own, which only a real gradient would order."""
+        """Wait for the reducer's own stream, which only a real gradient would order."""
         if (device := self._ddp.device).type != "cpu":
             torch.get_device_module(device).synchronize(device)
 
@@ -155,7 +161,7 @@ class _Reaching(torch.autograd.Function):
 
 @contextmanager
 def _without_tensor_hooks(parameters: list[torch.Tensor]) -> Iterator[None]:
-    """They have seen the pieces' gradients already, and would now be given None."""
+    """Suspend tensor hooks, which have seen the microbatches' gradients and would get None."""
     tables = [(p._backward_hooks, dict(p._backward_hooks)) for p in parameters if p._backward_hooks]
     for table, _ in tables:
         table.clear()
@@ -174,7 +180,7 @@ def _backward_unheard(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Stands in for `torch.autograd.backward`, without running the hooks of DDP's reducer."""
+    """Stand in for `torch.autograd.backward`, without running the hooks of DDP's reducer."""
     leaves = kwargs.get("inputs") or _leaves_of(loss)
     try:
         gradients = list(
@@ -229,7 +235,7 @@ class _Forbidding(TorchDispatchMode):
 
 
 def is_fsdps_own(error: BaseException) -> bool:
-    """Whether FSDP raised it, and not a module that FSDP had called."""
+    """Return whether FSDP raised an error itself, and not a module that FSDP had called."""
     frames = traceback.walk_tb(error.__traceback__)
     names = [frame.f_globals.get("__name__", "") for frame, _ in frames]
     known = [name for name in names if name.startswith((_PACKAGE, nn.Module.__module__))]

@@ -15,7 +15,7 @@ from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import tell
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import empty_device_cache, release
-from memguard_callbacks.recovery.malloc import tighten_heap_for_pieces
+from memguard_callbacks.recovery.malloc import tighten_heap_for_parts
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.offload import NoRoom, OffloadBuffer, Offloader
@@ -183,7 +183,7 @@ class Pager:
             try:
                 return function()
             except Exception as error:
-                if not (resource := self._attempts.ran_out(error)):
+                if not (resource := self._attempts.oom_resource(error)):
                     raise
                 failed, asked = CPU if resource == "host_memory" else device, _requested(error)
                 is_first = self.note_failure(error)
@@ -205,7 +205,7 @@ class Pager:
             has_failed = True
 
     def is_refusal(self, error: BaseException) -> bool:
-        return bool(self._attempts.ran_out(error))
+        return bool(self._attempts.oom_resource(error))
 
     def note_failure(self, error: BaseException) -> bool:
         """Record an OOM, and evict ahead of each operator from now on.
@@ -216,7 +216,7 @@ class Pager:
         self.on_failure(error)
         if is_first := self.remedies.error is None:
             self.remedies.error = error
-            tighten_heap_for_pieces()
+            tighten_heap_for_parts()
             release(error)
         error.__traceback__ = None  # Its frames hold the operator's tensors.
         return is_first

@@ -217,7 +217,9 @@ class Protection:
         if watch and watch.tape.evicted and any(words in str(error) for words in _NO_DATA):
             watch.obstacle = "native code asked for a tensor's memory while that was evicted."
             return watch.pager.remedies.error or self._lessons.error
-        return error if isinstance(error, Exception) and self._attempts.ran_out(error) else None
+        return (
+            error if isinstance(error, Exception) and self._attempts.oom_resource(error) else None
+        )
 
     def forget_model(self) -> None:
         """Drop what is known of the model, since callbacks may add or unfreeze layers."""

@@ -12,7 +12,7 @@ from memguard_callbacks.frameworks import loaded
 _DeviceState: TypeAlias = torch.Tensor | int | None
 
 
-class TorchRandomState:
+class TorchRngState:
     """A snapshot of torch's RNG state, on the host and on one device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -31,7 +31,7 @@ class TorchRandomState:
         return torch.get_rng_state(), _generator_of(self.device).get_rng_state(self.device)
 
 
-class RandomState(TorchRandomState):
+class RngState(TorchRngState):
     """A snapshot of the RNG state of torch, NumPy and Python."""
 
     def __init__(self, device: torch.device) -> None:

@@ -188,7 +188,9 @@ class StepRunner:
 
     def _refuse_if_in_update(self, error: BaseException) -> None:
         is_new = (
-            isinstance(error, Exception) and self.attempts.ran_out(error) and not has_reason(error)
+            isinstance(error, Exception)
+            and self.attempts.oom_resource(error)
+            and not has_reason(error)
         )
         if is_new and not self.attempts.run.causes.is_outside_step(error):  # In a hook, say.
             self._refuse_update(error)

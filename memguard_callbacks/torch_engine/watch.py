@@ -18,7 +18,7 @@ from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import quoted
-from memguard_callbacks.recovery.malloc import loosen_heap_after_pieces
+from memguard_callbacks.recovery.malloc import loosen_heap_after_parts
 from memguard_callbacks.torch_engine import fidelity
 from memguard_callbacks.torch_engine.backward import IN_PLACE, BackwardPasses, holders_of
 from memguard_callbacks.torch_engine.executor import Executor, Lessons
@@ -120,7 +120,7 @@ class Watch(OperatorMode):
         self.tape.clear()
         self.executor.chunker.forget()
         self.pager.close()
-        loosen_heap_after_pieces()
+        loosen_heap_after_parts()
         if self not in _stack():  # It is closed from within one of its operators.
             self.after_operator(remove_closed_watches)
         remove_closed_watches()

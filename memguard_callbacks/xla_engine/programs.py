@@ -20,14 +20,14 @@ _MOST_SECONDS_TO_FREE = 0.5
 
 
 def pending(tensors: Tensors) -> list[torch.Tensor]:
-    """Those that are still a graph, and not yet a value."""
+    """Return those of the tensors that are still a graph, and not yet a value."""
     lazy = [tensor for tensor in tensors if tensor is not None and tensor.is_xla]
     flags = loaded("torch_xla")._XLAC._check_tensor_need_materialization(lazy)
     return [tensor for tensor, is_pending in zip(lazy, flags, strict=True) if is_pending]
 
 
 def alive(kind: type[T]) -> list[T]:
-    """Slow: it looks at all of Python's objects."""
+    """Return all live objects of a class. It is slow, since it looks at all of Python's objects."""
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
@@ -38,7 +38,7 @@ def compute(tensors: Tensors) -> None:
         run(lambda canary: xla._xla_sync_multi([*todo, canary], [], True, True), todo[0].device)
 
 
-def rehearse(tensors: Tensors) -> None:
+def dry_run(tensors: Tensors) -> None:
     """Compute copies and drop them. Whether or not that raises, the graph stays as it was."""
     by_age = {loaded("torch_xla")._XLAC._xla_get_tensor_id(t): t for t in pending(tensors)}
     # In another order they would be another graph to compile.
@@ -46,12 +46,12 @@ def rehearse(tensors: Tensors) -> None:
 
 
 def new_canary(device: torch.device) -> torch.Tensor:
-    """A program may fail unheard until a result of it is read. This one is cheap to read."""
+    """Make a result that is cheap to read, since a program may fail unheard until one is read."""
     return torch.ones((), device=device).neg()
 
 
 def wait() -> None:
-    """Raises if the last program could not even start. Its results must then not be read."""
+    """Wait for the device, and raise if the last program couldn't start. Read no result then."""
     loaded("torch_xla").core.xla_model.wait_device_ops()
 
 
@@ -73,5 +73,5 @@ def run(launch: Callable[[torch.Tensor], None], device: torch.device) -> None:
 
 
 def _on_the_cpu() -> int:
-    """The bytes in use, if the device is the CPU."""
+    """Return the bytes in use if the device is the CPU, or else 0."""
     return own_memory().data if platform() == "cpu" else 0

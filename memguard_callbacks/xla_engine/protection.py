@@ -37,7 +37,7 @@ class _History:
 
 
 class LazyProtection:
-    """One for each run.
+    """Gives a dry run, and stages if it needs them, to each step at risk in one run.
 
     Attributes:
         step: The protected step under way.
@@ -70,7 +70,7 @@ class LazyProtection:
             history, load = self._histories[phase], load_of(batch, _ARRAYS)
             history.steps += 1
             if phase == "training":
-                # Accumulated batches share a program. It is rehearsed whenever it has doubled.
+                # Accumulated batches share a program. Each doubling of it gets a dry run.
                 self.syncs.steps_pending += 1
                 load <<= self.syncs.steps_pending.bit_length() - 1
             may_stage = is_wary and load < history.least_beyond_stages
@@ -79,7 +79,7 @@ class LazyProtection:
                 most = MOST_STAGES if may_stage else WHOLE
                 self._load, self.syncs.is_next_at_risk = load, True
                 self.step = LazyStep(self._trainer, self._attempts, phase, stages, most)
-                self.step.rehearses_forward = not stages or load > max(history.stages)
+                self.step.dry_runs_forward = not stages or load > max(history.stages)
         return self.is_active
 
     def forward(self) -> AbstractContextManager[object]:
@@ -104,7 +104,9 @@ class LazyProtection:
         return self.step.shortfall() if self.step else NOT_IN_BACKWARD
 
     def refusal_behind(self, error: BaseException) -> BaseException | None:
-        return error if isinstance(error, Exception) and self._attempts.ran_out(error) else None
+        return (
+            error if isinstance(error, Exception) and self._attempts.oom_resource(error) else None
+        )
 
     def finish(self) -> None:
         """End a step that has succeeded."""
@@ -131,18 +133,18 @@ class LazyProtection:
             history.risk.note_failed(self._load)
 
     def forget_model(self) -> None:
-        """Callbacks may add layers or unfreeze them between epochs."""
+        """Look at the model anew: callbacks may add layers or unfreeze them between epochs."""
         self._trainable = None
 
     def circumstances(self, phase: Phase, steps: int) -> Hashable:
-        """When they change, what has fitted may fit no longer."""
+        """Return a value that changes whenever what has fitted may fit no longer."""
         if self._trainable is None:
             self._trainable = sum(p.requires_grad for p in self._trainer.module.parameters())
         return self._trainable, min(steps, _STEPS_UNTIL_ROUTINE if phase == "training" else 1)
 
     def _announce(self, step: LazyStep) -> None:
         run = self._attempts.run
-        resource = step.error and self._attempts.ran_out(step.error)
+        resource = step.error and self._attempts.oom_resource(step.error)
         if resource and run.is_first(("recompute", step.phase)):
             how = f"in {step.stages} stages" if step.stages > 1 else "apart from the update"
             clause = f"its backward pass run {how}, and the forward pass recomputed"

@@ -37,10 +37,12 @@ NOT_IN_BACKWARD = (
 
 
 class LazyStep:
-    """Attributes:
-    stages: How many the backward pass gets. It is doubled until that fits, up to `most_stages`.
-    error: The latest refused allocation.
-    awaits_optimizer_state: The rehearsal has left room for state that the update will make.
+    """One protected step, whose backward pass runs whole if its dry run fits, or else in stages.
+
+    Attributes:
+        stages: How many the backward pass gets. It is doubled until that fits, up to `most_stages`.
+        error: The latest refused allocation.
+        awaits_optimizer_state: The dry run has left room for state that the update will make.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class LazyStep:
     ) -> None:
         self.phase, self.stages, self._most_stages = phase, stages, most_stages
         self.error: Exception | None = None
-        self.rehearses_forward = True
+        self.dry_runs_forward = True
         self.awaits_optimizer_state = self.is_beyond_stages = False
         self._trainer, self._attempts = trainer, attempts
         self._is_in_backward = False
@@ -57,16 +59,16 @@ class LazyStep:
     def forward(self) -> Iterator[None]:
         with self.backward():  # The step may call it itself.
             yield
-        if self.rehearses_forward:
+        if self.dry_runs_forward:
             # Autograd's large tensors can't be told from the user's, and most are autograd's.
             wanted = is_small if self.phase == "training" else torch.is_tensor
-            rehearse(self._attempts, lambda: filter(wanted, programs.alive(torch.Tensor)))
+            dry_run(self._attempts, lambda: filter(wanted, programs.alive(torch.Tensor)))
 
     def backward(self) -> AbstractContextManager[None]:
         return patch(torch.autograd, "backward", self._backward, this_thread=True)
 
     def shortfall(self) -> str:
-        """Why the step has not fitted."""
+        """Return why the step has not fitted."""
         return (
             f"its backward pass doesn't fit in {self.stages} stages."
             if self.is_beyond_stages
@@ -96,7 +98,7 @@ class LazyStep:
         return None
 
     def _fit(self, backward: Callable[[], None], nodes: list[Node]) -> None:
-        """If this raises, the gradients are as they were."""
+        """Run backward in as many stages as it takes. On an error, the gradients are as before."""
         inner = [node for node in nodes if leaf_of(node) is None]
         found = (*self._trainer.gradients.parameters, *map(leaf_of, nodes))
         leaves = list({id(leaf): leaf for leaf in found if leaf is not None}.values())
@@ -107,7 +109,7 @@ class LazyStep:
             if error is None:
                 return
             self.error = error
-            resource = self._attempts.ran_out(error) or "device_memory"
+            resource = self._attempts.oom_resource(error) or "device_memory"
             Announcer(self._attempts.run, self.phase, None, resource).announce_start(compiles=True)
             release(error)
             if self.stages >= min(self._most_stages, len(inner)):
@@ -133,7 +135,7 @@ class LazyStep:
 
         try:
             backward()
-            rehearse(self._attempts, results)
+            dry_run(self._attempts, results)
         except Exception:
             for leaf, gradient, value in zip(leaves, earlier, kept, strict=True):
                 leaf.grad = None if gradient is None or value is None else gradient.copy_(value)
@@ -159,14 +161,14 @@ class LazyStep:
                 add_gradient(leaf, gradient)
 
 
-def rehearse(attempts: Attempts, find: Callable[[], programs.Tensors]) -> None:
-    """Raises only for lack of memory. Any other fault is ours, or will show at the sync."""
+def dry_run(attempts: Attempts, find: Callable[[], programs.Tensors]) -> None:
+    """Compute copies of the tensors found, raising only an OOM. The sync will show other faults."""
     try:
-        programs.rehearse(find())
+        programs.dry_run(find())
     except Exception as error:
-        if attempts.ran_out(error):
+        if attempts.oom_resource(error):
             raise
-        note_fault("rehearsing a step", error)
+        note_fault("making a dry run of a step", error)
 
 
 def _state_to_come(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -188,7 +190,14 @@ def run_in_stages(
     leaves: Sequence[torch.Tensor],
     stages: int,
 ) -> None:
-    """The leaves must have no gradients yet: if memory runs out, those that they get are dead."""
+    """Run a backward pass as several programs.
+
+    Args:
+        backward: Starts the pass.
+        nodes: Those of its graph, which are shared out among the stages.
+        leaves: They must have no gradients yet: if memory runs out, those that they get are dead.
+        stages: The number of programs.
+    """
     made, begun = _Results(), itertools.count()
     per_stage = -(-len(nodes) // stages)
 

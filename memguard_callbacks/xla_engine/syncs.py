@@ -24,7 +24,7 @@ _MOST_UNCHECKED = 2
 
 
 class Syncs:
-    """One for each run. It ends the run soon after a failed sync, which torch_xla doesn't report.
+    """Ends a run soon after a failed sync, which torch_xla doesn't report.
 
     Attributes:
         steps_pending: The training steps that have been recorded since the last sync.
@@ -41,7 +41,7 @@ class Syncs:
         self._is_watching = False
 
     def watch(self) -> None:
-        """From the first guarded step on, so that a run that is refused is left alone."""
+        """Begin to check each sync. Call at a guarded step, so that a refused run is left alone."""
         if not self._is_watching:
             self._is_watching, cleanup = True, self._attempts.run.cleanup
             # `torch_xla.sync`, `mark_step` and the device loaders all end in this function.
@@ -50,7 +50,7 @@ class Syncs:
             cleanup.callback(self._close)
 
     def compute_all(self) -> None:
-        """Like `torch_xla.sync`, but it waits, and the random numbers go on as they were."""
+        """Compute all that is pending and wait for it. Unlike a sync, keep the RNG state."""
         self.steps_pending = 0
         with self._fatal():
             programs.run(lambda _: finish_pending_work(), self._device)
@@ -69,16 +69,16 @@ class Syncs:
             note_fault("checking a sync", error)
 
     def refuse_if_failed(self) -> None:
-        """Before anything is tried again."""
+        """Raise `Refusal` if a sync has failed. Call before anything is tried again."""
         with contained("checking a sync"):
             self.check()
         if self.has_failed:
             raise Refusal(LOST)
 
     def _close(self) -> None:
-        """The user's own read of a result may have met the failure first."""
+        """Add the reason to a run's error, if the user's own read met a failed sync first."""
         error = self._attempts.run.error
-        if error and self._attempts.ran_out(error):
+        if error and self._attempts.oom_resource(error):
             with suppress(Exception):
                 self.check()
             if self.has_failed:
@@ -98,8 +98,8 @@ class Syncs:
         try:
             yield
         except Exception as error:
-            if self._attempts.ran_out(error):
+            if self._attempts.oom_resource(error):
                 self.has_failed = self._attempts.run.has_torn_weights = True
                 self._canaries.clear()
-                self._attempts.refuse_if_ran_out(error, LOST)
+                self._attempts.refuse_if_oom(error, LOST)
             raise

@@ -47,7 +47,7 @@ def test_an_interrupt_while_a_failed_step_is_freed_ends_the_run(stack):
     assert [run.status for run in guard.report().runs] == ["interrupted"]
 
 
-@pytest.mark.parametrize("function", ["run_piece", "recover"])
+@pytest.mark.parametrize("function", ["run_microbatch", "recover"])
 @on_stacks("torch", "lightning")
 def test_an_interrupt_in_a_finalizer_among_the_pieces_ends_the_run(stack, function):
     interrupt_in_a_collection_under(function)

@@ -21,13 +21,13 @@ def refusals():
     """The allocations that are refused within it."""
     errors = []
 
-    def note(ran_out, attempts, error):
-        resource = ran_out(attempts, error)
+    def note(oom_resource, attempts, error):
+        resource = oom_resource(attempts, error)
         if resource and error not in errors:
             errors.append(error)
         return resource
 
-    with patch(Attempts, "ran_out", note):
+    with patch(Attempts, "oom_resource", note):
         yield errors
 
 

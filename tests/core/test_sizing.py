@@ -32,8 +32,8 @@ def search(rows, excess_of, steps, tells=True, least=1):
 def test_every_choice_uses_every_row_once_in_at_most_two_sizes_none_too_small():
     for rows, least in itertools.product(range(5, 70), (1, 2, 5)):
         choices = sizing.choices(rows, least)
-        sizes = {sizing.largest_piece(rows, n) for n in range(1, rows // least + 1)}
-        assert [sizing.largest_piece(rows, n) for n in choices] == sorted(sizes, reverse=True)
+        sizes = {sizing.largest_part(rows, n) for n in range(1, rows // least + 1)}
+        assert [sizing.largest_part(rows, n) for n in choices] == sorted(sizes, reverse=True)
         for parts in choices:
             pieces = sizing.cut(rows, parts)
             assert [row for piece in pieces for row in piece] == list(range(rows))
@@ -75,7 +75,7 @@ def test_an_estimate_that_is_far_too_cautious_is_corrected():
 def test_a_request_that_never_shrinks_ends_as_soon_as_halving_would():
     loads, tried = FailedLoads(), [1]
     while sizing.can_be_finer(512, tried[-1], 1):
-        loads.note_failure(sizing.largest_piece(512, tried[-1]), 1.01)
+        loads.note_failure(sizing.largest_part(512, tried[-1]), 1.01)
         tried.append(sizing.choose(loads, 512, 512, 1).parts)
     assert len(tried) <= 10
 

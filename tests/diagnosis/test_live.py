@@ -13,7 +13,7 @@ import pytest
 
 from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.reasons import add_reason
-from memguard_callbacks.recovery.errors import memory_that_ran_out
+from memguard_callbacks.recovery.errors import oom_resource_of
 from memguard_callbacks.storage.space import is_disk_full
 from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.limits import host_headroom
@@ -134,7 +134,7 @@ def test_numpy_save_on_a_full_device():
     ],
 )
 def test_what_the_retry_takes_for_a_refused_allocation(message, memory):
-    assert memory_that_ran_out(RuntimeError(message)) == (memory and f"{memory}_memory")
+    assert oom_resource_of(RuntimeError(message)) == (memory and f"{memory}_memory")
 
 
 def test_an_io_error_is_explained_but_skips_no_save():

@@ -81,7 +81,7 @@ def _check_jax(model):
     import jax
 
     from memguard_callbacks.adapters.keras.jax.engine import compiled_cells
-    from memguard_callbacks.adapters.keras.jax.piece import _NESTED_TRACES
+    from memguard_callbacks.adapters.keras.jax.microbatch import _NESTED_TRACES
 
     model.make_predict_function()
     assert compiled_cells(model.predict_function)

@@ -72,7 +72,7 @@ def test_splitting_leaves_no_trace_on_the_module_or_its_metrics(stack, order):
 def test_a_split_step_with_coupled_rows_is_called_approximate_once(stack, device, name):
     expected, found, guard = run_both(case(name), stack, device, split_step="first")
     assert kinds(guard) == ["split", "approximate"]
-    assert "code ran once for each piece" in message(guard, "approximate")
+    assert "code ran once for each microbatch" in message(guard, "approximate")
     assert largest_difference(expected.weights, found.weights) > 1e-5
     assert found.steps == expected.steps
 
@@ -82,7 +82,7 @@ def test_a_split_step_mentions_dropout_and_a_logged_maximum(stack, device):
     _, _, guard = run_both(case("dropout_and_noise"), stack, device, split_step="first")
     assert approximations(guard) == {"once_per_piece"}
     assert "Dropout" in message(guard, "split")
-    assert "Averaged over the pieces: largest." in message(guard, "split")
+    assert "Averaged over the microbatches: largest." in message(guard, "split")
 
 
 @on_stacks("lightning")
@@ -97,5 +97,5 @@ def test_a_step_is_split_only_if_the_user_asks_and_that_is_always_said(stack):
     guard = assert_pieces_add_up(run, stack)
     split, told = guard.events
     assert (split.kind, split.details["scope"], told.kind) == ("split", "step", "approximate")
-    assert "the step's code ran once for each piece" in told.message
+    assert "the step's code ran once for each microbatch" in told.message
     assert_refuses(run, stack, 'MemGuard(split_step="last") to go on')

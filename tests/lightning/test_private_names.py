@@ -33,7 +33,7 @@ def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
         batch_norms_in_training,
     )
     from memguard_callbacks.torch_engine.undo.graphs import free_graph
-    from memguard_callbacks.torch_engine.undo.snapshot import Watch
+    from memguard_callbacks.torch_engine.undo.snapshot import VersionWatch
 
     metric = torchmetrics.SumMetric()
     assert metric(2.0) is metric._forward_cache
@@ -42,7 +42,7 @@ def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
     assert norm._buffers["running_mean"] is norm.running_mean
     assert list(batch_norms_in_training(torch.nn.Sequential(torch.nn.ReLU(), norm))) == ["1"]
     changed, unchanged = torch.ones(2), torch.ones(2)
-    watch = Watch([changed, unchanged])
+    watch = VersionWatch([changed, unchanged])
     changed += 1
     assert list(map(id, watch.changed())) == [id(changed)]
     with FixedRandomness():

@@ -17,7 +17,7 @@ from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, Trac
 from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook, fitting_rows
 from memguard_callbacks.recovery.errors import Obstacle, Refusal, collector
-from memguard_callbacks.recovery.ladder import Remedy, Shortage
+from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.sizing import Excess
 from memguard_callbacks.sizes import format_size
 
@@ -37,10 +37,10 @@ _OWN_RNG = "Its stateful random operations draw other numbers than they would ha
 class Reschedule(Remedy[KerasStep]):
     name = "Splitting or recomputing the network"
 
-    def __init__(self, shortage: Shortage) -> None:
-        super().__init__(shortage)
-        self._attempts = shortage.attempts
-        self._run = shortage.attempts.run
+    def __init__(self, ooms: OomHistory) -> None:
+        super().__init__(ooms)
+        self._attempts = ooms.attempts
+        self._run = ooms.attempts.run
         self._fitted = self._estimate = math.inf
         self._recipe: Recipe | None = None
         self._known_error: BaseException | None = None
@@ -51,8 +51,8 @@ class Reschedule(Remedy[KerasStep]):
         traced.limit, traced.compiled_nodes = self._attempts.limit, 0
         failed = traced.planner.whole_peak
         self._run.causes.accounts.activations = functools.partial(_activations, traced, step.engine)
-        if self.shortage.error is not self._known_error:
-            self._note_failure(failed, self.shortage.excess)
+        if self.ooms.error is not self._known_error:
+            self._note_failure(failed, self.ooms.excess)
         while True:
             schedule = traced.schedule or self._smaller_than(failed, traced, step.engine)
             plan, traced.schedule = schedule.plan, None
@@ -70,7 +70,7 @@ class Reschedule(Remedy[KerasStep]):
             del schedule
             excess = Excess(self._attempts, error)
             collector.make_next_full()
-            self.shortage.error = error
+            self.ooms.error = error
             self._attempts.undo(error, step.undo)
             self._note_failure(failed, getattr(error, "excess", excess.factor))
 
@@ -90,7 +90,7 @@ class Reschedule(Remedy[KerasStep]):
 
     def _note_failure(self, peak: float, excess: float) -> None:
         """Estimate the largest planned peak that fits, from one that failed by factor `excess`."""
-        self._known_error = self.shortage.error
+        self._known_error = self.ooms.error
         self._estimate = peak / excess / sizing.MARGIN if excess > 1 else math.inf
 
     def _traced(self, step: KerasStep) -> TracedStep:
@@ -140,11 +140,11 @@ class Reschedule(Remedy[KerasStep]):
         return self._attempts.limit.room()
 
     def _announce(self, traced: TracedStep, plan: Plan) -> None:
-        run, phase, planner, applied = self._run, self.shortage.phase, traced.planner, []
+        run, phase, planner, applied = self._run, self.ooms.phase, traced.planner, []
         rows = planner.rows * traced.shards
         if plan.parts > max(self._most_parts, 1):
             replicas, self._most_parts = planner.replicas * traced.shards, plan.parts
-            each = sizing.largest_piece(rows // replicas, plan.parts) * replicas
+            each = sizing.largest_part(rows // replicas, plan.parts) * replicas
             chunks = f"of {each}" + f" over {replicas} replicas" * (replicas > 1)
             if axis := plan.recipe.axis:
                 chunks, each = f"along axis {axis}", rows
@@ -154,14 +154,14 @@ class Reschedule(Remedy[KerasStep]):
         if plan.recomputes and run.is_first(("recompute", phase)):
             applied.append(Applied("recompute", "activations recomputed in backward", {}))
         if applied:
-            announcer = Announcer(run, phase, rows, self.shortage.resource)
+            announcer = Announcer(run, phase, rows, self.ooms.resource)
             remarks = ["The rest of the step sees the whole batch."] * (applied[0].kind == "split")
             outlook = self._outlook(traced, plan) if announcer.is_news else Outlook()
             announcer.announce_fit(applied, outlook, remarks + [_OWN_RNG] * planner.has_rng_state)
 
     def _outlook(self, traced: TracedStep, plan: Plan) -> Outlook:
         planner = traced.planner
-        account = self._run.causes.account_for_recovery(self.shortage.phase, self.shortage.error)
+        account = self._run.causes.account_for_recovery(self.ooms.phase, self.ooms.error)
         gradients = account.breakdown.size_of(GRADIENTS) if account else 0
         room = max(plan.peak, self._usable if self._usable < planner.whole_peak else 0)
         share = (room - gradients) / max(planner.whole_peak - gradients, 1)

@@ -13,8 +13,8 @@ from memguard_callbacks.frameworks.keras import loaded_keras
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.errors import announce_no_retry, memory_that_ran_out, unsupported
-from memguard_callbacks.recovery.ladder import Recovery, Remedy, Shortage
+from memguard_callbacks.recovery.errors import announce_no_retry, oom_resource_of, unsupported
+from memguard_callbacks.recovery.ladder import OomHistory, Recovery, Remedy
 from memguard_callbacks.run import Run
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Runner(StandIns, Generic[EngineT]):
     def __init__(self, run: Run, model: "keras.Model", arrays: Arrays) -> None:
         super().__init__(run, model)
         self.arrays = arrays
-        self.attempts = Attempts(run, self.ran_out)
+        self.attempts = Attempts(run, self.oom_resource)
         self.attempts.limit.on_raised = lambda limit: run.sampler.host.set_host_limit(limit)
         self._recovery = Recovery(self.attempts, arrays, self._ladder)
         self._engines: dict[StepKind, EngineT] = {}
@@ -68,7 +68,7 @@ class Runner(StandIns, Generic[EngineT]):
         try:
             return caller(*args)
         except Exception as error:
-            if self.ran_out(error):
+            if self.oom_resource(error):
                 self._run.has_torn_weights = True
             raise
 
@@ -93,8 +93,8 @@ class Runner(StandIns, Generic[EngineT]):
     def call_without_retry(self, reason: str, function: Function, *args: Any) -> Output:
         return self.attempts.refusing(reason, self.attempts.limited, function, *args)
 
-    def ran_out(self, error: BaseException) -> str | None:
-        return memory_that_ran_out(error)
+    def oom_resource(self, error: BaseException) -> str | None:
+        return oom_resource_of(error)
 
     def obstacle(self) -> str | None:
         """Return why no step of this run can be retried, to end "can't retry a step", or None."""
@@ -119,9 +119,9 @@ class Runner(StandIns, Generic[EngineT]):
             self._engines[kind] = self.new_engine(kind)
         return self._engines[kind]
 
-    def _ladder(self, shortage: Shortage) -> list[Remedy[KerasStep]]:
-        (kind,) = (kind for kind, phase in self._phases.items() if phase == shortage.phase)
-        return ladder(self.engine(kind), shortage)
+    def _ladder(self, ooms: OomHistory) -> list[Remedy[KerasStep]]:
+        (kind,) = (kind for kind, phase in self._phases.items() if phase == ooms.phase)
+        return ladder(self.engine(kind), ooms)
 
     def step(self, kind: StepKind, function: Function, batch: Batch) -> Output:
         engine = self.engine(kind)

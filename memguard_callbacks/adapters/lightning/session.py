@@ -35,6 +35,8 @@ _TASKS: dict[str, Task] = {
 
 
 class LightningSession:
+    """Attaches the guard's features to one run, and passes the trainer's hooks on to it."""
+
     def __init__(self, trainer: pl.Trainer, run: Run) -> None:
         self._trainer = trainer
         self._run = run

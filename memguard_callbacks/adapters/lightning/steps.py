@@ -64,7 +64,9 @@ class LightningRunner:
         if error is None:
             return moved
         attempts.undo(error, backup.check)
-        self._to_device = to_device  # It stays on the host, where the step can be given its pieces.
+        self._to_device = (
+            to_device  # It stays on the host, where the step can be given its microbatches.
+        )
         self._runner.fail_next_step(error)
         return backup.batch
 
@@ -124,7 +126,7 @@ class LightningRunner:
 
 
 def _keep_the_reason(trainer: "pl.Trainer", syncs: Syncs) -> None:
-    """The teardown copies tensors to the host. If they are dead, its error would hide ours."""
+    """Mute the teardown after a failed sync, where dead tensors would raise and hide our error."""
     patched = ExitStack()
 
     def tear_down(original: Function) -> None:

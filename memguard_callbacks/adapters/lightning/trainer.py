@@ -53,7 +53,7 @@ def phase_of(trainer: "pl.Trainer") -> Phase | None:
 
 
 def loaders_batch_sizes(trainer: "pl.Trainer") -> list[int]:
-    """The size of a full batch, then those of the last ones."""
+    """Return the size of a full batch and then those of the last ones, if they are known."""
     nest = getattr(trainer, _LOADERS[phase_of(trainer) or "training"])
     loaders = [x for _, x in nests.leaves(nest) if isinstance(x, torch.utils.data.DataLoader)]
     sizes = {getattr(loader.batch_sampler, "batch_size", None) for loader in loaders}
@@ -63,6 +63,8 @@ def loaders_batch_sizes(trainer: "pl.Trainer") -> list[int]:
 
 
 class ResultsSnapshot(LoggedValues):
+    """A snapshot of what `self.log` had been given before a step."""
+
     def __init__(self, results: "_ResultCollection | None", connector: "_LoggerConnector") -> None:
         self._entries = {} if results is None else results
         self._connector = connector
@@ -90,7 +92,7 @@ class ResultsSnapshot(LoggedValues):
 
 
 def _is_shared(entry: "_ResultMetric") -> bool:
-    """Whether logging to this entry is a collective, as with `sync_dist=True` on a step."""
+    """Return whether logging to an entry is a collective, as with `sync_dist=True` on a step."""
     sync = entry.meta.sync
     return entry.is_tensor and entry.meta.on_step and sync.should and not sync.rank_zero_only
 
@@ -156,7 +158,7 @@ class LightningTrainer(TorchTrainer):
         return Replica()
 
     def drop_stale_gradients(self) -> None:
-        """Lightning zeroes the last update's gradients only after the forward pass."""
+        """Zero the last update's gradients, which Lightning does only after the forward pass."""
         trainer, helpers = self._trainer, package_of(self._trainer).utilities.model_helpers
         hooks = ("optimizer_zero_grad", "on_before_zero_grad")
         if any(helpers.is_overridden(hook, self.module) for hook in hooks):

@@ -279,7 +279,7 @@ class ProtectedModels:
         """End the step on any error, and the whole run on an OOM or an interrupt."""
         self._graphs, self._is_in_step = [], False
         if (loop := self._loop) and (
-            not isinstance(error, Exception) or loop.runner.attempts.ran_out(error)
+            not isinstance(error, Exception) or loop.runner.attempts.oom_resource(error)
         ):
             self.end_run(error)
 
@@ -337,7 +337,7 @@ class ProtectedModels:
         try:
             results = loop.runner.attempts.limited(operator)
         except Exception as error:
-            if loop.runner.attempts.ran_out(error):
+            if loop.runner.attempts.oom_resource(error):
                 with self.lock:
                     with suppress(Exception):  # That is this error, with its reason.
                         loop.runner.refuse(error)

@@ -26,6 +26,12 @@ _run_numbers = itertools.count()  # The same on every rank.
 
 
 def attach(run: Run, is_interrupted: Callable[[], bool] = lambda: False) -> None:
+    """End this run, with the explanation, if another rank fails; tell the others if this one does.
+
+    Args:
+        run: Nothing is done unless it has several ranks.
+        is_interrupted: Tells whether the trainer is on its way out already.
+    """
     if (run.world_size or 1) > 1 and in_process_group():
         alarm = _Alarm(run, is_interrupted)
         run.cleanup.callback(alarm.close)
@@ -49,7 +55,7 @@ class _Alarm:
             self._end_if_stuck()
 
     def _end_if_stuck(self) -> None:
-        """A prediction, whose steps wait for nobody, may well run to its end."""
+        """End the process once its steps stop. A prediction waits for nobody, and may finish."""
         has_moved = threading.Event()
         self._run.on_step.append(has_moved.set)
         # An interrupted trainer is on its way out, and may be saving a checkpoint.
@@ -90,7 +96,7 @@ class _Alarm:
             heard = self._store.add(f"{self._key}/heard", 0)
 
     def _end_process(self) -> None:
-        """No exception reaches a thread that waits in a collective."""
+        """Close the run and exit, since no exception reaches a thread in a collective."""
         with contained("ending this rank"):
             self._run.close(RuntimeError("Another rank has failed."))
             print(f"{MARK}{self._heard} Exiting.", file=sys.stderr, flush=True)

@@ -19,7 +19,7 @@ from memguard_callbacks.frameworks.torch import free_memory
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.probes.host import available
-from memguard_callbacks.recovery.errors import empty_device_cache, memory_that_ran_out, release
+from memguard_callbacks.recovery.errors import empty_device_cache, oom_resource_of, release
 from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB, format_size
@@ -110,7 +110,7 @@ class GatheredLogits:
         try:
             method(container, *args)
         except Exception as error:
-            resource = self._run.settings.retry_oom and memory_that_ran_out(error)
+            resource = self._run.settings.retry_oom and oom_resource_of(error)
             if not resource or self._sizes.get(container, -1) < 0:
                 raise
             self._resource = resource

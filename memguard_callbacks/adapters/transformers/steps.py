@@ -23,7 +23,7 @@ _UNSURVEYED = Obstacles("whose model it could not look into")
 
 
 class TransformersRunner:
-    """One for each run."""
+    """Stands in for a `Trainer`'s steps and updates, for one run."""
 
     def __init__(self, run: Run, trainer: Trainer) -> None:
         self._trainer, self._settings = trainer, run.settings
@@ -130,6 +130,8 @@ class TransformersRunner:
 
 
 class TransformersTrainer(TorchTrainer):
+    """A `Trainer`, as the torch engine sees it."""
+
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer.model, has_peers=trainer.args.world_size > 1)
         self._trainer = trainer
@@ -146,7 +148,7 @@ class TransformersTrainer(TorchTrainer):
         return [] if self._trainer.optimizer is None else [self._trainer.optimizer]
 
     def backward(self, loss: torch.Tensor) -> None:
-        """The step has scaled it for accumulation."""
+        """Run backward for a loss that the step has already scaled for accumulation."""
         self._backward(loss)
 
     def autocast_dtype(self) -> str | None:
@@ -157,7 +159,7 @@ class TransformersTrainer(TorchTrainer):
         return self._trainer.args.train_batch_size, self._trainer.args.eval_batch_size
 
     def note_called(self, model: torch.nn.Module) -> None:
-        """Training calls DDP's wrapper, and evaluation the bare model."""
+        """Note which model a step calls: DDP's wrapper in training, and else the bare one."""
         if model is not self._called:
             self._called = model
             vars(self).pop("replica", None)

@@ -1,1 +1,1 @@
-"""The remedy of running a step once for each piece of its batch."""
+"""The remedy of running a step once for each microbatch of its batch."""

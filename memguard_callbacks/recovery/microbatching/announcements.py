@@ -5,19 +5,21 @@ from dataclasses import dataclass, field
 
 from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
-from memguard_callbacks.recovery.ladder import Shortage
+from memguard_callbacks.recovery.ladder import OomHistory
 from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
 
 _NAMES_SHOWN = 8
 ONCE_PER_PIECE = "once_per_piece"
 _ONCE_PER_PIECE = (
-    "the step's code ran once for each piece, so whatever it counts, keeps, writes or scores over "
-    "the whole batch can be wrong"
+    "the step's code ran once for each microbatch, so whatever it counts, keeps, writes or scores "
+    "over the whole batch can be wrong"
 )
 
 
 @dataclass
-class Findings:
+class Caveats:
+    """The ways in which a step run on microbatches differs from the whole one."""
+
     users_code: list[str] = field(default_factory=list)
     """The parts of the step that the user has written, where the trainer can tell."""
     # These change the result, and get an `approximate` event.
@@ -30,19 +32,19 @@ class Findings:
     averaged_logs: set[str] = field(default_factory=set)
 
     def causes(self) -> dict[str, str]:
-        """Why the step is approximate, by cause."""
+        """Return, by cause, a sentence for the `approximate` event."""
         named = f" ({_listed(self.users_code)})" if self.users_code else ""
         causes = {ONCE_PER_PIECE: _ONCE_PER_PIECE + named}
         causes |= {cause: cause for cause in sorted(self.other_causes)}
         if self.batch_norms:
             causes["batch_norm"] = (
-                f"BatchNorm ({_listed(self.batch_norms)}) normalises each piece on its own and "
-                "updates its statistics once a piece; freeze it or use GroupNorm to avoid this"
+                f"BatchNorm ({_listed(self.batch_norms)}) normalises each microbatch on its own "
+                "and updates its statistics each time; freeze it or use GroupNorm to avoid this"
             )
         if self.changed_state:
             causes["state"] = (
                 f"the step itself changes {_listed(self.changed_state)}, "
-                "which pieces can't do as the whole batch would"
+                "which microbatches can't do as the whole batch would"
             )
         if self.unchecked:
             causes["unchecked"] = (
@@ -52,11 +54,12 @@ class Findings:
         return causes
 
     def remarks(self) -> list[str]:
+        """Return the sentences on lesser differences, for the `split` event."""
         remarks = []
         if self.draws_random_numbers:
             remarks.append("Dropout and other random draws differ from the whole batch's.")
         if self.averaged_logs:
-            remarks.append(f"Averaged over the pieces: {_listed(self.averaged_logs)}.")
+            remarks.append(f"Averaged over the microbatches: {_listed(self.averaged_logs)}.")
         return remarks
 
 
@@ -67,21 +70,21 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class MicrobatchAnnouncer:
-    """One for each phase."""
+    """Records the events of one phase's split steps. Each thing is said once."""
 
-    def __init__(self, shortage: Shortage) -> None:
-        self._shortage = shortage
-        self._run = shortage.attempts.run
+    def __init__(self, ooms: OomHistory) -> None:
+        self._ooms = ooms
+        self._run = ooms.attempts.run
         self._most_parts = 0
         self._told_causes: set[str] = set()
 
-    def announce(self, batch: CuttableBatch, parts: int, findings: Findings) -> None:
+    def announce(self, batch: CuttableBatch, parts: int, caveats: Caveats) -> None:
         """Tell of a step that has fitted in so many microbatches, if anything about it is new."""
-        run, phase = self._run, self._shortage.phase
+        run, phase = self._run, self._ooms.phase
         if parts > self._most_parts:
-            self._announce_fit(batch, parts, findings)
+            self._announce_fit(batch, parts, caveats)
             self._most_parts = parts
-        if causes := {k: v for k, v in findings.causes().items() if k not in self._told_causes}:
+        if causes := {k: v for k, v in caveats.causes().items() if k not in self._told_causes}:
             self._told_causes.update(causes)
             run.log.record(
                 "approximate",
@@ -90,22 +93,22 @@ class MicrobatchAnnouncer:
                 quiet=list(causes) == [ONCE_PER_PIECE] and run.settings.split_step == "first",
                 phase=phase,
                 causes=list(causes),
-                layers=sorted(findings.batch_norms),
+                layers=sorted(caveats.batch_norms),
             )
 
-    def _announce_fit(self, batch: CuttableBatch, parts: int, findings: Findings) -> None:
-        shortage, phase = self._shortage, self._shortage.phase
+    def _announce_fit(self, batch: CuttableBatch, parts: int, caveats: Caveats) -> None:
+        ooms, phase = self._ooms, self._ooms.phase
         rows = sum(batch.shard_rows(range(batch.rows)))
-        each = sum(batch.shard_rows(range(sizing.largest_piece(batch.rows, parts))))
+        each = sum(batch.shard_rows(range(sizing.largest_part(batch.rows, parts))))
         shared = f" over {batch.replicas} replicas" if batch.replicas > 1 else ""
         what = "one update" if phase == "training" else "one result"
         details = {"scope": "step", "rows": rows, "piece_rows": each, "replicas": batch.replicas}
-        announcer = Announcer(self._run, phase, rows, shortage.resource)
+        announcer = Announcer(self._run, phase, rows, ooms.resource)
         account = None
         if announcer.is_news:
-            account = self._run.causes.account_for_recovery(phase, shortage.error, False)
+            account = self._run.causes.account_for_recovery(phase, ooms.error, False)
         announcer.announce_fit(
             [Applied("split", f"{parts} microbatches of {each}{shared}, and {what}", {**details})],
             Outlook(None, each, account),
-            [f"Such a step takes about as long as {parts} of that size.", *findings.remarks()],
+            [f"Such a step takes about as long as {parts} of that size.", *caveats.remarks()],
         )

@@ -22,11 +22,17 @@ class FailsOnFewRows(Obstacle):
 
 
 class CuttableBatch:
-    """A batch that can be cut. Raises `Obstacle` where it is unclear what its rows are.
+    """A batch that can be cut into microbatches.
 
     Args:
-        expected_rows: The data loader's batch size and that of its last batch, if known.
-            They only settle doubts.
+        data: The batch, as the step would get it.
+        arrays: How its framework's arrays are measured and cut.
+        settings: They may have the user's `count_rows` and `take_rows`.
+        expected_rows: The data loader's batch size and that of its last batch, if known. They only
+            settle doubts.
+
+    Raises:
+        Obstacle: It is unclear what the rows are.
     """
 
     replicas = 1
@@ -46,25 +52,25 @@ class CuttableBatch:
             self._check_not_time_major(expected_rows)
 
     def take(self, rows: Sequence[int]) -> Nest:
-        """A piece in containers of its own, so a step that changes it leaves the batch alone."""
+        """Return a microbatch of these rows, as a copy that the step may change."""
         if self._take_rows:
             return self._copy(self._take_rows(self.data, list(rows)))
         return self._take(self.data, rows)
 
     def take_shards(self, rows: Sequence[int]) -> list[Batch]:
-        """The piece, once for each time that the step's code runs on it."""
+        """Return a microbatch's shards: one for each time that the step's code runs on it."""
         return [self.take(rows)]
 
     def shard_rows(self, rows: Sequence[int]) -> list[int]:
-        """How many rows each of those has."""
+        """Return the number of rows in each shard of a microbatch."""
         return [len(rows) * self.stride]
 
     def evened(self) -> "CuttableBatch":
-        """A batch like this one, in which no replica has fewer rows than another."""
+        """Return a batch like this one, in which no replica has fewer rows than another."""
         return self
 
     def spread(self, count: int) -> list[int]:
-        """Rows from all over the batch, which may be sorted by length or label."""
+        """Pick rows from all over the batch, which may be sorted by length or label."""
         return [index * (self.rows - 1) // max(count - 1, 1) for index in range(count)]
 
     def _take(self, node: Nest, rows: Sequence[int]) -> Nest:
@@ -136,7 +142,7 @@ class CuttableBatch:
         return rows in self._lengths(node) and not self._has_loose_list(node, rows)
 
     def _has_loose_list(self, node: Nest, rows: int) -> bool:
-        """Whether a list of labels or strings would go whole to every piece."""
+        """Return whether a list of labels or strings would go whole to every microbatch."""
         if self._is_row_list(node, rows):
             return False
         if self._may_list_rows(node) and node and not any(map(self._lengths, node)):
@@ -166,7 +172,7 @@ class CuttableBatch:
 
 
 def is_constant(leaf: object) -> bool:
-    """Whether every piece can be given this same object."""
+    """Return whether every microbatch can be given this same object."""
     if isinstance(leaf, (str, bytes, type)):
         return True
     attributes = getattr(leaf, "__dict__", {})
@@ -181,7 +187,10 @@ def _checked_count(rows: object) -> int:
 
 
 class SpreadBatch(CuttableBatch):
-    """One batch, whose arrays the compiler spreads over the replicas. The step sees it whole."""
+    """One batch, whose arrays the compiler spreads over the replicas. The step sees it whole.
+
+    Its `rows` are those of one replica, so that every microbatch divides among them.
+    """
 
     def __init__(self, data: Batch, arrays: Arrays, settings: Settings, replicas: int) -> None:
         super().__init__(data, arrays, settings)
@@ -197,7 +206,10 @@ class SpreadBatch(CuttableBatch):
 
 
 class ShardedBatch(CuttableBatch):
-    """A shard for each replica, which runs the step on it alone. The last ones may be short."""
+    """A shard for each replica, which runs the step on it alone. The last ones may be short.
+
+    Its `rows` are those of the longest shard.
+    """
 
     def __init__(self, shards: list[Batch], arrays: Arrays, settings: Settings) -> None:
         self.data = shards
@@ -229,7 +241,7 @@ class ShardedBatch(CuttableBatch):
         return ShardedBatch(shards, self._arrays, self._settings)
 
     def _own(self, rows: Sequence[int], length: int) -> Sequence[int]:
-        """A short shard's rows are spread over the longest's, so that few pieces are empty."""
+        """Map rows of the longest shard to a shorter one's, so that few microbatches are empty."""
 
         def first_from(row: int) -> int:
             return -(-row * length // self.rows)

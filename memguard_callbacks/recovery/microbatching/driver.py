@@ -9,34 +9,35 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.errors import Obstacle, SplitStepNotAllowed, collector, release
-from memguard_callbacks.recovery.ladder import LAST_RESORT, Remedy, Shortage, StepT
-from memguard_callbacks.recovery.malloc import tighten_heap_for_pieces
-from memguard_callbacks.recovery.microbatching.announcements import Findings, MicrobatchAnnouncer
+from memguard_callbacks.recovery.ladder import LAST_RESORT, OomHistory, Remedy, StepT
+from memguard_callbacks.recovery.malloc import tighten_heap_for_parts
+from memguard_callbacks.recovery.microbatching.announcements import Caveats, MicrobatchAnnouncer
 from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
 from memguard_callbacks.recovery.sizing import Excess
 
-Pieces = Sequence[Sequence[int]]
+Microbatches = Sequence[Sequence[int]]
 Saved = TypeVar("Saved")
 Weights = TypeVar("Weights")
 Pass = TypeVar("Pass")
 
 
-class Splitter(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
-    """Runs given pieces with given weights. One for each phase.
+class Microbatcher(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
+    """Runs one phase's steps on given microbatches, with given weights. Each framework has one.
 
-    A `Pass` is what one run over all pieces has gathered.
+    A `Pass` is what one run over all microbatches has gathered.
 
     Attributes:
+        caveats: How its steps differ from whole ones, as far as it has seen.
         step: The step under way; None between steps.
     """
 
     def __init__(self) -> None:
-        self.findings = Findings()
+        self.caveats = Caveats()
         self.step: StepT | None = None
 
     @abc.abstractmethod
     def cuttable(self, step: StepT) -> CuttableBatch:
-        """Raises `Refusal` where it is unclear what the rows are."""
+        """Return a step's batch, ready to be cut, or raise `Obstacle` if its rows are unclear."""
 
     @abc.abstractmethod
     def find_reductions(self, batch: CuttableBatch) -> None:
@@ -44,46 +45,74 @@ class Splitter(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
 
     @abc.abstractmethod
     def save(self) -> Saved:
-        """All that running pieces can change."""
+        """Snapshot all that running microbatches can change."""
 
     @abc.abstractmethod
-    def restore(self, saved: Saved) -> None: ...
+    def restore(self, saved: Saved) -> None:
+        """Put back a snapshot that `save` has taken."""
 
     @abc.abstractmethod
-    def weights(self, batch: CuttableBatch, pieces: Pieces, counted: Pass | None) -> Weights:
-        """By the counts that a pass has found, or else by the rows."""
+    def weights(
+        self, batch: CuttableBatch, microbatches: Microbatches, counted: Pass | None
+    ) -> Weights:
+        """Return the microbatches' weights in the whole step.
+
+        Args:
+            batch: The whole batch.
+            microbatches: The row numbers of each.
+            counted: A pass that has found the true denominators. Without one, go by the rows.
+        """
 
     @abc.abstractmethod
-    def run_pieces(self, batch: CuttableBatch, pieces: Pieces, weights: Weights) -> Pass: ...
+    def run_microbatches(
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: Weights
+    ) -> Pass:
+        """Run the step on each microbatch and add up the weighted gradients, with no update."""
 
     @abc.abstractmethod
-    def count(self, batch: CuttableBatch, pieces: Pieces, weights: Weights, saved: Saved) -> Pass:
-        """Like `run_pieces`, only for the counts."""
+    def count(
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: Weights, saved: Saved
+    ) -> Pass:
+        """Run the step on each microbatch, only to find its denominators.
+
+        Args:
+            batch: The whole batch.
+            microbatches: The row numbers of each.
+            weights: Those by the rows.
+            saved: The state from before the pass, which may be restored between microbatches.
+        """
 
     @abc.abstractmethod
     def is_weighted(self, done: Pass, used: Weights, right: Weights) -> bool:
-        """Whether the weights that were used gave what the right ones would."""
+        """Return whether the weights that a pass has used gave what the right ones would."""
 
     @abc.abstractmethod
-    def join(self, batch: CuttableBatch, pieces: Pieces, done: Pass) -> Output:
-        """The whole step's result."""
+    def join(self, batch: CuttableBatch, microbatches: Microbatches, done: Pass) -> Output:
+        """Return the whole step's output, given the pass over its microbatches."""
 
     def commit(self, done: Pass) -> None:
-        """What can't be undone. If memory runs out, raise `Refusal`."""
+        """Do what can't be undone, such as the update. If memory runs out, raise `Refusal`."""
 
 
 class SplitStep(Remedy[StepT]):
+    """The remedy that runs a step on microbatches, and finds how many it takes.
+
+    Args:
+        ooms: What is known of the phase's failures.
+        microbatcher: Runs the microbatches in the step's framework.
+    """
+
     name = LAST_RESORT
 
-    def __init__(self, shortage: Shortage, splitter: Splitter[StepT, Any, Any, Any]) -> None:
-        super().__init__(shortage)
-        self._splitter = splitter
-        self._attempts = shortage.attempts
-        self._run = shortage.attempts.run
-        self._announcer = MicrobatchAnnouncer(shortage)
+    def __init__(self, ooms: OomHistory, microbatcher: Microbatcher[StepT, Any, Any, Any]) -> None:
+        super().__init__(ooms)
+        self._microbatcher = microbatcher
+        self._attempts = ooms.attempts
+        self._run = ooms.attempts.run
+        self._announcer = MicrobatchAnnouncer(ooms)
         self._counts_vary = False
         self._excess: Excess | None = None
-        """Of pieces whose memory had to be freed before their error came out."""
+        """Of microbatches whose memory had to be freed before their error came out."""
 
     def may_serve(self, step: StepT) -> bool:
         try:
@@ -93,89 +122,94 @@ class SplitStep(Remedy[StepT]):
         return sizing.can_be_finer(batch.rows, 1, self._least_allowed(batch))
 
     def run(self, step: StepT, load: int) -> Output:
-        batch, self._splitter.step = self._cuttable(step), step
+        batch, self._microbatcher.step = self._cuttable(step), step
         try:
             return self._run_sized(batch, load)
         finally:
-            self._splitter.step = None
+            self._microbatcher.step = None
 
     def _cuttable(self, step: StepT) -> CuttableBatch:
         if self._run.settings.split_step == "never":
             raise SplitStepNotAllowed
-        return self._splitter.cuttable(step)
+        return self._microbatcher.cuttable(step)
 
     def _run_sized(self, batch: CuttableBatch, load: int) -> Output:
-        loads, parts = self.shortage.loads, 1
+        loads, parts = self.ooms.loads, 1
         self._require_finer(batch, parts)
-        self._splitter.find_reductions(batch)
+        self._microbatcher.find_reductions(batch)
         while True:
             self._require_finer(batch, parts)
             choice = sizing.choose(loads, load, batch.rows, self._least_rows(batch))
             parts, self._excess = choice.parts, None
-            pieces = sizing.cut(batch.rows, parts)
-            output, error = self._attempts.attempt(self._run_cut, batch, pieces)
+            microbatches = sizing.cut(batch.rows, parts)
+            output, error = self._attempts.attempt(self._run_cut, batch, microbatches)
             if error is None:
                 loads.note_fitted(choice.load)
                 with contained("reporting a split"):
-                    self._announcer.announce(batch, parts, self._splitter.findings)
+                    self._announcer.announce(batch, parts, self._microbatcher.caveats)
                 return output
             excess = self._excess or Excess(self._attempts, error)
             if not choice.is_a_try:
                 collector.make_next_full()
-            tighten_heap_for_pieces()
+            tighten_heap_for_parts()
             release(error)
-            self.shortage.note_failure(choice.load, error, excess)
+            self.ooms.note_failure(choice.load, error, excess)
 
-    def _run_cut(self, batch: CuttableBatch, pieces: list[range]) -> Output:
-        """If this runs out of memory, all state is as it was."""
-        splitter = self._splitter
-        saved = splitter.save()
+    def _run_cut(self, batch: CuttableBatch, microbatches: list[range]) -> Output:
+        """Run the step on these microbatches. If memory runs out, all state is as it was."""
+        microbatcher = self._microbatcher
+        saved = microbatcher.save()
         try:
-            done = self._run_weighted(batch, pieces, saved)
-            output = splitter.join(batch, pieces, done)
+            done = self._run_weighted(batch, microbatches, saved)
+            output = microbatcher.join(batch, microbatches, done)
         except BaseException as error:
             with interrupts_deferred():
-                if self._attempts.ran_out(error):
+                if self._attempts.oom_resource(error):
                     self._excess, done = Excess(self._attempts, error), None
                     release(error)
-                splitter.restore(saved)
+                microbatcher.restore(saved)
             raise
         del saved  # It may pin buffers that the update wants to reuse.
-        splitter.commit(done)
+        microbatcher.commit(done)
         return output
 
-    def _run_weighted(self, batch: CuttableBatch, pieces: list[range], saved: object) -> object:
-        """Counts are known only after a forward pass. Most follow the rows, so try that first."""
-        splitter = self._splitter
-        by_rows = splitter.weights(batch, pieces, None)
+    def _run_weighted(
+        self, batch: CuttableBatch, microbatches: list[range], saved: object
+    ) -> object:
+        """Make a pass with the right weights, trying first those by the rows.
+
+        The true denominators are known only after a forward pass, but most follow the rows.
+        """
+        microbatcher = self._microbatcher
+        by_rows = microbatcher.weights(batch, microbatches, None)
         if self._counts_vary:
-            done = splitter.count(batch, pieces, by_rows, saved)
+            done = microbatcher.count(batch, microbatches, by_rows, saved)
         else:
-            done = splitter.run_pieces(batch, pieces, by_rows)
-        right = splitter.weights(batch, pieces, done)
-        if not self._counts_vary and splitter.is_weighted(done, by_rows, right):
+            done = microbatcher.run_microbatches(batch, microbatches, by_rows)
+        right = microbatcher.weights(batch, microbatches, done)
+        if not self._counts_vary and microbatcher.is_weighted(done, by_rows, right):
             return done
         self._counts_vary = True
         del done
-        splitter.restore(saved)
-        return splitter.run_pieces(batch, pieces, right)
+        microbatcher.restore(saved)
+        return microbatcher.run_microbatches(batch, microbatches, right)
 
     def _least_allowed(self, batch: CuttableBatch) -> int:
-        return sizing.largest_piece(self._run.settings.min_batch_size, batch.replicas)
+        return sizing.largest_part(self._run.settings.min_batch_size, batch.replicas)
 
     def _least_rows(self, batch: CuttableBatch) -> int:
-        needs_two = self._splitter.findings.batch_norms and batch.stride == 1
+        needs_two = self._microbatcher.caveats.batch_norms and batch.stride == 1
         return max(self._least_allowed(batch), 2 if needs_two else 1)
 
     def _require_finer(self, batch: CuttableBatch, parts: int) -> None:
         least = self._least_rows(batch)
         if sizing.can_be_finer(batch.rows, parts, least):
             return
-        rows = sizing.largest_piece(batch.rows, parts)
+        rows = sizing.largest_part(batch.rows, parts)
         each = f" on each of the {batch.replicas} replicas" * (batch.replicas > 1)
         size = "a single row" if rows == 1 else f"{rows} rows"
         reason = f"it ran out even with {size}{each}"
-        if (earlier := self._run.earlier_steps(self.shortage.phase)) > 1:
+        if (earlier := self._run.earlier_steps(self.ooms.phase)) > 1:
             reason = f"{earlier:,} earlier steps ran, but this one ran out even with {size}{each}"
         if rows == 1:
             raise Obstacle(f"{reason}.")

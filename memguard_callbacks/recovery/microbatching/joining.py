@@ -1,4 +1,4 @@
-"""Putting the outputs of pieces together as the output of one batch."""
+"""Putting the outputs of microbatches together as the output of one batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ Path = tuple[Any, ...]
 
 
 class CannotJoin(Exception):
-    pass
+    """The outputs of microbatches can't be put together as one batch's."""
 
 
 def join(
@@ -21,7 +21,15 @@ def join(
     join_scalars: Callable[[Path, list[Any]], Any],
     path: Path = (),
 ) -> Any:
-    """Concatenate arrays and per-row lists in order; `join_scalars` settles everything else."""
+    """Join the outputs of microbatches, concatenating arrays and per-row lists in order.
+
+    Args:
+        outputs: One for each microbatch.
+        rows: How many each microbatch had.
+        arrays: How the framework's arrays are joined.
+        join_scalars: Settles any other leaf, given its path and its value in each output.
+        path: Where `outputs` lie in the whole output.
+    """
     first = outputs[0]
     if any(type(output) is not type(first) for output in outputs):
         return join_scalars(path, outputs)
@@ -30,7 +38,7 @@ def join(
             return arrays.join(outputs)
         except Exception as error:
             if len({arrays.shape(output)[1:] for output in outputs}) > 1:
-                raise CannotJoin("the pieces' outputs differ in shape") from error
+                raise CannotJoin("the microbatches' outputs differ in shape") from error
             raise
     if nests.is_plain_sequence(first) and _lists_rows(outputs, rows, arrays):
         return type(first)(item for output in outputs for item in output)
@@ -38,7 +46,7 @@ def join(
     if items[0] is None:
         return join_scalars(path, outputs)
     if any(other is None or other.keys() != items[0].keys() for other in items):
-        raise CannotJoin("the pieces' outputs differ in structure")
+        raise CannotJoin("the microbatches' outputs differ in structure")
     joined = {
         key: join([item[key] for item in items if item], rows, arrays, join_scalars, (*path, key))
         for key in items[0]
@@ -47,13 +55,15 @@ def join(
 
 
 def the_constant(values: list[Any]) -> Any:
-    """The one value that every piece returned."""
+    """Return the one value that every microbatch has returned, or raise `CannotJoin`."""
     first = values[0]
     if all(value is first for value in values):
         return first
     if is_constant(first) and not nests.is_array(first) and all(v == first for v in values):
         return first
-    raise CannotJoin(f"the guard can't join the pieces' outputs of type {type(first).__name__}")
+    raise CannotJoin(
+        f"the guard can't join the microbatches' outputs of type {type(first).__name__}"
+    )
 
 
 def _lists_rows(outputs: list[Any], rows: list[int], arrays: Arrays) -> bool:

@@ -1,4 +1,4 @@
-"""How a number computed on a whole batch follows from the same number on its pieces."""
+"""How a number computed on a whole batch follows from the same number on its microbatches."""
 
 import enum
 import itertools
@@ -15,6 +15,8 @@ _NEGLIGIBLE = 1e-6
 
 
 class Rule(enum.Enum):
+    """How a number reduces over the rows of a batch."""
+
     MEAN = "a mean over rows, or a number that doesn't depend on them"
     SUM = "a sum over rows"
     COUNTED = "a mean over a count of its own, such as tokens or weights"
@@ -28,22 +30,29 @@ class Reading(NamedTuple):
 
 
 def shares(rule: Rule, rows: Sequence[float], counts: Sequence[float] = ()) -> list[float]:
-    """Weights such that the whole is the weighted sum of the pieces."""
+    """Return weights such that the whole is the weighted sum of its microbatches.
+
+    Args:
+        rule: How the number reduces.
+        rows: How many each microbatch has.
+        counts: The denominator of each, for `Rule.COUNTED`.
+    """
     if rule is Rule.SUM:
         return [1.0] * len(rows)
     sizes = counts if rule is Rule.COUNTED else rows
     total = math.fsum(sizes)
-    if not total:  # Nothing counts in any piece, so each has the whole's value.
+    if not total:  # Nothing counts in any microbatch, so each has the whole's value.
         return shares(Rule.MEAN, rows)
     return [size / total for size in sizes]
 
 
 def weighted_sum(values: Iterable[Any], weights: Iterable[float]) -> Any:
-    """A piece without weight is left out, as its value is often 0/0."""
+    """Add up weighted values. One without weight is left out, since it is often 0/0."""
     return sum(weight * value for value, weight in zip(values, weights, strict=True) if weight)
 
 
 def combine(rule: Rule, parts: Sequence[Reading], rows: Sequence[float]) -> float:
+    """Return the whole batch's value of a number, from its readings on the microbatches."""
     values = [part.value for part in parts]
     if rule is not Rule.SUM and len(set(values)) == 1:
         return values[0]
@@ -57,7 +66,7 @@ def find_rule(
     candidates: Iterable[Rule],
     tolerance: float,
 ) -> Rule | None:
-    """The first candidate that gives the whole from the parts."""
+    """Return the first candidate that gives the whole from the parts, or None."""
     possible = [
         rule
         for rule in candidates
@@ -70,7 +79,7 @@ def find_rule(
 
 
 def rules_for(name: str, whole: float) -> tuple[Rule, ...]:
-    """The rules worth trying for a logged number. On a few rows, scores can add up by chance."""
+    """Return the rules worth trying for a logged number. Scores can add up by chance."""
     return (Rule.MEAN, Rule.SUM) if "loss" in name or abs(whole) > 1 else (Rule.MEAN,)
 
 
@@ -79,7 +88,7 @@ def counts_add_up(whole: Reading, parts: Sequence[Reading], tolerance: float) ->
 
 
 def distance(expected: Any, found: Any) -> float:
-    """The relative difference of two numbers or vectors. Matching NaNs are no difference."""
+    """Return the relative difference of two numbers or vectors. Matching NaNs count as equal."""
     expected, found = np.asarray(expected, np.float64), np.asarray(found, np.float64)
     if expected.shape != found.shape:
         return math.inf
@@ -94,17 +103,18 @@ def distance(expected: Any, found: Any) -> float:
 
 
 def gap(expected: Any, found: Any) -> float:
-    """Like `distance`, but none where the absolute difference is negligible."""
+    """Return `distance`, or 0 where the absolute difference is negligible."""
     relative = distance(expected, found)
     if 0 < relative < math.inf and np.nanmax(np.abs(np.subtract(expected, found))) <= _NEGLIGIBLE:
         return 0.0
     return relative
 
 
-def users_shares(loss_weight: Callable[[Any], Any], pieces: Iterable[Any]) -> list[float]:
+def users_shares(loss_weight: Callable[[Any], Any], microbatches: Iterable[Any]) -> list[float]:
+    """Return the microbatches' weights by the user's `loss_weight`, scaled to add up to 1."""
     weights = []
-    for piece in pieces:
-        returned = loss_weight(piece)
+    for microbatch in microbatches:
+        returned = loss_weight(microbatch)
         try:
             weight = float(returned)
         except (TypeError, ValueError, RuntimeError):

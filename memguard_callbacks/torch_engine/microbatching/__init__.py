@@ -1,1 +1,1 @@
-"""Running a torch step in pieces."""
+"""Running a torch step in microbatches."""

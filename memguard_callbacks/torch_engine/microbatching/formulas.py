@@ -1,4 +1,4 @@
-"""A scalar as a formula over reductions, and the whole batch's value from its pieces'."""
+"""A scalar as a formula over reductions, and the whole batch's value from its microbatches'."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -30,6 +30,8 @@ class Leaf:
 
 @dataclass(eq=False)
 class Operation:
+    """A call of an arithmetic function on leaves, constants and other operations."""
+
     function: Any
     args: list[Any]
     kwargs: dict[str, Any]
@@ -49,7 +51,7 @@ def _operands(nest: Any) -> Iterator[Leaf | Operation]:
 
 
 class Formula:
-    """One piece's scalar. `structure` is equal for pieces that took the same path."""
+    """One microbatch's scalar. `structure` is equal for microbatches that took the same path."""
 
     def __init__(self, root: Leaf | Operation, result: Any) -> None:
         self.result = result
@@ -72,7 +74,7 @@ class Formula:
         return "as is", node
 
     def settle(self) -> None:
-        """Read the numbers, and let go of the piece's graph."""
+        """Read the numbers, and let go of the microbatch's graph."""
         self.value = float(_detached(self.result))
         self.result = _detached(self.result)
         self.has_gradient = [getattr(leaf.value, "requires_grad", False) for leaf in self.leaves]
@@ -84,7 +86,7 @@ class Formula:
         ]
 
     def summand(self, index: int) -> Reading:
-        """A leaf as a term of a sum. `max(count, 1)` is 1 where there was nothing to count."""
+        """Return a leaf as a term of a sum: 0 for a `max(count, 1)` with nothing to count."""
         reading, values = self.readings[index], [reading.value for reading in self.readings]
         if reading.value != 1 or self.leaves[index].declared or self.has_gradient[index]:
             return reading
@@ -95,7 +97,7 @@ class Formula:
         return float(evaluate(self.structure, self._inputs(values)))
 
     def slopes(self, values: Sequence[float]) -> list[float]:
-        """The derivative with respect to each leaf that carries a gradient; 0 for the others."""
+        """Return the derivative by each leaf that carries a gradient, and 0 for the others."""
         inputs = self._inputs(values)
         wanted = [
             x.requires_grad_() for x, has in zip(inputs, self.has_gradient, strict=True) if has
@@ -139,7 +141,7 @@ def _number(value: Any) -> float:
 
 @dataclass
 class Combiner:
-    """How one scalar of a step combines over pieces."""
+    """How one scalar of a step combines over microbatches."""
 
     structure: Any = None
     """The formula that `leaf_rules` is for; None if only `rule` is known."""
@@ -171,7 +173,7 @@ class Combiner:
 
     @classmethod
     def guess(cls, parts: list[Formula], rows: Sequence[int]) -> "Combiner":
-        """Without a probe, go by what each reduction declares."""
+        """Find the rules without a probe, from what each reduction declares."""
         if any(part.structure != parts[0].structure for part in parts):
             return cls()
         rules = []
@@ -197,24 +199,24 @@ class Combiner:
     def coefficients(
         self, parts: Sequence[Formula | None], rows: Sequence[int]
     ) -> list[list[float] | None]:
-        """For each piece, its leaves' weights in the whole gradient. Needs `applies_to`."""
+        """Return each microbatch's leaves' weights in the whole gradient. Needs `applies_to`."""
         kept, kept_rows = _alike(self.structure, parts, rows) or ([], [])
         slopes = kept[0].slopes(self._whole_leaves(kept, kept_rows))
         by_leaf = [
             shares(rule, kept_rows, [part.readings[index].count for part in kept])
             for index, rule in enumerate(self.leaf_rules)
         ]
-        by_piece = {
+        by_microbatch = {
             id(part): [
                 s * leaf[at] if s and leaf[at] else 0.0
                 for s, leaf in zip(slopes, by_leaf, strict=True)
             ]
             for at, part in enumerate(kept)
         }
-        return [by_piece.get(id(part)) for part in parts]
+        return [by_microbatch.get(id(part)) for part in parts]
 
     def has_unsteady_constant(self, parts: Sequence[Formula | None], rows: Sequence[int]) -> bool:
-        """Whether a Python number that the probe took for a constant differs between pieces."""
+        """Return whether a Python number taken for a constant differs between microbatches."""
         kept, _ = _alike(self.structure, parts, rows) or ([], [])
         return any(
             rule is Rule.MEAN
@@ -237,7 +239,7 @@ def _whole_leaf(rule: Rule, index: int, parts: list[Formula], rows: list[int]) -
 def _alike(
     structure: Any, parts: Sequence[Formula | None], rows: Sequence[int]
 ) -> tuple[list[Formula], list[int]] | None:
-    """The pieces with this structure, if the others are empty: they returned None or zero."""
+    """Return the microbatches with this structure, if all others have returned None or zero."""
     kept, kept_rows = [], []
     for part, count in zip(parts, rows, strict=True):
         if part and part.structure == structure:

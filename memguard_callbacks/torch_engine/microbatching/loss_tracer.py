@@ -2,7 +2,7 @@
 
 A loss is a small formula over reductions: `(losses * mask).sum() / mask.sum()`, or
 `cross_entropy(...) + 0.1 * penalty.mean()`. With that formula and each reduction's denominator,
-the whole batch's loss follows from its pieces.
+the whole batch's loss follows from its microbatches.
 """
 
 import numbers
@@ -30,6 +30,8 @@ _MOST_OPERATIONS = 150
 
 
 class LossTracer(TorchFunctionMode):
+    """Notes the reductions and the scalar arithmetic of one microbatch's step."""
+
     def __init__(self) -> None:
         super().__init__()
         self._nodes: dict[int, tuple[Any, Leaf | Operation, bool]] = {}
@@ -39,7 +41,7 @@ class LossTracer(TorchFunctionMode):
         self._items: dict[float, Leaf | Operation] = {}
 
     def formula(self, value: Any) -> Formula:
-        """How a scalar tensor or a Python number came about."""
+        """Return the formula by which a scalar tensor or a Python number came about."""
         if torch.is_tensor(value):
             return Formula(self._node(value), value)
         return Formula(self._items.get(value) or Leaf(value), value)
@@ -69,7 +71,7 @@ class LossTracer(TorchFunctionMode):
         return result
 
     def _note_division(self, result: Any, rows: Any, divisor: Any) -> None:
-        """`(losses / count).sum()` is `losses.sum() / count`."""
+        """Note a division by a scalar, since `(losses / count).sum()` is `losses.sum() / count`."""
         if id(divisor) in self._nodes and torch.is_tensor(rows) and rows.shape == result.shape:
             self._scaled[id(result)] = result, rows, self._node(divisor)
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 _HELD = object()
-# For one piece: a weight for its loss, or one for each leaf of its formula. None for no backward.
+# A weight for a microbatch's loss, or one for each leaf of its formula. None for no backward.
 Weight = float | list[float] | None
 
 
@@ -38,7 +38,7 @@ class Key(NamedTuple):
     Attributes:
         name: For people.
         kind: "output", "log", or a metric's method.
-        occurrence: How many calls with this name and kind the piece made before.
+        occurrence: How many calls with this name and kind the microbatch made before.
         argument: Its position or keyword in that call.
     """
 
@@ -52,7 +52,9 @@ class Key(NamedTuple):
 
 
 @dataclass
-class PieceRecord:
+class MicrobatchRecord:
+    """What one microbatch's step has returned and logged."""
+
     rows: int
     output: Output = None
     target_counts: list[float] = field(default_factory=list)
@@ -80,10 +82,10 @@ LOSS: Key = output_key((), training=True)
 
 
 class DeferredLogs:
-    """One pass over the pieces. `self.log` and scalar metric updates wait for `replay`."""
+    """One pass over the microbatches. `self.log` and scalar metric updates wait for `replay`."""
 
     def __init__(self, trainer: TorchTrainer) -> None:
-        self.records: list[PieceRecord] = []
+        self.records: list[MicrobatchRecord] = []
         self._trainer = trainer
         self._held: dict[Key, _HeldCall] = {}
         # By id: a metric's hash changes with its state.
@@ -95,8 +97,8 @@ class DeferredLogs:
         self._in_metric = False
 
     @contextmanager
-    def piece(self, rows: int) -> Iterator[None]:
-        self.records.append(PieceRecord(rows))
+    def microbatch(self, rows: int) -> Iterator[None]:
+        self.records.append(MicrobatchRecord(rows))
         self._seen.clear()
         self._tracer = LossTracer()
         with ExitStack() as stack:
@@ -127,7 +129,7 @@ class DeferredLogs:
         self._tracer = LossTracer()
 
     def has_uneven_counts(self) -> bool:
-        """Whether some loss had more targets to a row in one piece than in another."""
+        """Return whether some loss had more targets to a row in one microbatch than in another."""
         per_row = [sum(record.target_counts) / record.rows for record in self.records]
         return max(per_row) - min(per_row) > 1e-6 * max(per_row)
 
@@ -238,21 +240,27 @@ class DeferredLogs:
             running.restore()
 
 
-def run_piece(
+def run_microbatch(
     step: TorchStep,
     logs: DeferredLogs,
     batch: CuttableBatch,
     rows: Sequence[int],
     weight: Weight,
 ) -> None:
-    piece = batch.take(rows)
-    with uncompiled(), step.attempts.limit, step.trainer.replica.alone(), step.around_piece(piece):
-        with logs.piece(len(rows)):
-            output = step.call(piece)
+    """Run a step on some rows, add a record to `logs`, and add its weighted gradients."""
+    microbatch = batch.take(rows)
+    with (
+        uncompiled(),
+        step.attempts.limit,
+        step.trainer.replica.alone(),
+        step.around_microbatch(microbatch),
+    ):
+        with logs.microbatch(len(rows)):
+            output = step.call(microbatch)
         logs.note_output(output, step.training)
         objective = _objective(logs.records[-1].scalars.get(LOSS), weight)
         logs.settle(output)
-        del output, piece
+        del output, microbatch
         if objective is not None and step.training:
             is_later = len(logs.records) > 1
             with step.trainer.gradients.counting_instalments() if is_later else nullcontext():
@@ -261,7 +269,7 @@ def run_piece(
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """Run `torch.compile`d code as written: the guard must see inside a piece's step."""
+    """Run `torch.compile`d code as written: the guard must see inside a microbatch's step."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         with torch.compiler.set_stance("force_eager"):
             yield
@@ -274,7 +282,7 @@ def _objective(loss: Formula | None, weight: Weight) -> Any:
         return None
     if not isinstance(weight, list):
         return loss.result * weight if loss.result.requires_grad else None
-    # Straight from the reductions: the user's own division is 0/0 for a piece with no target.
+    # Straight from the reductions: the user's own division is 0/0 for a microbatch with no target.
     terms = [leaf.value * w for leaf, w in zip(loss.leaves, weight, strict=False) if w]
     return sum(terms[1:], terms[0]) if terms else None
 
@@ -286,7 +294,7 @@ def losses_of(logs: DeferredLogs) -> list[Formula | None]:
 def already_weighted(
     losses: list[Formula | None], used: Sequence[Weight], right: Sequence[Weight]
 ) -> bool:
-    """Whether weighting each piece's own loss by `used` gave the gradient that `right` would."""
+    """Return whether weighting whole losses by `used` gave the gradient that `right` would."""
     for loss, weight, wanted in zip(losses, used, right, strict=True):
         if loss is None or wanted is None:
             continue

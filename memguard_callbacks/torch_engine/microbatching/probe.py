@@ -35,10 +35,10 @@ from memguard_callbacks.torch_engine.microbatching.passes import (
     DeferredLogs,
     Key,
     losses_of,
-    run_piece,
+    run_microbatch,
 )
 from memguard_callbacks.torch_engine.microbatching.step import TorchStep
-from memguard_callbacks.torch_engine.randomness import RandomState
+from memguard_callbacks.torch_engine.randomness import RngState
 
 _ARRAYS = TorchArrays(has_row_lists=True)
 # Unequal parts tell `/ len(x)` from `/ 2`, and a mean over rows from a mean over microbatches.
@@ -142,26 +142,26 @@ class ReductionProbe:
         self,
         step: TorchStep,
         batch: CuttableBatch,
-        pieces: Sequence[Sequence[int]],
+        microbatches: Sequence[Sequence[int]],
         draws: bool = False,
     ) -> DeferredLogs:
         """Run forward passes in which a row gives the same in any company, unless it `draws`."""
         trainer, fixed = step.trainer, FixedRandomness()
-        state, random = trainer.note_state(), RandomState(trainer.device)
+        state, random = trainer.note_state(), RngState(trainer.device)
         logs = DeferredLogs(trainer)
         try:
             with (
                 evaluating(batch_norms_in_training(trainer.module).values()),
                 trainer.gradients.collecting() if step.training else nullcontext(),
             ):
-                for rows in pieces:
+                for rows in microbatches:
                     random.restore()  # For what the step draws from NumPy or Python.
                     with nullcontext() if draws else fixed:
-                        run_piece(step, logs, batch, rows, None)
+                        run_microbatch(step, logs, batch, rows, None)
             self.draws_random_numbers |= fixed.drew
             return logs
         except Exception as error:
-            if isinstance(error, Refusal) or step.attempts.ran_out(error):
+            if isinstance(error, Refusal) or step.attempts.oom_resource(error):
                 raise
             raise FailsOnFewRows(error) from None
         finally:

@@ -12,15 +12,15 @@ from memguard_callbacks.aliases import Batch, Nest, Output, Phase
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import Obstacle, Refusal, release
-from memguard_callbacks.recovery.ladder import Recovery, Remedy, Shortage
+from memguard_callbacks.recovery.ladder import OomHistory, Recovery, Remedy
 from memguard_callbacks.recovery.microbatching.driver import SplitStep
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.arrays import TorchArrays
 from memguard_callbacks.torch_engine.distributed import IN_COMMUNICATION
-from memguard_callbacks.torch_engine.microbatching.splitter import TorchSplitter
+from memguard_callbacks.torch_engine.microbatching.microbatcher import TorchMicrobatcher
 from memguard_callbacks.torch_engine.microbatching.step import TorchStep
 from memguard_callbacks.torch_engine.protection import Protection
-from memguard_callbacks.torch_engine.randomness import TorchRandomState
+from memguard_callbacks.torch_engine.randomness import TorchRngState
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
 from memguard_callbacks.torch_engine.undo.graphs import free_graph, is_reentrant, nodes_from
 from memguard_callbacks.xla_engine.protection import LazyProtection
@@ -114,12 +114,12 @@ class RepeatedSteps:
     def _deliver(self) -> None:
         self._trainer.replica.end_backward(finished=self._trainer.gradients.deliver())
 
-    def _ladder(self, shortage: Shortage) -> list[Remedy[TorchStep]]:
+    def _ladder(self, ooms: OomHistory) -> list[Remedy[TorchStep]]:
         if isinstance(protection := self._protection, LazyProtection):
-            return [Stages(shortage), SplitLazyStep(shortage, protection)]
+            return [Stages(ooms), SplitLazyStep(ooms, protection)]
         remedies = [
-            Restart(shortage, protection),
-            SplitStep(shortage, TorchSplitter(self._attempts)),
+            Restart(ooms, protection),
+            SplitStep(ooms, TorchMicrobatcher(self._attempts)),
         ]
         return remedies[::-1] if self._splits_first else remedies
 
@@ -130,16 +130,16 @@ class Restart(Remedy[TorchStep]):
     name = EXACT_REMEDIES
     works_within_step = True
 
-    def __init__(self, shortage: Shortage, protection: Protection) -> None:
-        super().__init__(shortage)
+    def __init__(self, ooms: OomHistory, protection: Protection) -> None:
+        super().__init__(ooms)
         self._protection = protection
 
     def run(self, step: TorchStep, load: int) -> Output:
         if step.shortfall:
             raise Obstacle(step.shortfall)
-        attempts, protection = self.shortage.attempts, self._protection
-        state, random = step.trainer.note_state(), TorchRandomState(step.trainer.device)
-        protection.begin_after_failure(step.phase, step.batch, self.shortage.error)
+        attempts, protection = self.ooms.attempts, self._protection
+        state, random = step.trainer.note_state(), TorchRngState(step.trainer.device)
+        protection.begin_after_failure(step.phase, step.batch, self.ooms.error)
         try:
             output, error = attempts.attempt(_run_again, step)
         except Refusal as refusal:
@@ -187,14 +187,14 @@ def _run_again(step: TorchStep) -> Output:
 
 
 def _with_fresh_casts(call: Callable[[Batch], Output], batch: Batch) -> Output:
-    """An autocast around the whole step keeps its casts of the weights, with or without a graph."""
+    """Call a step after dropping autocast's cached weights, which may lack a graph."""
     torch.clear_autocast_cache()
     return call(batch)
 
 
 @contextmanager
 def _logging_afterwards(step: TorchStep) -> Iterator[None]:
-    """The other ranks wait for each value that is logged to all, and for it only once."""
+    """Hold back `self.log` until the block ends, and skip what all ranks have heard already."""
     trainer, shared, held = step.trainer, Counter(step.shared_logs()), []
 
     def hold(log: Function, name: str, *args: Nest, **kwargs: Nest) -> None:

@@ -14,7 +14,7 @@ from memguard_callbacks.torch_engine.distributed import (
     IN_COMMUNICATION,
     collectives_so_far,
 )
-from memguard_callbacks.torch_engine.randomness import TorchRandomState
+from memguard_callbacks.torch_engine.randomness import TorchRngState
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.graphs import free_graph
 from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup
@@ -35,7 +35,7 @@ class TorchStep:
     """
 
     shortfall: str | None = None
-    _random: TorchRandomState | None = None
+    _random: TorchRngState | None = None
     _backup: BatchBackup | None = None
     _state: StepState | None = None
     _obstacle: str | None = None
@@ -69,11 +69,11 @@ class TorchStep:
         with self.attempts.limit, protection:
             return self.call(batch)
 
-    def around_piece(self, piece: Batch) -> AbstractContextManager[None]:
+    def around_microbatch(self, microbatch: Batch) -> AbstractContextManager[None]:
         """Return the context for one microbatch's forward and backward passes.
 
         Args:
-            piece: The microbatch.
+            microbatch: The microbatch.
         """
         return _UNPROTECTED
 
@@ -135,7 +135,7 @@ class TorchStep:
     def _note_state(self) -> None:
         try:
             backup, self._state = BatchBackup(self.batch), self.trainer.note_state()
-            self._random = TorchRandomState(self.trainer.device)
+            self._random = TorchRngState(self.trainer.device)
             self._backup, self.batch, self._obstacle = backup, backup.batch, None
         except Exception as error:
             note_fault("noting the state before a step", error)

@@ -1,4 +1,4 @@
-"""Keeping the pieces' gradients apart from those of earlier accumulated batches."""
+"""Keeping the microbatches' gradients apart from those of earlier accumulated batches."""
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _GRAD = attrgetter("grad")
 
 
 def summed(total: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
-    """In place, where the layout of `total` allows."""
+    """Add a gradient to a total, in place where the total's layout allows."""
     if total is None:
         return gradient
     return gradient + total if total.is_sparse else total.add_(gradient)
@@ -26,6 +26,8 @@ def add_gradient(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
 
 
 class Gradients:
+    """The gradients of a module's and its optimizers' parameters, while a step may run again."""
+
     def __init__(
         self, module: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
@@ -47,9 +49,10 @@ class Gradients:
         self._before = {}
 
     def undo_failed_backward(self, keep_all: bool) -> None:
-        """What was added to an earlier batch's gradient, or sent to other ranks (`keep_all`), can't
-        be taken back. It is the whole batch's gradient for that parameter, though, so it stays and
-        the pieces' is dropped.
+        """Drop the gradients of a failed backward pass, as far as they can be taken back.
+
+        What was added to an earlier batch's gradient, or sent to other ranks (`keep_all`), can't
+        be. It is that parameter's whole gradient, so it stays and the microbatches' is dropped.
         """
         self._finished, before, self._before = self._additions(), self._before, {}
         storages = [g.untyped_storage().data_ptr() for g, _ in before.values() if not g.is_sparse]
@@ -74,7 +77,7 @@ class Gradients:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Backward passes within this block go to a sum of their own."""
+        """Send the backward passes within this block to a sum of their own."""
         self._collected = []
         earlier = [parameter.grad for parameter in self.parameters]
         self.clear()
@@ -101,7 +104,7 @@ class Gradients:
             parameter.grad = None
 
     def check_finished_are_whole(self) -> None:
-        """Under reentrant checkpointing a shared parameter's gradient comes in instalments."""
+        """Refuse if a kept gradient may be one instalment of several, as reentrant passes give."""
         if any(self._instalments.get(key, n) != n for key, n in self._finished.items()):
             raise Refusal(
                 unsupported(
@@ -111,7 +114,7 @@ class Gradients:
             )
 
     def deliver(self) -> Container[int]:
-        """Add the pieces' gradients. Returns the ids of the parameters that had theirs already."""
+        """Add the collected gradients, and return the ids of parameters that had theirs already."""
         collected, self._collected = self._collected, []
         finished, self._finished = self._finished, {}
         with torch.no_grad():

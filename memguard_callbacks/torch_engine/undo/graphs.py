@@ -27,12 +27,12 @@ def nodes_from(roots: Iterable[Node | None]) -> Iterator[Node]:
 
 
 def leaf_of(node: Node) -> torch.Tensor | None:
-    """The tensor whose `grad` this node adds to, if it is such a node."""
+    """Return the tensor whose `grad` this node adds to, if it is such a node."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
 def is_reentrant(node: Node) -> bool:
-    """A reentrant checkpoint runs a backward pass of its own, which the graph doesn't show."""
+    """Return whether a node is a reentrant checkpoint, whose own backward the graph hides."""
     return type(node).__name__ == "CheckpointFunctionBackward"
 
 
@@ -42,7 +42,7 @@ def free_graph(loss: torch.Tensor) -> None:
 
 
 def free_graphs_in(error: BaseException) -> None:
-    """For a step that calls backward itself: its losses are found in the error's frames."""
+    """Free the graphs of the losses in an error's frames, for a step that calls backward."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals is vars(torch.autograd):
             given = [frame.f_locals.get(name) for name in ("tensors", "outputs")]
@@ -62,7 +62,7 @@ def free_nodes(nodes: Iterable[Node]) -> None:
 
 
 def _drop_recomputed(saved: SavedTensor) -> None:
-    """A checkpoint keeps what it has recomputed until backward has used all of it."""
+    """Free what a checkpoint has recomputed, which it keeps until backward has used it all."""
     for cell in getattr(_unpack_hook(saved), "__closure__", None) or ():
         if isinstance(cell.cell_contents, _CheckpointFrame):
             cell.cell_contents.recomputed.clear()

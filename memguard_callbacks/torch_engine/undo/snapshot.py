@@ -25,7 +25,7 @@ _KIND = attrgetter("device", "dtype", "ndim", "layout", "is_nested", "requires_g
 
 
 def version(tensor: Any) -> int:
-    """A count of in-place changes. Tensors made in inference mode keep none."""
+    """Return a tensor's count of in-place changes, or -1 if it was made in inference mode."""
     return -1 if tensor.is_inference() else tensor._version
 
 
@@ -37,7 +37,9 @@ def _is_dense(tensor: Any) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-class Watch:
+class VersionWatch:
+    """Notices which of some tensors are changed in place, without copying them."""
+
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._tensors = list(tensors)
         self._versions = self._read()
@@ -115,10 +117,10 @@ class TensorSnapshot:
                 group = list(filter(is_small, group))
             if group:
                 self._copies.append((group, _joined(group)))
-        self._large = Watch(large) if large else None
+        self._large = VersionWatch(large) if large else None
 
     def lost(self) -> list[Any]:
-        """The tensors that have changed and were too large to copy."""
+        """Return the tensors that have changed and were too large to copy."""
         return self._large.changed() if self._large else []
 
     def restore(self) -> None:
@@ -135,7 +137,7 @@ class TensorSnapshot:
 
 
 def _joined(tensors: list[Any]) -> Any:
-    """They are all of one kind."""
+    """Copy tensors of one dtype, device and rank into one flat tensor."""
     first = tensors[0]
     if first.requires_grad:
         tensors = [tensor.detach() for tensor in tensors]

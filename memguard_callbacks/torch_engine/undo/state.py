@@ -99,7 +99,7 @@ class Attributes:
 
 
 def _is_table(items: list[object], depth: int) -> bool:
-    """A short list of counts or of lists, whose items a step changes."""
+    """Return whether a list is a short one of counts or of lists, whose items a step changes."""
     return depth > 0 and 0 < len(items) <= MOST_ITEMS and isinstance(items[0], (int, float, list))
 
 
@@ -138,10 +138,10 @@ class LoggedValues:
     """What a trainer had been given to log before a step. This base is for one that keeps none."""
 
     def restore(self) -> None:
-        pass
+        """Take back what has been logged since."""
 
     def shared_since(self) -> dict[str, int]:
-        """How often each name has since been logged to all ranks, which can't be undone."""
+        """Return how often each name has since been logged to all ranks, which can't be undone."""
         return {}
 
 
@@ -149,6 +149,8 @@ NO_LOGS = LoggedValues()
 
 
 class MetricState:
+    """A snapshot of the state of some torchmetrics metrics."""
+
     def __init__(self, metrics: Iterable["Metric"]) -> None:
         self._attributes = [(metric, dict(vars(metric))) for metric in metrics]
         states = [saved[name] for metric, saved in self._attributes for name in metric._defaults]
@@ -166,18 +168,18 @@ class MetricState:
 
     @staticmethod
     def set_batch_value(metric: "Metric", value: object) -> None:
-        """What a trainer logs for a step when it is given the metric itself."""
+        """Set what a trainer logs for a step when it is given the metric itself."""
         metric._forward_cache = value
 
     @staticmethod
     def keep_local(metrics: Iterable["Metric"]) -> None:
-        """`compute` would gather from all ranks, which a value for one step doesn't."""
+        """Keep `compute` from gathering all ranks' states, as a value for one step doesn't."""
         for metric in metrics:
             metric._to_sync = False
 
 
 class StepState:
-    """Taken before every step, so it copies only what is small."""
+    """A snapshot of a module's attributes, buffers, metrics and logs. It copies only small ones."""
 
     def __init__(self, inventory: Inventory, logs: LoggedValues) -> None:
         self.logs = logs

@@ -14,8 +14,12 @@ import numpy as np
 
 from memguard_callbacks.adapters.keras.engine import signature
 from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, BatchList, State, quick_signature
-from memguard_callbacks.adapters.keras.jax.piece import CompiledPiece
-from memguard_callbacks.adapters.keras.microbatching.engine import Mode, PieceEngine, PieceRun
+from memguard_callbacks.adapters.keras.jax.microbatch import CompiledMicrobatch
+from memguard_callbacks.adapters.keras.microbatching.engine import (
+    MicrobatchEngine,
+    MicrobatchRun,
+    Mode,
+)
 from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
@@ -35,7 +39,7 @@ _SLOW_TO_COMPILE = 1000
 """Operations."""
 
 
-class JaxEngine(PieceEngine[State]):
+class JaxEngine(MicrobatchEngine[State]):
     def __init__(
         self,
         model: keras.Model,
@@ -52,7 +56,7 @@ class JaxEngine(PieceEngine[State]):
         self.rollback = rollback.Rollback("jax", attempts.limit, steps=self.step_counter())
         self._is_spread = False
         self._needs: dict[Hashable, devices.Need | None] = {}
-        self._pieces: dict[Hashable, CompiledPiece] = {}
+        self._microbatches: dict[Hashable, CompiledMicrobatch] = {}
         self._update: Function | None = None
         self._zeros: Function | None = None
         self.function: Function | None = None
@@ -72,7 +76,7 @@ class JaxEngine(PieceEngine[State]):
 
     def attempt_fused(self, function: Function, fetched: list[Batch]) -> Output:
         if function is not self.function:  # A callback may compile the model again.
-            self.function, self._pieces, self._update, self._zeros = function, {}, None, None
+            self.function, self._microbatches, self._update, self._zeros = function, {}, None, None
             self._is_spread = any(map(devices.is_spread, jax.tree.leaves((self.state, fetched))))
         shapes = quick_signature(fetched)
         return self._protected(shapes, function, iter(fetched), self._step_reserving)
@@ -212,24 +216,24 @@ class JaxEngine(PieceEngine[State]):
     def restore(self, saved: State) -> None:
         self.state = saved
 
-    def run_piece(
+    def run_microbatch(
         self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[jax.Array] | None
-    ) -> PieceRun:
-        (piece,), (term_weights,) = shards, term_weights
+    ) -> MicrobatchRun:
+        (microbatch,), (term_weights,) = shards, term_weights
         if mode.gradients and total is None:
             total = self._no_gradients()
-        arguments = (total if mode.gradients else None, self.state, piece, term_weights)
-        key = mode, signature(piece)
-        if key not in self._pieces:
-            self._pieces[key] = CompiledPiece(self, self.reservations, mode, arguments)
-        compiled = self._pieces[key]
+        arguments = (total if mode.gradients else None, self.state, microbatch, term_weights)
+        key = mode, signature(microbatch)
+        if key not in self._microbatches:
+            self._microbatches[key] = CompiledMicrobatch(self, self.reservations, mode, arguments)
+        compiled = self._microbatches[key]
         with self.reservations.until_freed(), self._limit:
             outputs, total, changes, readings = compiled(arguments)
         self.state = tuple(
             [changes.get((g, i), array) for i, array in enumerate(group)]
             for g, group in enumerate(self.state)
         )
-        return PieceRun([outputs], total, [readings], compiled.facts)
+        return MicrobatchRun([outputs], total, [readings], compiled.facts)
 
     def _no_gradients(self) -> list[jax.Array]:
         """Return zero gradients, made by one program so that each shape isn't compiled apart."""
@@ -253,7 +257,7 @@ class JaxEngine(PieceEngine[State]):
         try:
             self._protected("update", self._update, gradients, self._update_reserving)
         except Exception as error:
-            if not self.attempts.ran_out(error):
+            if not self.attempts.oom_resource(error):
                 raise
             self.undo_attempt()
             raise Refusal(UPDATE_DOES_NOT_FIT) from None

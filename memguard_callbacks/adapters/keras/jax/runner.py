@@ -68,8 +68,8 @@ class JaxRunner(Runner[JaxEngine]):
             return "that spans several JAX processes, whose others wait inside the step"
         return None
 
-    def ran_out(self, error: BaseException) -> str | None:
-        resource = super().ran_out(error)
+    def oom_resource(self, error: BaseException) -> str | None:
+        resource = super().oom_resource(error)
         if not self._on_cpu:
             return resource
         # The CPU's kernel library gives no cause, so only believe it under a limit.
@@ -160,7 +160,7 @@ class JaxRunner(Runner[JaxEngine]):
             return original(model, *args, **kwargs)
         except Exception as error:
             is_steps = model is self.model and not self._run.causes.is_outside_step(error)
-            if is_steps and self.ran_out(error) and not has_reason(error):
+            if is_steps and self.oom_resource(error) and not has_reason(error):
                 with suppress(Exception):
                     self.attempts.refuse(error, self._go_back())
                 self._run.close(error)
@@ -172,7 +172,7 @@ class JaxRunner(Runner[JaxEngine]):
             return place(batch, *args, **kwargs)
         except Exception as error:  # It would end Keras's generator, and the epoch with it.
             is_spread = keras.distribution.distribution() is not None  # Microbatches wouldn't.
-            if is_spread or not self._is_fetching or not self.ran_out(error):
+            if is_spread or not self._is_fetching or not self.oom_resource(error):
                 raise
             return batch
 
@@ -183,7 +183,7 @@ class JaxRunner(Runner[JaxEngine]):
                 return [next(iterator)]
             return [next(iterator), *itertools.islice(iterator, self.model.steps_per_execution - 1)]
         except Exception as error:
-            self.attempts.refuse_if_ran_out(error, INPUT_PIPELINE)
+            self.attempts.refuse_if_oom(error, INPUT_PIPELINE)
             raise
         finally:
             self._is_fetching = False

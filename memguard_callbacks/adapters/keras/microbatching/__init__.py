@@ -1,1 +1,1 @@
-"""Running a Keras step in pieces, on any backend."""
+"""Running a Keras step in microbatches, on any backend."""

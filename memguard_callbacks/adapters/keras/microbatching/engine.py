@@ -20,22 +20,31 @@ Saved = TypeVar("Saved")
 
 @dataclass(frozen=True)
 class Mode:
+    """How a microbatch runs.
+
+    Attributes:
+        probe: Only to tell sums from means, so without dropout or BatchNorm's statistics.
+        gradients: Its gradients are wanted.
+    """
+
     probe: bool
     gradients: bool
 
 
 @dataclass
-class PieceRun:
-    """`outputs` and `readings` have an item for each shard of the piece."""
+class MicrobatchRun:
+    """`outputs` and `readings` have an item for each shard of the microbatch."""
 
     outputs: list[Output]
     gradients: list[Nest] | None
-    """The weighted sum over the pieces so far."""
+    """The weighted sum over the microbatches so far."""
     readings: list[Readings]
     facts: Facts
 
 
-class PieceEngine(Engine, Generic[Saved]):
+class MicrobatchEngine(Engine, Generic[Saved]):
+    """A backend's engine that can also run a step on one microbatch at a time."""
+
     can_split = True
 
     @functools.cached_property
@@ -53,9 +62,9 @@ class PieceEngine(Engine, Generic[Saved]):
     def restore(self, saved: Saved) -> None: ...
 
     @abc.abstractmethod
-    def run_piece(
+    def run_microbatch(
         self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[Nest] | None
-    ) -> PieceRun:
+    ) -> MicrobatchRun:
         """Run the step under a `LossTracer`, and add its gradients to `total`.
 
         Only TensorFlow's replicas have a shard each. `term_weights` has a row for each.
@@ -90,5 +99,5 @@ class PieceEngine(Engine, Generic[Saved]):
         return np.concatenate(picked)
 
 
-AnyPieceEngine: TypeAlias = PieceEngine[Any]
+AnyMicrobatchEngine: TypeAlias = MicrobatchEngine[Any]
 """Of whichever backend."""

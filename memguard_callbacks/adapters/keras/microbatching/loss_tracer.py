@@ -1,4 +1,4 @@
-"""Runs the model's own step on one piece, weighing its terms and holding back its update.
+"""Runs the model's own step on one microbatch, weighing its terms and holding back its update.
 
 It acts while the step's Python code runs, which for TensorFlow and JAX is once, during tracing.
 """
@@ -75,9 +75,9 @@ class LossTracer:
     """Follows one run of the step's code.
 
     Args:
-        term_weights: This piece's row of `Terms.term_weights`, as a tensor.
+        term_weights: This microbatch's row of `Terms.term_weights`, as a tensor.
         probe: Switch off dropout and BatchNorm's coupling, and export values as well as counts.
-        may_be_empty: The piece may have no rows, as on a replica whose shard is short.
+        may_be_empty: The microbatch may have no rows, as on a replica whose shard is short.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class LossTracer:
             yield
 
     def note_logs(self, logs: Output) -> None:
-        """Tell the logs that are a metric's running result from those of this piece alone."""
+        """Tell the logs that are a metric's running result from those of this microbatch alone."""
         if isinstance(logs, dict):
             results = {id(leaf) for leaf in keras.tree.flatten(self._results)}
             # Keras 3.13 turns eager results into floats.
@@ -229,7 +229,7 @@ class LossTracer:
         if len(args) != 2 or not (place := self._users_scalar(quotient)):
             return quotient
         numerator, denominator = (ops.cast(x, quotient.dtype) for x in args)
-        # An empty piece's denominator is often clamped to 1.
+        # An empty microbatch's denominator is often clamped to 1.
         is_empty = ops.logical_and(ops.equal(numerator, 0), ops.less_equal(denominator, 1))
         count = ops.where(is_empty, ops.zeros_like(denominator), denominator)
         factor = ops.cast(self._factor(Kind.QUOTIENT, place, 0.0, count), quotient.dtype)
@@ -267,7 +267,9 @@ class LossTracer:
         if _is_scalar(values) and self._tracing.reachable():
             values = self._weigh(kind, metric.name, ops.cast(values, metric.dtype))
             if sample_weight is None and kind is Kind.TRACKED:
-                sample_weight = self._term_weights[ROW_SHARE]  # Together, the pieces count once.
+                sample_weight = self._term_weights[
+                    ROW_SHARE
+                ]  # Together, the microbatches count once.
         return original(metric, values, sample_weight)
 
     def _result(self, original: Function) -> Nest:

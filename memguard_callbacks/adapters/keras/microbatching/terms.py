@@ -1,7 +1,7 @@
-"""The numbers in a Keras step that reduce over rows, and how each is weighted in a piece.
+"""The numbers in a Keras step that reduce over rows, and how each is weighted in a microbatch.
 
-Pieces are averaged by their rows. A term that reduces otherwise is first multiplied by a factor,
-its true share over its share of the rows, so gradients and logged losses both come out whole.
+Microbatches are averaged by their rows. A term that reduces otherwise is first multiplied by a
+factor, its true share over its share of the rows, so gradients and logged losses come out whole.
 """
 
 import enum
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memguard_callbacks.recovery.errors import Refusal
-from memguard_callbacks.recovery.microbatching.announcements import Findings
+from memguard_callbacks.recovery.microbatching.announcements import Caveats
 from memguard_callbacks.recovery.microbatching.weights import (
     Reading,
     Rule,
@@ -22,7 +22,7 @@ from memguard_callbacks.recovery.microbatching.weights import (
     shares,
 )
 
-# A compiled piece takes its factors as one vector, before the number of terms is known.
+# A compiled microbatch takes its factors as one vector, before the number of terms is known.
 ROW_SHARE, GRADIENT_WEIGHT, _FIRST_SLOT, TERM_SLOTS = 0, 1, 2, 2048
 
 TOLERANCE = 0.02
@@ -91,7 +91,7 @@ class Terms:
             counts = [r.get(term.slot, _ABSENT).count for r in readings] if readings else rows
             share = np.array(shares(term.rule, rows, counts))
             if term.kind is Kind.WRITE:
-                # What adds up over rows happens in each piece, anything else in the last alone.
+                # What adds up over rows happens in each microbatch, anything else in the last.
                 term_weights[:-1, term.slot] = term.rule is Rule.SUM
             elif term.kind is Kind.SUMMED:
                 term_weights[:, term.slot] = share
@@ -113,19 +113,21 @@ class Terms:
         for term in self._terms.values():
             if term.kind in _DECLARED or term.slot not in whole:
                 continue
-            total, pieces = whole[term.slot], [part.get(term.slot, _ABSENT) for part in parts]
+            total, microbatches = whole[term.slot], [part.get(term.slot, _ABSENT) for part in parts]
             if term.kind is Kind.QUOTIENT:
-                additive = counts_add_up(total, pieces, TOLERANCE)
+                additive = counts_add_up(total, microbatches, TOLERANCE)
                 term.rule = Rule.COUNTED if additive else Rule.MEAN
                 continue
             term.has_been_nonzero |= total.value != 0
             # A zero says nothing, so the rule found earlier goes first.
             is_metric = term.kind in (Kind.TRACKED, Kind.SUMMED)
             others = rules_for(term.name, total.value) if is_metric else (Rule.MEAN, Rule.SUM)
-            rule = find_rule(total, pieces, rows, (term.rule, *others), TOLERANCE)
+            rule = find_rule(total, microbatches, rows, (term.rule, *others), TOLERANCE)
             term.rule, term.explained = rule or Rule.MEAN, rule is not None
             if term.kind is Kind.WRITE and term.rule is Rule.MEAN:
-                steady = all(distance(total.value, piece.value) == 0 for piece in pieces)
+                steady = all(
+                    distance(total.value, microbatch.value) == 0 for microbatch in microbatches
+                )
                 term.explained = steady and term.is_counter
         return before != [term.rule for term in self._terms.values()]
 
@@ -133,10 +135,10 @@ class Terms:
         terms = self._terms.values()
         return any(term.kind is Kind.OPAQUE_LOSS and not term.has_been_nonzero for term in terms)
 
-    def report(self, findings: Findings) -> None:
+    def report(self, caveats: Caveats) -> None:
         """Note the writes and metrics that no rule explains."""
         for term in self._terms.values():
             if not term.explained and term.kind is Kind.WRITE:
-                findings.changed_state.add(term.name)
+                caveats.changed_state.add(term.name)
             elif not term.explained and term.kind in (Kind.TRACKED, Kind.SUMMED):
-                findings.averaged_logs.add(term.name)
+                caveats.averaged_logs.add(term.name)

@@ -10,7 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.microbatching.engine import Mode, PieceEngine, PieceRun
+from memguard_callbacks.adapters.keras.microbatching.engine import (
+    MicrobatchEngine,
+    MicrobatchRun,
+    Mode,
+)
 from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
@@ -20,7 +24,11 @@ from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
     state_of,
     writes_of,
 )
-from memguard_callbacks.adapters.keras.tensorflow.piece import Gradients, PieceFunction, added
+from memguard_callbacks.adapters.keras.tensorflow.microbatch import (
+    Gradients,
+    MicrobatchFunction,
+    added,
+)
 from memguard_callbacks.adapters.keras.tensorflow.replicas import copies_of
 from memguard_callbacks.adapters.keras.updates import intercepting_optimizers
 from memguard_callbacks.aliases import Array, Batch, Output
@@ -49,13 +57,13 @@ class _Saved(dict[Reference, tf.Tensor]):
         self.update({v.ref(): v.read_value() for v in variables if v.ref() not in self})
 
 
-class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
+class TensorFlowEngine(GraphEngine, MicrobatchEngine[_Saved]):
     def __init__(
         self, model: keras.Model, kind: StepKind, attempts: Attempts, arrays: Arrays
     ) -> None:
         super().__init__(model, kind, attempts, arrays)
         self._saves: WeakValueDictionary[int, _Saved] = WeakValueDictionary()
-        self._pieces: dict[Mode, PieceFunction] = {}
+        self._microbatches: dict[Mode, MicrobatchFunction] = {}
         self._update: TracedFunction = None
         self._updated: tuple[ConcreteFunction | None, list[tf.Variable]] = None, []
 
@@ -79,7 +87,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
 
     def attempt(self, function: Function, batch: Batch) -> Output:
         if function is not self._function:
-            self._pieces, self._update = {}, None
+            self._microbatches, self._update = {}, None
         if not self.is_eager:
             return super().attempt(function, batch)
         self._function = function
@@ -108,7 +116,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
             return self.replicas.reduced(self.replicas.run(step, batch), self.kind)
 
     def save(self) -> _Saved:
-        """Snapshot the variables that a microbatch may write. `run_piece` adds those of a graph."""
+        """Snapshot the variables that a step may write. `run_microbatch` adds a graph's own."""
         saved, model = _Saved(), self.model
         self._saves[id(saved)] = saved
         if self.is_eager or self.replicas.on_tpu:
@@ -125,13 +133,13 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
             if references and not any(reference in saved for reference in references):
                 metric.reset_state()
 
-    def run_piece(
+    def run_microbatch(
         self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[Gradients] | None
-    ) -> PieceRun:
+    ) -> MicrobatchRun:
         """Run a microbatch. Each replica keeps its gradients: Keras clips before it adds them."""
-        if mode not in self._pieces:
-            self._pieces[mode] = PieceFunction(self, self.replicas, mode, self.is_eager)
-        function, term_weights = self._pieces[mode], list(map(tf.constant, term_weights))
+        if mode not in self._microbatches:
+            self._microbatches[mode] = MicrobatchFunction(self, self.replicas, mode, self.is_eager)
+        function, term_weights = self._microbatches[mode], list(map(tf.constant, term_weights))
         run, written = function.prepared(shards, term_weights)
         for saved in self._saves.values():
             saved.add(written)
@@ -142,7 +150,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
                 with self.replicas.device(replica):
                     sums.append(added(total[replica] if total else {}, own))
         readings = [{at: Reading(*map(float, x)) for at, x in own.items()} for own in exported]
-        return PieceRun(list(outputs), sums or None, readings, function.facts)
+        return MicrobatchRun(list(outputs), sums or None, readings, function.facts)
 
     def merged(self, outputs: list[Output]) -> Output:
         return self.replicas.reduced(self.replicas.joined(outputs), self.kind)
@@ -169,7 +177,7 @@ class TensorFlowEngine(GraphEngine, PieceEngine[_Saved]):
             variables = state_of(self.model, True) if on_tpu else self._updated[1]
             self._protected("update", variables, jit or on_tpu, lambda: self._update(gradients))
         except Exception as error:
-            if not self.attempts.ran_out(error):
+            if not self.attempts.oom_resource(error):
                 raise
             self.undo_attempt()
             raise Refusal(UPDATE_DOES_NOT_FIT) from None

@@ -32,8 +32,8 @@ class GraphRunner(Runner[GraphEngine]):
     def obstacle(self) -> str | None:
         return self._replicas.obstacle()
 
-    def ran_out(self, error: BaseException) -> str | None:
-        resource = super().ran_out(error)
+    def oom_resource(self, error: BaseException) -> str | None:
+        resource = super().oom_resource(error)
         if resource and is_on_cpu():
             return "host_memory"  # XLA calls the CPU a device.
         return resource

@@ -21,7 +21,7 @@ from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.events import contained
 from memguard_callbacks.graph_engine.tensorflow.program import is_on_cpu
 from memguard_callbacks.patching import Function, patch, replaced
-from memguard_callbacks.recovery.errors import memory_that_ran_out, release
+from memguard_callbacks.recovery.errors import oom_resource_of, release
 from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import format_size
@@ -58,7 +58,7 @@ def _dataset(original: Function, adapter: ArrayDataAdapter) -> tf.data.Dataset:
         try:
             return original(adapter)
         except Exception as error:
-            if not memory_that_ran_out(error):
+            if not oom_resource_of(error):
                 raise
             release(error)
     _untold[model] = size

@@ -10,7 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from memguard_callbacks import nests
 from memguard_callbacks.adapters.keras.engine import KerasStep, signature
-from memguard_callbacks.adapters.keras.microbatching.engine import Mode, PieceEngine, PieceRun
+from memguard_callbacks.adapters.keras.microbatching.engine import (
+    MicrobatchEngine,
+    MicrobatchRun,
+    Mode,
+)
 from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.stock import is_stock
@@ -28,7 +32,7 @@ from memguard_callbacks.recovery.errors import (
     release,
     unsupported,
 )
-from memguard_callbacks.recovery.ladder import Remedy, Shortage
+from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, went_back
 from memguard_callbacks.torch_engine.microbatching.passes import uncompiled
 from memguard_callbacks.torch_engine.microbatching.probe import (
@@ -38,11 +42,11 @@ from memguard_callbacks.torch_engine.microbatching.probe import (
 )
 from memguard_callbacks.torch_engine.microbatching.repeats import EXACT_REMEDIES, announce_restart
 from memguard_callbacks.torch_engine.protection import Protection
-from memguard_callbacks.torch_engine.randomness import RandomState, TorchRandomState
+from memguard_callbacks.torch_engine.randomness import RngState, TorchRngState
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.gradients import summed
 from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
-from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup, TensorSnapshot, Watch
+from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup, TensorSnapshot, VersionWatch
 
 _VALUE = attrgetter("_value")
 _AFTER_AN_UPDATE = (
@@ -52,10 +56,10 @@ _AFTER_AN_UPDATE = (
 
 class _Saved(NamedTuple):
     tensors: TensorSnapshot
-    random: RandomState
+    random: RngState
 
 
-class TorchEngine(PieceEngine[_Saved]):
+class TorchEngine(MicrobatchEngine[_Saved]):
     def __init__(
         self,
         trainer: TorchTrainer,
@@ -115,15 +119,15 @@ class TorchEngine(PieceEngine[_Saved]):
 
     def _run(self, function: Function, batch: Batch) -> Output:
         try:
-            self._before, self._random = self._snapshot(), TorchRandomState(self._trainer.device)
-            self._watch = Watch(map(_VALUE, self._weights))
+            self._before, self._random = self._snapshot(), TorchRngState(self._trainer.device)
+            self._watch = VersionWatch(map(_VALUE, self._weights))
             self._inputs, self.shortfall = BatchBackup(batch), None
             # A compiled step changes weights without counting it until it has finished.
             self._is_opaque = self.kind == "train" and self.model.jit_compile
             at_risk = self._is_opaque and self._rollback.protect(signature(batch), self._to_copy)
             outputs = self._limited(function, [self._inputs.batch])
         except BaseException as error:
-            if self._protection.is_active and self.attempts.ran_out(error):
+            if self._protection.is_active and self.attempts.oom_resource(error):
                 self.shortfall = self._protection.shortfall()
                 release(error)
             self._protection.abandon()
@@ -138,7 +142,7 @@ class TorchEngine(PieceEngine[_Saved]):
             with self._limit:
                 return step(data)
         except Exception as error:
-            if self.attempts.ran_out(error):
+            if self.attempts.oom_resource(error):
                 with contained("freeing a failed step's graph"):
                     free_graphs_in(error)  # A layer may still point to it.
             raise
@@ -168,7 +172,7 @@ class TorchEngine(PieceEngine[_Saved]):
         self._inputs.check()
 
     def save(self) -> _Saved:
-        return _Saved(self._snapshot(), RandomState(self._trainer.device))
+        return _Saved(self._snapshot(), RngState(self._trainer.device))
 
     def restore(self, saved: _Saved) -> None:
         saved.random.restore()
@@ -183,9 +187,9 @@ class TorchEngine(PieceEngine[_Saved]):
         if saved.lost():
             raise Refusal(unsupported("that changes a large non-trainable variable"))
 
-    def run_piece(
+    def run_microbatch(
         self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[torch.Tensor] | None
-    ) -> PieceRun:
+    ) -> MicrobatchRun:
         tracing = TorchTracing(self.skips_backward(mode))
         tracer = LossTracer(
             self.model,
@@ -214,15 +218,15 @@ class TorchEngine(PieceEngine[_Saved]):
             total = _added(total, gradients, weight) if mode.gradients else None
             self.model.zero_grad()
         outputs = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, outputs)
-        return PieceRun([outputs], total, [tracing.readings()], tracer.facts)
+        return MicrobatchRun([outputs], total, [tracing.readings()], tracer.facts)
 
     def update(self, gradients: list[torch.Tensor], facts: Facts) -> None:
-        watch = Watch(map(_VALUE, self._weights))
+        watch = VersionWatch(map(_VALUE, self._weights))
         try:
             with torch.no_grad(), self._limit:
                 facts.optimizer.apply(gradients, facts.variables)
         except Exception as error:
-            if not self.attempts.ran_out(error):
+            if not self.attempts.oom_resource(error):
                 raise
             is_torn = self.attempts.run.has_torn_weights = bool(watch.changed())
             raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS * is_torn}") from None
@@ -234,14 +238,14 @@ class Restart(Remedy[KerasStep]):
     name = EXACT_REMEDIES
     works_within_step = True
 
-    def __init__(self, shortage: Shortage, engine: TorchEngine) -> None:
-        super().__init__(shortage)
+    def __init__(self, ooms: OomHistory, engine: TorchEngine) -> None:
+        super().__init__(ooms)
         self._engine = engine
 
     def run(self, step: KerasStep, load: int) -> Output:
-        engine, attempts = self._engine, self.shortage.attempts
+        engine, attempts = self._engine, self.ooms.attempts
         if engine.shortfall is None:
-            arguments = step.function, step.batch, self.shortage.error
+            arguments = step.function, step.batch, self.ooms.error
             output, error = attempts.attempt(engine.attempt_after_failure, *arguments)
             if error is None:
                 announce_restart(attempts.run, step.phase)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.microbatching.engine import AnyPieceEngine, Mode
+from memguard_callbacks.adapters.keras.microbatching.engine import AnyMicrobatchEngine, Mode
 from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer, patched
 from memguard_callbacks.adapters.keras.microbatching.terms import GRADIENT_WEIGHT
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import writes_of
@@ -28,11 +28,11 @@ Gradients = dict[int, tf.Tensor | tf.IndexedSlices]
 Exported = dict[int, tuple[tf.Tensor, tf.Tensor]]
 
 
-class PieceFunction:
+class MicrobatchFunction:
     """The step for a microbatch: from each replica's shard to its outputs and gradients."""
 
     def __init__(
-        self, engine: AnyPieceEngine, replicas: Replicas, mode: Mode, is_eager: bool
+        self, engine: AnyMicrobatchEngine, replicas: Replicas, mode: Mode, is_eager: bool
     ) -> None:
         self.facts = Facts()
         self._engine = engine
@@ -82,7 +82,7 @@ class PieceFunction:
         return replicas.split(results)
 
     def _on_replica(
-        self, patches: ExitStack, piece: Batch, term_weights: tf.Tensor
+        self, patches: ExitStack, microbatch: Batch, term_weights: tf.Tensor
     ) -> tuple[Output, Gradients, Exported]:
         engine, model, tracing = self._engine, self._engine.model, _Tracing()
         may_be_empty = self._replicas.count > 1
@@ -94,7 +94,7 @@ class PieceFunction:
             patches.enter_context(
                 patch(tf.GradientTape, "gradient", _no_gradients, this_thread=True)
             )
-        outputs = getattr(model, f"{engine.kind}_step")(piece)
+        outputs = getattr(model, f"{engine.kind}_step")(microbatch)
         tracer.note_logs(outputs)
         self.facts = tracer.facts
         gradients, weight = tracer.gradients() if engine.kind == "train" else ([], 1.0)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, State
-from memguard_callbacks.adapters.keras.microbatching.engine import AnyPieceEngine, Mode
+from memguard_callbacks.adapters.keras.microbatching.engine import AnyMicrobatchEngine, Mode
 from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer, patched
 from memguard_callbacks.adapters.keras.microbatching.terms import TERM_SLOTS, Readings
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
@@ -28,12 +28,12 @@ Changes: TypeAlias = dict[tuple[int, int], jax.Array]
 """New values, by their group in the state and their position in it."""
 
 
-class CompiledPiece:
+class CompiledMicrobatch:
     """The step for one shape of microbatch. It donates only the running sum of gradients."""
 
     def __init__(
         self,
-        engine: AnyPieceEngine,
+        engine: AnyMicrobatchEngine,
         reservations: devices.Reservations,
         mode: Mode,
         arguments: tuple[Nest, ...],
@@ -77,13 +77,13 @@ class CompiledPiece:
         self._exported[slot] = jnp.stack([value, count])
 
     def _step(
-        self, total: Total, state: State, piece: Batch, term_weights: Array
+        self, total: Total, state: State, microbatch: Batch, term_weights: Array
     ) -> tuple[Output, Total, Changes, jax.Array]:
         engine, model = self._engine, self._engine.model
         self._slots, self._exported = set(), jax.new_ref(jnp.zeros((TERM_SLOTS, 2), "float32"))
         tracer = LossTracer(model, engine.terms, self, term_weights, self._mode.probe)
         with tracer.watching():
-            outputs, after = getattr(model, f"{engine.kind}_step")(state, piece)
+            outputs, after = getattr(model, f"{engine.kind}_step")(state, microbatch)
         tracer.note_logs(outputs)
         self.facts = tracer.facts
         if engine.kind == "train":

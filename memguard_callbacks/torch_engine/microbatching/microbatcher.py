@@ -1,4 +1,4 @@
-"""Runs a torch step in pieces."""
+"""Runs a torch step in microbatches."""
 
 import functools
 import numbers
@@ -12,7 +12,7 @@ from memguard_callbacks.aliases import Output
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import Obstacle
 from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
-from memguard_callbacks.recovery.microbatching.driver import Pieces, Splitter
+from memguard_callbacks.recovery.microbatching.driver import Microbatcher, Microbatches
 from memguard_callbacks.recovery.microbatching.joining import CannotJoin, Path, join, the_constant
 from memguard_callbacks.recovery.microbatching.weights import (
     Rule,
@@ -30,7 +30,7 @@ from memguard_callbacks.torch_engine.microbatching.passes import (
     already_weighted,
     losses_of,
     output_key,
-    run_piece,
+    run_microbatch,
 )
 from memguard_callbacks.torch_engine.microbatching.probe import (
     ReductionProbe,
@@ -38,12 +38,12 @@ from memguard_callbacks.torch_engine.microbatching.probe import (
     batch_norms_in_training,
 )
 from memguard_callbacks.torch_engine.microbatching.step import TorchStep
-from memguard_callbacks.torch_engine.randomness import RandomState
+from memguard_callbacks.torch_engine.randomness import RngState
 from memguard_callbacks.torch_engine.undo.state import StepState
 
 _HIDDEN_COUNT = (
-    "its loss is a mean over a count that the guard can't follow, so pieces are weighted by their "
-    "rows; see loss_weight"
+    "its loss is a mean over a count that the guard can't follow, so microbatches are weighted by "
+    "their rows; see loss_weight"
 )
 _TWO_DRAWS = (
     "it failed in backward after some gradients were final, so those come from another draw of "
@@ -54,10 +54,12 @@ _EXTREMES = {"max": max, torch.max: max, "min": min, torch.min: min}
 
 class _Saved(NamedTuple):
     state: StepState
-    random: RandomState
+    random: RngState
 
 
-class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs]):
+class TorchMicrobatcher(Microbatcher[TorchStep, _Saved, Sequence[Weight], DeferredLogs]):
+    """Runs a torch step on microbatches, each weighted by its loss's true denominators."""
+
     def __init__(self, attempts: Attempts) -> None:
         super().__init__()
         self._settings = attempts.run.settings
@@ -78,33 +80,33 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
         self._steps += 1
         if self._steps < self._next_probe:
             return
-        self.findings.batch_norms = set(batch_norms_in_training(self._step.trainer.module))
+        self.caveats.batch_norms = set(batch_norms_in_training(self._step.trainer.module))
         self._users_shares = None
         self._probe.run(self._step, batch)
         # A term that was 0 at first, as in a warm-up, shows its reduction only later.
         self._next_probe = 4 * self._steps
-        self.findings.unchecked |= self._probe.found is None
-        self.findings.draws_random_numbers = self._probe.draws_random_numbers
+        self.caveats.unchecked |= self._probe.found is None
+        self.caveats.draws_random_numbers = self._probe.draws_random_numbers
 
     def save(self) -> _Saved:
         trainer = self._step.trainer
-        return _Saved(trainer.note_state(), RandomState(trainer.device))
+        return _Saved(trainer.note_state(), RngState(trainer.device))
 
     def restore(self, saved: _Saved) -> None:
         saved.state.restore()
         saved.random.restore()
 
     def weights(
-        self, batch: CuttableBatch, pieces: Pieces, counted: DeferredLogs | None
+        self, batch: CuttableBatch, microbatches: Microbatches, counted: DeferredLogs | None
     ) -> Sequence[Weight]:
         step, loss_weight = self._step, self._settings.loss_weight
         if counted is None:
             self._users_shares = None
             if loss_weight and step.phase != "prediction":
-                self._users_shares = users_shares(loss_weight, map(batch.take, pieces))
+                self._users_shares = users_shares(loss_weight, map(batch.take, microbatches))
         if self._users_shares or not step.training:
-            return self._users_shares or [None] * len(pieces)
-        rows = [len(piece) for piece in pieces]
+            return self._users_shares or [None] * len(microbatches)
+        rows = [len(microbatch) for microbatch in microbatches]
         by_formula = self._coefficients(counted, rows) if counted else None
         return by_formula or shares((self._probe.found or Reductions()).loss_rule, rows)
 
@@ -113,52 +115,56 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
     ) -> bool:
         return used == right or already_weighted(losses_of(done), used, right)
 
-    def run_pieces(
-        self, batch: CuttableBatch, pieces: Pieces, weights: Sequence[Weight]
+    def run_microbatches(
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: Sequence[Weight]
     ) -> DeferredLogs:
         step = self._step
         logs = DeferredLogs(step.trainer)
         with step.trainer.gradients.collecting() if step.training else nullcontext():
-            for rows, weight in zip(pieces, weights, strict=True):
-                run_piece(step, logs, batch, rows, weight)
+            for rows, weight in zip(microbatches, weights, strict=True):
+                run_microbatch(step, logs, batch, rows, weight)
         return logs
 
     def count(
-        self, batch: CuttableBatch, pieces: Pieces, weights: Sequence[Weight], saved: _Saved
+        self,
+        batch: CuttableBatch,
+        microbatches: Microbatches,
+        weights: Sequence[Weight],
+        saved: _Saved,
     ) -> DeferredLogs:
         logs = DeferredLogs(self._step.trainer)
-        for rows in pieces:
-            run_piece(self._step, logs, batch, rows, None)
-            saved.state.restore()  # A list of losses would keep every piece's graph.
+        for rows in microbatches:
+            run_microbatch(self._step, logs, batch, rows, None)
+            saved.state.restore()  # A list of losses would keep every microbatch's graph.
         return logs
 
-    def join(self, batch: CuttableBatch, pieces: Pieces, done: DeferredLogs) -> Output:
+    def join(self, batch: CuttableBatch, microbatches: Microbatches, done: DeferredLogs) -> Output:
         step, reductions = self._step, self._probe.found or Reductions()
         if step.training:
             gradients = step.trainer.gradients
             gradients.check_finished_are_whole()
-            if gradients.has_finished_some and self.findings.draws_random_numbers:
-                self.findings.other_causes.add(_TWO_DRAWS)
+            if gradients.has_finished_some and self.caveats.draws_random_numbers:
+                self.caveats.other_causes.add(_TWO_DRAWS)
         output = self._joined_output(done, reductions)
         done.replay(functools.partial(self._whole, done, reductions), step.shared_logs())
         return output
 
     def _coefficients(self, logs: DeferredLogs, rows: list[int]) -> Sequence[Weight] | None:
-        """The weights that give the whole gradient, or None if only `loss_rule` is known."""
+        """Return the weights that give the whole gradient, or None to go by `loss_rule`."""
         losses = losses_of(logs)
         if self._probe.found and not self._probe.found.follows_formula:
             if logs.has_uneven_counts():
-                self.findings.other_causes.add(_HIDDEN_COUNT)
+                self.caveats.other_causes.add(_HIDDEN_COUNT)
             return None
         combiner = self._combiner(logs, self._probe.found or Reductions(), LOSS)
         if combiner.applies_to(losses, rows):
             if combiner.has_unsteady_constant(losses, rows):
-                self.findings.other_causes.add(_HIDDEN_COUNT)
+                self.caveats.other_causes.add(_HIDDEN_COUNT)
             return combiner.coefficients(losses, rows)
         if any(losses):
-            self.findings.other_causes.add(
-                "its loss takes different paths for different pieces, so they are weighted by "
-                "their rows; see loss_weight"
+            self.caveats.other_causes.add(
+                "its loss takes different paths for different microbatches, so they are weighted "
+                "by their rows; see loss_weight"
             )
         return None
 
@@ -176,7 +182,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
     def _whole(
         self, logs: DeferredLogs, reductions: Reductions, key: Key, reduce_fx: object
     ) -> Any:
-        """The whole batch's value of a scalar, in the type that the pieces gave."""
+        """Return the whole batch's value of a scalar, in the type that the microbatches gave."""
         parts = [record.scalars.get(key) for record in logs.records]
         rows = [record.rows for record in logs.records]
         present = [part for part in parts if part]
@@ -194,7 +200,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
             varies = len({part.value for part in present}) > 1
             is_plain = combiner.structure is None and not logs.has_uneven_counts()
             if varies and not (combiner.is_exact and (is_traced or is_plain)):
-                self.findings.averaged_logs.add(name)
+                self.caveats.averaged_logs.add(name)
         return _like(present[0].result, value)
 
     def _joined_output(self, logs: DeferredLogs, reductions: Reductions) -> Any:
@@ -213,7 +219,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
                 return the_constant(values) if step.phase == "prediction" else values[-1]
             varies = len({formula.value for formula in formulas}) > 1
             if varies and step.phase == "prediction" and min(r.rows for r in records) == 1:
-                raise CannotJoin("a piece of one row gave a scalar, as squeeze() does")
+                raise CannotJoin("a microbatch of one row gave a scalar, as squeeze() does")
             return self._whole(logs, reductions, key, None)
 
         if step.training:  # The loss may have the shape (1,), and is no row.
@@ -223,7 +229,7 @@ class TorchSplitter(Splitter[TorchStep, _Saved, Sequence[Weight], DeferredLogs])
         except CannotJoin as error:
             if step.phase == "prediction":
                 raise Obstacle(f"{error}. Pass MemGuard(join_outputs=...).") from None
-            self.findings.other_causes.add(f"{error}, so callbacks get the last piece's")
+            self.caveats.other_causes.add(f"{error}, so callbacks get the last microbatch's")
         last = outputs[-1]
         return {**last, "loss": join_scalars(("loss",), [])} if step.training else last
 

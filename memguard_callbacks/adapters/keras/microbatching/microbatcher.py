@@ -7,7 +7,11 @@ import keras
 import numpy as np
 
 from memguard_callbacks.adapters.keras.engine import KerasStep
-from memguard_callbacks.adapters.keras.microbatching.engine import AnyPieceEngine, Mode, PieceRun
+from memguard_callbacks.adapters.keras.microbatching.engine import (
+    AnyMicrobatchEngine,
+    MicrobatchRun,
+    Mode,
+)
 from memguard_callbacks.adapters.keras.microbatching.terms import (
     GRADIENT_WEIGHT,
     TOLERANCE,
@@ -17,7 +21,7 @@ from memguard_callbacks.adapters.keras.stock import users_layers, users_own
 from memguard_callbacks.aliases import Array, Output
 from memguard_callbacks.recovery.errors import Obstacle, Refusal, release
 from memguard_callbacks.recovery.microbatching.batches import CuttableBatch, FailsOnFewRows
-from memguard_callbacks.recovery.microbatching.driver import Pieces, Splitter
+from memguard_callbacks.recovery.microbatching.driver import Microbatcher, Microbatches
 from memguard_callbacks.recovery.microbatching.joining import CannotJoin, join, the_constant
 from memguard_callbacks.recovery.microbatching.weights import (
     Rule,
@@ -36,20 +40,22 @@ _MOST_ROUNDS = 5
 class _Probe(NamedTuple):
     """Some microbatches, run in turn and then undone."""
 
-    runs: list[PieceRun]
+    runs: list[MicrobatchRun]
     gradients: np.ndarray
 
 
-class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
-    def __init__(self, engine: AnyPieceEngine) -> None:
+class KerasMicrobatcher(Microbatcher[KerasStep, object, Array, list[MicrobatchRun]]):
+    """Runs a Keras step on microbatches, with each term weighted by its true share."""
+
+    def __init__(self, engine: AnyMicrobatchEngine) -> None:
         super().__init__()
         model, self._training = engine.model, engine.kind == "train"
         own = users_own(model, engine.kind)
         own += users_layers(model)
-        self.findings.users_code = own
+        self.caveats.users_code = own
         layers = model._flatten_layers()
         self._stateful = next((x.name for x in layers if getattr(x, "stateful", False)), None)
-        self.findings.batch_norms.update(
+        self.caveats.batch_norms.update(
             layer.name
             for layer in layers
             if isinstance(layer, keras.layers.BatchNormalization)
@@ -74,42 +80,50 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
     def restore(self, saved: object) -> None:
         self._engine.restore(saved)
 
-    def run_pieces(self, batch: CuttableBatch, pieces: Pieces, weights: Array) -> list[PieceRun]:
-        return self._run_all(batch, pieces, weights, Mode(probe=False, gradients=self._training))
+    def run_microbatches(
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: Array
+    ) -> list[MicrobatchRun]:
+        return self._run_all(
+            batch, microbatches, weights, Mode(probe=False, gradients=self._training)
+        )
 
     def count(
-        self, batch: CuttableBatch, pieces: Pieces, weights: Array, saved: object
-    ) -> list[PieceRun]:
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: Array, saved: object
+    ) -> list[MicrobatchRun]:
         counting = Mode(probe=False, gradients=False)
-        return self._run_all(batch, pieces, self._terms.without_writes(weights), counting)
+        return self._run_all(batch, microbatches, self._terms.without_writes(weights), counting)
 
-    def is_weighted(self, done: list[PieceRun], used: Array, right: Array) -> bool:
+    def is_weighted(self, done: list[MicrobatchRun], used: Array, right: Array) -> bool:
         return np.allclose(used, right, rtol=1e-6, atol=0)
 
-    def join(self, batch: CuttableBatch, pieces: Pieces, done: list[PieceRun]) -> Output:
-        return self._engine.merged(self._outputs(done, _shard_rows(batch, pieces)))
+    def join(
+        self, batch: CuttableBatch, microbatches: Microbatches, done: list[MicrobatchRun]
+    ) -> Output:
+        return self._engine.merged(self._outputs(done, _shard_rows(batch, microbatches)))
 
-    def commit(self, done: list[PieceRun]) -> None:
+    def commit(self, done: list[MicrobatchRun]) -> None:
         # A loss that has been 0 so far, as in a warm-up, has yet to show its reduction.
         self._probe_is_due = self._terms.has_undecided_loss()
-        self._terms.report(self.findings)
+        self._terms.report(self.caveats)
         if gradients := done[-1].gradients:
             self._engine.update(gradients, done[-1].facts)
 
     def _run_all(
-        self, batch: CuttableBatch, pieces: Pieces, term_weights: np.ndarray, mode: Mode
-    ) -> list[PieceRun]:
+        self, batch: CuttableBatch, microbatches: Microbatches, term_weights: np.ndarray, mode: Mode
+    ) -> list[MicrobatchRun]:
         runs, total = [], None
-        for rows, vectors in zip(pieces, term_weights.swapaxes(0, 1), strict=True):
-            # A piece without weight still counts in the metrics, but its gradient may be NaN.
+        for rows, vectors in zip(microbatches, term_weights.swapaxes(0, 1), strict=True):
+            # A microbatch without weight still counts in the metrics, but its gradient may be NaN.
             has_weight = vectors[:, GRADIENT_WEIGHT].any()
-            piece_mode = mode if has_weight else Mode(mode.probe, gradients=False)
-            run = self._engine.run_piece(batch.take_shards(rows), vectors, piece_mode, total)
+            microbatch_mode = mode if has_weight else Mode(mode.probe, gradients=False)
+            run = self._engine.run_microbatch(
+                batch.take_shards(rows), vectors, microbatch_mode, total
+            )
             total, run.gradients = run.gradients or total, None
             runs.append(run)
-            self.findings.batch_norms |= run.facts.batch_norms
-            self.findings.changed_state |= run.facts.changed_state
-            self.findings.draws_random_numbers |= run.facts.draws_random_numbers
+            self.caveats.batch_norms |= run.facts.batch_norms
+            self.caveats.changed_state |= run.facts.changed_state
+            self.caveats.draws_random_numbers |= run.facts.draws_random_numbers
         runs[-1].gradients = total
         return runs
 
@@ -119,11 +133,13 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
             self._probe_is_due = False
 
     def weights(
-        self, batch: CuttableBatch, pieces: Pieces, counted: list[PieceRun] | None
+        self, batch: CuttableBatch, microbatches: Microbatches, counted: list[MicrobatchRun] | None
     ) -> np.ndarray:
         """Return weights by shard, then by microbatch. Each replica reduces over its own shard."""
         loss_weight = self._settings.loss_weight if self._engine.kind != "predict" else None
-        taken = [batch.take_shards(piece) for piece in pieces] if loss_weight else []
+        taken = (
+            [batch.take_shards(microbatch) for microbatch in microbatches] if loss_weight else []
+        )
         return np.stack(
             [
                 self._terms.term_weights(
@@ -132,14 +148,14 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
                     _readings(counted, shard) if counted else None,
                     users_shares(loss_weight, (t[shard] for t in taken)) if loss_weight else None,
                 )
-                for shard, rows in enumerate(_shard_rows(batch, pieces))
+                for shard, rows in enumerate(_shard_rows(batch, microbatches))
             ]
         )
 
-    def _outputs(self, runs: list[PieceRun], shard_rows: list[list[int]]) -> list[Output]:
+    def _outputs(self, runs: list[MicrobatchRun], shard_rows: list[list[int]]) -> list[Output]:
         return [self._shards_output(runs, shard, rows) for shard, rows in enumerate(shard_rows)]
 
-    def _shards_output(self, runs: list[PieceRun], shard: int, rows: list[int]) -> Output:
+    def _shards_output(self, runs: list[MicrobatchRun], shard: int, rows: list[int]) -> Output:
         outputs = [run.outputs[shard] for run in runs]
         if self._engine.kind == "predict":
             return self.join_predictions(outputs, rows)
@@ -148,7 +164,9 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
         logs, rows = dict(outputs[-1]), rows if any(rows) else [1] * len(rows)
         for key in _plain_logs(runs[-1]):
             weights = shares(self._log_rules.get(key, Rule.MEAN), rows)
-            logs[key] = weighted_sum((self._number(piece[key]) for piece in outputs), weights)
+            logs[key] = weighted_sum(
+                (self._number(microbatch[key]) for microbatch in outputs), weights
+            )
         return logs
 
     def join_predictions(self, outputs: list[Output], rows: list[int]) -> Output:
@@ -181,7 +199,7 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
                     if error is None:
                         return
                     release(error)
-        self.findings.unchecked = True
+        self.caveats.unchecked = True
 
     def _compare_halves(self, batch: CuttableBatch, half: int, gradients: bool) -> None:
         rows, mode = batch.spread(2 * half), Mode(True, gradients)
@@ -196,12 +214,14 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
                 break
         self._learn_logs(whole, parts, (half, half))
 
-    def _probe(self, batch: CuttableBatch, pieces: Pieces, weights: Array, mode: Mode) -> _Probe:
+    def _probe(
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: Array, mode: Mode
+    ) -> _Probe:
         engine, saved = self._engine, self._engine.save()
         try:
-            runs = self._run_all(batch, pieces, weights, mode)
+            runs = self._run_all(batch, microbatches, weights, mode)
         except Exception as error:
-            if isinstance(error, Refusal) or engine.attempts.ran_out(error):
+            if isinstance(error, Refusal) or engine.attempts.oom_resource(error):
                 raise
             raise FailsOnFewRows(error) from None
         finally:
@@ -234,15 +254,15 @@ class KerasSplitter(Splitter[KerasStep, object, Array, list[PieceRun]]):
             )
             self._log_rules[key] = rule = next(fits, Rule.MEAN)
             if rule is Rule.MEAN and "loss" not in key:
-                self.findings.averaged_logs.add(key)
+                self.caveats.averaged_logs.add(key)
 
 
-def _shard_rows(batch: CuttableBatch, pieces: Pieces) -> list[list[int]]:
+def _shard_rows(batch: CuttableBatch, microbatches: Microbatches) -> list[list[int]]:
     """Count, for each shard, its rows in each microbatch."""
-    return [list(rows) for rows in zip(*map(batch.shard_rows, pieces), strict=True)]
+    return [list(rows) for rows in zip(*map(batch.shard_rows, microbatches), strict=True)]
 
 
-def _readings(runs: list[PieceRun], shard: int) -> list[Readings]:
+def _readings(runs: list[MicrobatchRun], shard: int) -> list[Readings]:
     return [run.readings[shard] for run in runs]
 
 
@@ -254,7 +274,7 @@ def _has_rows_first(output: Output, rows: int) -> bool:
     )
 
 
-def _plain_logs(run: PieceRun) -> list[str]:
+def _plain_logs(run: MicrobatchRun) -> list[str]:
     logs = run.outputs[0] if isinstance(run.outputs[0], dict) else {}
     return [
         key
