@@ -27,7 +27,6 @@ LAYERS = [
     "graph_engine",
     "torch_engine",
     "xla_engine",
-    "torch_engine.runner torch_engine.microbatching.repeats",  # They choose an engine.
     "adapters",
     "tpu",
     "folds",

@@ -13,7 +13,7 @@ from tests.support.outcomes import assert_same, full_text, new_guard
 def use_ladder(stack, *first):
     """Put these remedies before those of the stack's own ladder."""
     if stack == "lightning":
-        from memguard_callbacks.torch_engine.microbatching.repeats import RepeatedSteps as owner
+        from memguard_callbacks.adapters.torch_shared.repeats import RepeatedSteps as owner
     else:
         from memguard_callbacks.adapters.keras.runner import Runner as owner
     own = owner._ladder

@@ -9,11 +9,11 @@ import torch
 
 from memguard_callbacks.adapters.lightning.obstacles import obstacle, restart_obstacle
 from memguard_callbacks.adapters.lightning.trainer import HOOKS, LightningTrainer, phase_of
+from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.patching import Around, Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
-from memguard_callbacks.torch_engine.runner import StepRunner
 from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup
 from memguard_callbacks.xla_engine.protection import LazyProtection
 from memguard_callbacks.xla_engine.syncs import Syncs

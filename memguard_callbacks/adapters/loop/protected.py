@@ -25,6 +25,7 @@ from memguard_callbacks.adapters.loop.saves import guarding_saves
 from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView, Models
 from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.adapters.torch_shared.prefetching import Prefetching
+from memguard_callbacks.adapters.torch_shared.runner import StepRunner, trainers_runner
 from memguard_callbacks.aliases import Nest, Output
 from memguard_callbacks.events import EventLog, contained, in_brief
 from memguard_callbacks.frameworks import loaded
@@ -34,7 +35,6 @@ from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.settings import Settings
 from memguard_callbacks.torch_engine.operators import is_compiling, is_in_backward
 from memguard_callbacks.torch_engine.protection import Protection
-from memguard_callbacks.torch_engine.runner import StepRunner, trainers_runner
 from memguard_callbacks.torch_engine.watch import Watch
 
 _NOT_A_FUNCTION = "of a protected model, whose code only guard.loop can run again"

@@ -6,11 +6,11 @@ from typing import Protocol
 
 from memguard_callbacks.adapters.loop.trainer import LoopTrainer
 from memguard_callbacks.adapters.torch_shared.obstacles import obstacle_in
+from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.causes import Scene
 from memguard_callbacks.causes.activities import loading, reading_data, saving
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
-from memguard_callbacks.torch_engine.runner import StepRunner
 
 # Nothing says when the user adds a layer, and walking the model on every step is too slow.
 _STEPS_BETWEEN_SURVEYS = 500

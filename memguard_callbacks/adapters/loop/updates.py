@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 from torch.optim import Optimizer
 
+from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.torch_engine.operators import is_compiling
-from memguard_callbacks.torch_engine.runner import StepRunner
 
 Handler = Callable[[BaseException], None]
 

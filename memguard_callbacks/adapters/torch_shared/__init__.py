@@ -1,1 +1,1 @@
-"""What the adapters of all torch trainers share, apart from the steps themselves."""
+"""What the adapters of all torch trainers share. `runner` hands their steps to an engine."""

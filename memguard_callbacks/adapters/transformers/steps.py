@@ -8,6 +8,7 @@ import torch
 from transformers import Trainer
 
 from memguard_callbacks.adapters.torch_shared.obstacles import ddp_in
+from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.adapters.transformers.obstacles import Obstacles, obstacles_of
 from memguard_callbacks.aliases import Batch, Nest, Output, Phase
 from memguard_callbacks.events import contained
@@ -16,7 +17,6 @@ from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.arrays import rows_of
 from memguard_callbacks.torch_engine.distributed import DdpReplica, Replica
-from memguard_callbacks.torch_engine.runner import StepRunner
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
 _UNSURVEYED = Obstacles("whose model it could not look into")

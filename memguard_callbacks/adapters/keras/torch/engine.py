@@ -19,6 +19,7 @@ from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, L
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.stock import is_stock
 from memguard_callbacks.adapters.keras.torch.tracing import TorchTracing
+from memguard_callbacks.adapters.torch_shared.repeats import EXACT_REMEDIES, announce_restart
 from memguard_callbacks.aliases import Array, Batch, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function
@@ -40,7 +41,6 @@ from memguard_callbacks.torch_engine.microbatching.probe import (
     batch_norms_in_training,
     evaluating,
 )
-from memguard_callbacks.torch_engine.microbatching.repeats import EXACT_REMEDIES, announce_restart
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.randomness import RngState, TorchRngState
 from memguard_callbacks.torch_engine.trainer import TorchTrainer

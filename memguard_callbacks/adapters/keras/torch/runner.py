@@ -14,13 +14,13 @@ from keras.src.backend.torch.trainer import TorchEpochIterator
 from memguard_callbacks.adapters.keras.runner import Runner
 from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.torch.engine import TorchEngine
+from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Array, Batch, Output
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.arrays import TorchArrays
 from memguard_callbacks.torch_engine.protection import Protection
-from memguard_callbacks.torch_engine.runner import StepRunner
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
 _OPTIMIZERS = ("keras.src.optimizers", "keras.src.backend.torch.optimizers")

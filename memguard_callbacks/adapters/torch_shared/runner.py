@@ -7,6 +7,7 @@ from typing import NoReturn, TypeVar
 import torch
 
 from memguard_callbacks import nests
+from memguard_callbacks.adapters.torch_shared.repeats import RepeatedSteps
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.reasons import has_reason
@@ -19,7 +20,6 @@ from memguard_callbacks.recovery.errors import (
     unsupported,
 )
 from memguard_callbacks.torch_engine.distributed import IN_FSDP, is_fsdps_own
-from memguard_callbacks.torch_engine.microbatching.repeats import RepeatedSteps
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
 from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
