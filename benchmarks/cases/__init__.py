@@ -34,10 +34,10 @@ CASES = {
     "long-row": Case("torch: one long row", "remedies:one_long_row", _LOOP),
     "watched": Case("torch: a watched step that fits", "remedies:watched_steps", _LOOP),
     "giving-up": Case("torch: giving up", "remedies:giving_up", _LOOP),
-    "too-large": Case("Every batch is too large", "splitting:every_batch"),
-    "split-peak": Case("Peak memory, every batch too large", "splitting:peak_of_every_batch"),
-    "one-in-50": Case("One batch in 50 is too large", "peers:one_in_fifty"),
-    "recovery": Case("One recovery, in healthy steps", "splitting:one_recovery"),
+    "too-large": Case("`split_step`: every batch is too large", "splitting:every_batch"),
+    "split-peak": Case("`split_step`: peak memory", "splitting:peak_of_every_batch"),
+    "one-in-50": Case("`split_step`: one batch in 50 is too large", "peers:one_in_fifty"),
+    "recovery": Case("`split_step`: one recovery, in healthy steps", "splitting:one_recovery"),
     "keras-remat": Case(
         "Keras: a recovered step against remat by hand",
         "keras_remedies:against_remat",
@@ -58,13 +58,12 @@ CASES = {
     "many-steps": Case("Many steps", "scale:many_steps"),
     "many-layers": Case("Many layers", "scale:many_layers"),
     "many-folds": Case("Many folds", "scale:many_folds"),
-    "many-splits": Case("Many splits", "scale:many_splits"),
+    "many-splits": Case("Many splits by `split_step`", "scale:many_splits"),
     "many-shapes": Case("A new length on every step", "scale:many_shapes"),
 }
 
 # These take minutes each, so they run only when they are named.
 STUDIES = {
-    "exactness": "How far split runs end from unsplit ones",
     "folds": "Growth of memory from fold to fold",
     "hugging_face": "transformers' Trainer and a plain loop, beside their batch size finders",
     "leaks": "False alarms and lead time of the leak warning",

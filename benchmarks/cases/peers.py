@@ -1,4 +1,4 @@
-"""One batch in 50 is too large: the guard against small batches, accelerate and toma."""
+"""One batch in 50 is too large: `split_step="first"` against small batches, accelerate and toma."""
 
 import functools
 import importlib

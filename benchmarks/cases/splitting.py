@@ -1,4 +1,4 @@
-"""What steps in pieces cost, when every batch is too large."""
+"""What `split_step="first"` costs. Ballast sets what fits, which no other remedy can serve."""
 
 import statistics
 from dataclasses import replace
@@ -8,6 +8,7 @@ from benchmarks.harness.turns import ArmFailed, alternate, in_rounds
 from benchmarks.training import Job
 from benchmarks.training.paced import PacedFit, steady
 from benchmarks.training.peaks import UPDATES, PeakFit
+from memguard_callbacks import explain
 
 ROWS, LENGTH, HEADROOM = 48, 64, 2048 * MIB
 # 16 long rows fit and 24 don't. So the best size is a third of the batch.
@@ -22,18 +23,14 @@ def every_batch(setting):
     guard, parts = _each_step_a_turn(TOO_LARGE, setting.size(128, 5)), ROWS // BEST_ROWS
     by_hand = replace(guard, job=_by_hand(guard.job), callback=None, first=parts, every=parts)
     _check_dies(setting, replace(by_hand, job=by_hand.job.but(rows=ROWS // (parts - 1))))
-    default = replace(guard, job=guard.job.but(has_forward=True), split_step=None)
-    rounds = in_rounds(setting, {"by hand": by_hand, '"first"': guard, "default": default}, 2)
-    return [
-        {"`split_step`": arm, **_against_hand([(r[arm], r["by hand"]) for r in rounds])}
-        for arm in ('"first"', "default")
-    ]
+    rounds = in_rounds(setting, {"by hand": by_hand, "guard": guard}, 2)
+    return [_against_hand([(r["guard"], r["by hand"]) for r in rounds])]
 
 
 def _against_hand(pairs):
     return {
         "Update by hand": milliseconds([statistics.median(steady(b)) for _, b in pairs]),
-        "Rows a piece": f"{pairs[0][0].result.piece_rows} against {BEST_ROWS}",
+        "Rows a microbatch": f"{pairs[0][0].result.piece_rows} against {BEST_ROWS}",
         "Time": Figure([_total_ratio(*pair) for pair in pairs]),
         f"First {_EARLY}": Figure([_total_ratio(*pair, _EARLY) for pair in pairs]),
         "Median step": Figure([_median_ratio(*pair) for pair in pairs]),
@@ -82,7 +79,7 @@ def one_recovery(setting):
             "Healthy step": milliseconds(steps),
             "Failed attempt": f"{statistics.median(failure):.2f}",
             "Check": f"{statistics.median(check):.2f}",
-            "Pieces": f"{statistics.median(pieces):.2f}",
+            "Microbatches": f"{statistics.median(pieces):.2f}",
             "Recovery": total,
             "Once in a run": Figure(once, "{:.1f}", " s"),
             "Of that, collecting garbage": seconds(collecting),
@@ -108,8 +105,6 @@ def _median_ratio(ours, theirs):
 
 def _check_dies(setting, arm):
     """The hand-tuned size is the best only if the next one up doesn't fit."""
-    from memguard_callbacks import explain
-
     try:
         alternate(setting, {"larger": arm})
     except ArmFailed as failure:

@@ -43,7 +43,6 @@ class PacedFit:
     headroom: The bytes that the arm may allocate; None for no limit.
     host_limit: The guard's argument.
     keeps_heap: Freed memory stays with the process, as a GPU's does.
-    split_step: The guard's argument, where there is a `headroom`.
     """
 
     job: Job
@@ -55,7 +54,6 @@ class PacedFit:
     host_limit: str | None = None
     watches_host: bool = False
     keeps_heap: bool = False
-    split_step: str | None = "first"
 
     def __call__(self, turns):
         setting, outcome = turns.setting, Outcome()
@@ -88,7 +86,7 @@ class PacedFit:
             from pytorch_lightning.callbacks import DeviceStatsMonitor
 
             return [DeviceStatsMonitor()]
-        order = self.split_step if self.headroom else None
+        order = "first" if self.headroom else None  # Nothing else serves ballast.
         guard = memguard_callbacks.MemGuard(host_limit=self.host_limit, split_step=order)
         return [guard] if self.callback else []
 
