@@ -1,3 +1,6 @@
+import functools
+import importlib
+import itertools
 import random
 import re
 import subprocess
@@ -5,8 +8,11 @@ import sys
 
 import pytest
 
+from benchmarks.cases import CASES, STUDIES
 from benchmarks.harness.figures import Figure, median_with_interval, paired_ratio
-from tests.support.children import ROOT
+from benchmarks.harness.setting import Setting
+from memguard_callbacks import MemGuard
+from tests.support.children import ROOT, on_stacks
 
 
 def run(*arguments):
@@ -20,18 +26,38 @@ def first_table(markdown):
     return [dict(zip(headings, row, strict=True)) for row in rows]
 
 
-def quick_table(case):
-    done = run(case, "--stack", "lightning", "--quick", "--device", "cpu")
+def quick_table(case, stack="lightning"):
+    done = run(case, "--stack", stack, "--quick", "--device", "cpu")
     assert done.returncode == 0, done.stdout + done.stderr
     return first_table(done.stdout)
 
 
-def test_a_quick_case_prints_the_table_that_the_manual_shows():
+@on_stacks("transformers")
+def test_every_benchmark_imports(stack):
+    for name in (*STUDIES, "gpu.__main__"):
+        importlib.import_module(f"benchmarks.{name}")
+    for case in CASES.values():
+        module, function = case.function.split(":")
+        assert callable(getattr(importlib.import_module(f"benchmarks.cases.{module}"), function))
+
+
+def test_a_healthy_run_has_the_unguarded_peak():
     (row,) = quick_table("healthy")
-    documented = first_table((ROOT / "docs/benchmarks.md").read_text())
-    assert list(row) == list(documented[0])
-    assert row["Stack"] == "Lightning"
+    assert list(row) == ["Stack", "Step", "Time", "A/A", "Peak memory", "Host memory"]
     assert 0.8 < float(row["Peak memory"]) < 1.25
+
+
+@pytest.mark.exhaustive
+def test_a_long_row_has_the_gradients_of_one_chunked_by_hand():
+    (row,) = quick_table("long-row", "loop")
+    assert int(row["Tokens"]) == 4 * int(row["Tokens that fit unguarded"])
+    assert float(row["Gradients differ by"]) < 1e-5
+
+
+@pytest.mark.exhaustive
+def test_split_step_finds_the_microbatch_that_was_tuned_by_hand():
+    (row,) = quick_table("too-large")
+    assert row["Rows a microbatch"] == "16 against 16"
 
 
 def test_the_resume_benchmark_resumes():
@@ -41,12 +67,32 @@ def test_the_resume_benchmark_resumes():
     assert re.fullmatch(r"\d+\.\d\d s", row["Resuming"])
 
 
-def test_the_guard_is_switched_within_a_running_fit():
-    rows = quick_table("per-step")
-    assert [row["Model"] for row in rows] == ["Tiny", "Ordinary"]
-    for column in ("Time", "A/A"):
-        median, low, high = map(float, re.findall(r"[\d.]+", rows[0][column]))
-        assert 0 < low <= median <= high
+@on_stacks("lightning", "loop")
+def test_only_the_guarded_arm_of_per_step_runs_the_guards_code(stack):
+    from benchmarks.cases import per_step
+    from benchmarks.training import new_training
+
+    arms = ["guard", "plain", "guard", "empty", "guard"]
+    training = new_training(Setting(stack), per_step.TINY.but(steps=2 * len(arms) + 3))
+    switch, steps = functools.cache(per_step._Switch), itertools.count(-2)
+    calls = [[] for _ in arms]
+
+    def count_calls(block, frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("memguard_callbacks"):
+            calls[block].append(frame.f_code.co_name)
+
+    def before_step():
+        sys.setprofile(None)
+        block, is_settled = divmod(next(steps), 2)  # A switch takes a step to settle.
+        if block in range(len(arms)) and is_settled:
+            sys.setprofile(functools.partial(count_calls, block))
+        elif block in range(len(arms)):
+            switch(training).set(arms[block])
+
+    training.fit([MemGuard(log_dir=None)], before_step)
+    # The switch leaves the hook on optimizers, and the wrapper that counts the loader's batches.
+    in_every_arm = {"_note_update", "_fetch", "_hand_out"}
+    assert [bool({*names} - in_every_arm) for names in calls] == [arm == "guard" for arm in arms]
 
 
 def test_the_interval_holds_the_true_median_19_times_in_20():

@@ -14,8 +14,6 @@ ROWS, LENGTH, HEADROOM = 48, 64, 2048 * MIB
 # 16 long rows fit and 24 don't. So the best size is a third of the batch.
 BEST_ROWS = 16
 TOO_LARGE = Job(width=256, hidden=1024, rows=ROWS, group_rows=ROWS, ballast=90 * MIB // LENGTH)
-# The guard checks its pieces on these split steps, counted from 1.
-_CHECKED_STEPS = (1, 4, 16)
 _EARLY = 32
 
 
@@ -57,29 +55,26 @@ def peak_of_every_batch(setting):
 def one_recovery(setting):
     """A run's first failure, and then the same work again once all is compiled."""
     job = TOO_LARGE.but(ballast=TOO_LARGE.ballast * BEST_ROWS * 2 // ROWS)  # Halves fit.
-    guard = _each_step_a_turn(job, _CHECKED_STEPS[2] - 2)
+    guard = _each_step_a_turn(job, 14)
     healthy = replace(guard, job=guard.job.but(ballast=job.ballast // 2), callback=None)
     rounds = in_rounds(setting, {"healthy": healthy, "guard": guard}, 3)
-    steps, once, collecting, failure, check, pieces = ([] for _ in range(6))
+    steps, once, collecting, failure, split = ([] for _ in range(5))
     for records in rounds:
         steps.append(step := statistics.median(steady(records["healthy"])))
         times = steady(records["guard"])
-        checked = times.pop(_CHECKED_STEPS[1] - 2)
         usual = statistics.median(times)
-        pieces.append(usual / step)
-        check.append((checked - usual) / step)
+        split.append(usual / step)
         # The guard tries the whole batch once more in these steps, and fails again.
         failure.append((max(times) - usual) / step)
         first = records["guard"].seconds[0] - records["healthy"].seconds[0] + step
-        once.append(first - (max(times) + checked - usual))
+        once.append(first - max(times))
         collecting.append(records["guard"].result.longest_collection)
-    total = Figure(list(map(sum, zip(failure, check, pieces, strict=True))), "{:.2f}")
+    total = Figure(list(map(sum, zip(failure, split, strict=True))), "{:.2f}")
     return [
         {
             "Healthy step": milliseconds(steps),
             "Failed attempt": f"{statistics.median(failure):.2f}",
-            "Check": f"{statistics.median(check):.2f}",
-            "Microbatches": f"{statistics.median(pieces):.2f}",
+            "Microbatches": f"{statistics.median(split):.2f}",
             "Recovery": total,
             "Once in a run": Figure(once, "{:.1f}", " s"),
             "Of that, collecting garbage": seconds(collecting),
