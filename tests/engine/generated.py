@@ -1,6 +1,7 @@
-"""Networks and steps that are built from a seed, as people write them, for the stand-in."""
+"""Networks and steps that are built from a seed, as people write them, for an accelerator."""
 
 import ctypes
+import importlib.util
 import random
 
 import numpy as np
@@ -11,6 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 WORDS, WIDTH = 48, 16
 TRAINERS = ("loop", "lightning", "transformers", "protect")
+_PACKAGES = {"lightning": ["pytorch_lightning"], "transformers": ["transformers", "accelerate"]}
+
+
+def card(index=0):
+    """Return a card of the stand-in if that is loaded, or else the nearest GPU."""
+    if hasattr(torch, "sim"):
+        return torch.device("sim", index)
+    return torch.device("cuda", min(index, torch.cuda.device_count() - 1))
+
+
+def enlargement():
+    """Return the factor on a batch's rows. CUDA's allocator takes up to 20 MiB at a time."""
+    return 1 if hasattr(torch, "sim") else 400
 
 
 class Mlp(nn.Module):
@@ -85,9 +99,19 @@ class _Doubling(torch.autograd.Function):
 
 
 def _double(tensor):
-    np.ctypeslib.as_array((ctypes.c_double * tensor.numel()).from_address(tensor.data_ptr()))[
-        :
-    ] *= 2
+    address, values = ctypes.c_void_p(tensor.data_ptr()), np.empty(tensor.numel())
+    on_host, size = ctypes.c_void_p(values.ctypes.data), ctypes.c_size_t(values.nbytes)
+    copy = _copy_on_a_gpu if tensor.is_cuda else ctypes.memmove
+    copy(on_host, address, size)
+    values *= 2
+    copy(address, on_host, size)
+
+
+def _copy_on_a_gpu(target, source, size):
+    for index in (0, 1):
+        torch.cuda.synchronize(card(index))
+    assert ctypes.CDLL("libcuda.so.1").cuMemcpy(target, source, size) == 0
+    torch.cuda.synchronize()
 
 
 class CustomKernel(nn.Module):
@@ -132,9 +156,9 @@ class Network(nn.Module):
         rng.choice(blocks).register_forward_hook(self._note_features)
 
     def on_cards(self):
-        self.double().to("sim:0")
+        self.double().to(card())
         for block in self.blocks[self.second_card_from :] if self.second_card_from else ():
-            block.to("sim:1")
+            block.to(card(1))
         return self
 
     def _note_features(self, module, inputs, output):
@@ -145,8 +169,8 @@ class Network(nn.Module):
     def features(self, tokens):
         x = self.embedding(tokens)
         for index, block in enumerate(self.blocks):
-            x = block(x.to("sim:1") if index == self.second_card_from else x)
-        return x.to("sim:0")
+            x = block(x.to(card(1)) if index == self.second_card_from else x)
+        return x.to(card())
 
     def forward(self, tokens, labels):
         views = [self.features(tokens.roll(shift, 1)) for shift in range(self.calls)]
@@ -158,7 +182,8 @@ class Network(nn.Module):
             scores, hot = logits.softmax(-1), F.one_hot(labels.clamp(min=0), WORDS)
             loss = loss + 1 - 2 * (scores * hot).sum() / (scores.sum() + hot.sum())
         elif self.extra_loss == "pairs":
-            first, last = (F.normalize(view.flatten(0, 1)[::2]) for view in (views[0], views[-1]))
+            every = 2 * round(enlargement() ** 0.5)  # So that the pairs grow as the rest does.
+            first, last = (F.normalize(x.flatten(0, 1)[::every]) for x in (views[0], views[-1]))
             pairs, matches = first @ last.T, torch.arange(len(first), device=first.device)
             loss = loss + F.cross_entropy(pairs, matches) + F.cross_entropy(pairs.T, matches)
         elif self.extra_loss == "ema":
@@ -172,6 +197,7 @@ def batches_for(seed, count):
     """Some labels are ignored, and the last batch is short."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     rows, length = rng.choice([(24, 16), (13, 24), (2, 96)])
+    rows *= enlargement()
     tokens = torch.randint(WORDS, (count * rows - (rows > 2), length), generator=generator)
     labels = tokens.roll(1, 1).masked_fill(tokens % 7 == 0, -100)
     return torch.utils.data.StackDataset(tokens=tokens, labels=labels), rows
@@ -192,13 +218,15 @@ def train(seed, guards, on_start=lambda: None):
     )([parameter for parameter in model.parameters() if parameter.requires_grad])
     data, rows = batches_for(seed, 2 * accumulation)
     on_start()
-    trainer = globals()[f"_in_{TRAINERS[seed % len(TRAINERS)]}"]
+    installed = [t for t in TRAINERS if all(map(importlib.util.find_spec, _PACKAGES.get(t, ())))]
+    trainer = globals()[f"_in_{installed[seed % len(installed)]}"]
     logs = trainer(model, optimizer, data, rows, accumulation, guards)
     state = [x for entry in optimizer.state_dict()["state"].values() for x in entry.values()]
+    on_cards = [torch.get_device_module(card()).get_rng_state(card(index)) for index in (0, 1)]
     return {
         "weights": [tensor.cpu() for tensor in model.state_dict().values()],
         "optimizer": [tensor.cpu() for tensor in state if tensor is not None],
-        "random": [torch.get_rng_state(), *map(torch.sim.get_rng_state, (0, 1)), np.random.rand()],
+        "random": [torch.get_rng_state(), *on_cards, np.random.rand()],
         "logs": logs,
         "side effects": [sorted(model.notes), [getattr(b, "calls", 0) for b in model.blocks]],
     }
@@ -210,7 +238,7 @@ def _in_loop(model, optimizer, data, rows, accumulation, guards):
     losses = []
     with guards[0].loop(model) if guards else Unguarded() as loop:
         for step, batch in enumerate(torch.utils.data.DataLoader(data, rows), 1):
-            on_card = {name: tensor.to("sim:0") for name, tensor in batch.items()}
+            on_card = {name: tensor.to(card()) for name, tensor in batch.items()}
             losses.append(loop.backward(lambda b: model(**b)["loss"], on_card).item())
             if step % accumulation == 0:
                 optimizer.step()
@@ -223,7 +251,7 @@ def _in_protect(model, optimizer, data, rows, accumulation, guards):
         guard.protect(model)
     losses = []
     for index, batch in enumerate(torch.utils.data.DataLoader(data, rows), 1):
-        loss = model(**{name: x.to("sim:0") for name, x in batch.items()})["loss"] / accumulation
+        loss = model(**{name: x.to(card()) for name, x in batch.items()})["loss"] / accumulation
         loss.backward()
         losses.append(loss.item())
         if index % accumulation == 0:
@@ -235,7 +263,10 @@ def _in_protect(model, optimizer, data, rows, accumulation, guards):
 def _in_lightning(model, optimizer, data, rows, accumulation, guards):
     import pytorch_lightning as pl
 
-    from tests.sim.trainers import lightning_trainer
+    if card().type == "sim":
+        from tests.sim.trainers import lightning_trainer
+    else:
+        from tests.support.lightning_jobs import new_trainer as lightning_trainer
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -261,11 +292,18 @@ def _in_lightning(model, optimizer, data, rows, accumulation, guards):
 
 
 def _in_transformers(model, optimizer, data, rows, accumulation, guards):
-    from tests.sim.trainers import transformers_trainer
+    import transformers
 
     model.to = lambda *args, **kwargs: model
     options = {"gradient_accumulation_steps": accumulation, "num_train_epochs": 1}
-    trainer = transformers_trainer(model, data, guards, per_device_train_batch_size=rows, **options)
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+    arguments = transformers.TrainingArguments(
+        "out", per_device_train_batch_size=rows, dataloader_pin_memory=False, **quiet, **options
+    )
+    assert arguments.device == card()
+    arguments._n_gpu = 1  # No `DataParallel`.
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=list(guards))
+    trainer.remove_callback(transformers.PrinterCallback)
     trainer.optimizer = optimizer
     trainer.train()
     return [[log["loss"], log["grad_norm"]] for log in trainer.state.log_history if "loss" in log]

@@ -1,11 +1,10 @@
-"""Running a job on the stand-in accelerator, unlimited and then in a share of its need."""
+"""Running a job on the stand-in accelerator or a GPU, unlimited and then in a share of its need."""
 
 import gc
 
 import pytest
 import torch
 
-from tests.engine.models import rows
 from tests.support.outcomes import full_text, kinds, new_guard
 
 CARDS = (0, 1)
@@ -53,6 +52,36 @@ class Unlimited:
         return guard
 
 
+class UnlimitedOnGpus(Unlimited):
+    """The limit is on what CUDA's allocator reserves, so its fragments count too."""
+
+    def __init__(self, job):
+        self._job, self._cards = job, range(min(torch.cuda.device_count(), len(CARDS)))
+        gc.collect()
+        self.outcome = job([], self._note_start)
+        self.needs = [torch.cuda.max_memory_allocated(c) - self._held[c] for c in self._cards]
+
+    def _note_start(self):
+        self._held = [torch.cuda.memory_allocated(card) for card in self._cards]
+        for card in self._cards:
+            torch.cuda.reset_peak_memory_stats(card)
+
+    def leave(self, share):
+        torch.cuda.empty_cache()
+        for card, need in enumerate(self.needs):
+            limit = torch.cuda.memory_reserved(card) + share * need
+            total = torch.cuda.get_device_properties(card).total_memory
+            torch.cuda.set_per_process_memory_fraction(limit / total if need else 1.0, card)
+
+    def run(self, guards, on_start):
+        gc.collect()
+        try:
+            return self._job(guards, on_start)
+        finally:
+            for card in self._cards:
+                torch.cuda.set_per_process_memory_fraction(1.0, card)
+
+
 def assert_exact_in(share, job, tolerance=1e-10, **settings):
     """With this share of its need, the job dies unguarded and is the same guarded."""
     unlimited = Unlimited(job)
@@ -72,9 +101,12 @@ def refusal_in(share, job, **settings):
     return full_text(caught.value)
 
 
-def in_lightning(build, data=rows, evaluates=False, dtype=torch.float64, **options):
+def in_lightning(build, data=None, evaluates=False, dtype=torch.float64, **options):
     """Make a job of a builder of `models.Module`."""
+    from tests.engine.models import rows
     from tests.sim.trainers import lightning_trainer
+
+    data = data or rows
 
     def job(guards, on_start):
         torch.manual_seed(0)

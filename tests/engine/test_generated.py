@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.engine.generated import train
-from tests.engine.on_a_card import Unlimited
+from tests.engine.on_a_card import Unlimited, UnlimitedOnGpus
 from tests.support.children import on_stacks
 from tests.support.outcomes import full_text, kinds
 
@@ -22,9 +22,9 @@ def seeds(first, size):
     return pytest.mark.parametrize("block", marked)
 
 
-def unlimited(seed):
+def unlimited(seed, kind=Unlimited):
     print(f"Seed {seed}")
-    return Unlimited(functools.partial(train, seed))
+    return kind(functools.partial(train, seed))
 
 
 def is_recovered(run, on_start):
@@ -56,6 +56,22 @@ def test_down_to_a_tenth_of_its_need_a_step_is_exact_or_stopped(stack, block):
         run, share = unlimited(seed), random.Random(seed).uniform(0.1, 0.4)
         recovered += bool(is_recovered(run, functools.partial(run.leave, share)))
     assert recovered >= 0.7 * len(block)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["gpu"])
+@seeds(4000, 8)
+@on_stacks("loop", timeout=500)
+def test_on_a_gpu_a_step_is_recovered_at_two_fifths_and_exact_or_stopped_below(
+    stack, device, block
+):
+    train(block[0], [])  # cuBLAS keeps its workspaces, which are no part of a step's need.
+    guards = []
+    for seed in block:
+        run, rng = unlimited(seed, UnlimitedOnGpus), random.Random(seed)
+        guards.append(is_recovered(run, functools.partial(run.leave, rng.uniform(0.4, 0.9))))
+        is_recovered(run, functools.partial(run.leave, rng.uniform(0.1, 0.4)))
+    assert sum(bool(guard and kinds(guard)) for guard in guards) >= 0.97 * len(block)
 
 
 @seeds(2000, 18)
