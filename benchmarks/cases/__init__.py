@@ -34,6 +34,7 @@ CASES = {
     "long-row": Case("torch: one long row", "remedies:one_long_row", _LOOP),
     "watched": Case("torch: a watched step that fits", "remedies:watched_steps", _LOOP),
     "giving-up": Case("torch: giving up", "remedies:giving_up", _LOOP),
+    "optimizer": Case("torch: state on the host", "optimizer_state:state_on_the_host", _LOOP),
     "too-large": Case("`split_step`: every batch is too large", "splitting:every_batch"),
     "split-peak": Case("`split_step`: peak memory", "splitting:peak_of_every_batch"),
     "one-in-50": Case("`split_step`: one batch in 50 is too large", "peers:one_in_fifty"),
