@@ -146,11 +146,13 @@ class DiskWarnings:
         if said is not None and (said <= now or abs(epoch - said) <= (said - now) / 10):
             return
         self._warned[room.device] = epoch
-        worst = max(plans, key=lambda plan: needed_bytes([plan], now, end))
+        ranked = sorted(plans, key=lambda plan: -needed_bytes([plan], now, end))
+        worst = ranked[0]
         shown = epoch + self._run.trainer.first_epoch_number
         needed = needed_bytes(plans, now, end)
         total = f"{format_size(needed)} in all" if math.isfinite(end) else "without end"
-        advice = ", or ".join(filter(None, [worst.advice, advice_for_space(self._run)]))
+        setting = next((plan.advice for plan in ranked if plan.advice), "")
+        advice = ", or ".join(filter(None, [setting, advice_for_space(self._run)]))
         self._run.log.record(
             "disk_low",
             f"the disk holding {worst.folder} fills at epoch {shown}"
