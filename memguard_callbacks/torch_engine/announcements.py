@@ -223,7 +223,7 @@ class Reporter:
                 names["the step outside its modules"] = _OWN_CODE
                 continue
             kind, path = type(module).__name__, paths.get(module, "")
-            shown = own = trainer.name_of(module, path) if path else ""
+            shown = own = trainer.name_of(module, path)
             if path.endswith(own):  # Keras's layers have names instead.
                 shown = _as_written(trainer.module, path) if path else kind
             names[f"`{shown}`" + f" ({kind})" * (kind != shown)] = own or kind

@@ -60,7 +60,8 @@ def test_the_join_of_predictions_is_named(stack, library):
 @on_keras
 def test_gathered_predictions_are_named(stack, library):
     keras = pytest.importorskip(library)
-    words = dies(predicting(keras, "on_predict_begin", 440, 40), "outputs")
+    # With the retry, every step may fit, and then it is the join that fails.
+    words = dies(predicting(keras, "on_predict_begin", 440, 40), "outputs", retry_oom=False)
     assert "The predictions gathered so far take " in words
     survives(predicting(keras, "on_predict_begin", 440, 40, slice_rows=4))
 
@@ -164,8 +165,8 @@ def test_a_callback_that_keeps_arrays_is_named(stack):
                 self.images = []
 
             def on_train_batch_end(self, batch, logs=None):
-                squeeze(100)
-                self.images.append(np.ones(8 * MIB, "uint8"))
+                squeeze(300)  # What is left after four is too little for a fifth, and fits a step.
+                self.images.append(np.ones(64 * MIB, "uint8"))
 
         model = build(keras, keras.layers.Dense(1))
         model.fit(X[:256], X[:256, :1], 4, verbose=0, callbacks=[guard, Keep()])

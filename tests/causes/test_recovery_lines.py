@@ -35,7 +35,7 @@ def recover(stack):
     activations = guard.report().to_dict()["runs"][0]["memory"]["parts"]["activations"]
     assert activations["bytes"] > headroom_for(stack)
     if stack in KERAS_STACKS:
-        assert "(Wide)" in next(iter(activations["largest"]))
+        assert "(Wide)" in next(iter(activations["largest"])), activations
     return rows
 
 

@@ -49,6 +49,7 @@ ARGUMENTS = {
     "parameter_server_report": ({"model_or_variables": REQUIRED}, {}),
 }
 # The details that are named where the event is recorded. The tests of each feature read the rest.
+# The details of `split` are checked on real recoveries, in tests/contract/test_retry.py.
 EVENTS = {
     "approximate": "phase causes layers",
     "checkpoint_kept": "path",
@@ -70,7 +71,6 @@ EVENTS = {
     "restored": "path",
     "save_skipped": "",
     "save_spilled": "path spilled_to",
-    "split": "phase resource rows piece_rows replicas",
     "unguarded": "",
     "use_folds": "",
 }
@@ -143,8 +143,9 @@ def test_logged_keys_events_and_the_loggers_name(stack):
 
 def test_stored_journals_give_the_same_figures(tmp_path):
     before = json.loads((STORED / "report.json").read_text())
+    del before["advice"]  # Wording may improve.
     for run in before["runs"]:
-        del run["story"], run["advice"]  # Wording may improve.
+        del run["story"], run["advice"]
     page = tmp_path / "report.html"
     assert within(json.loads(command("report", "logs", "--json", "--html", page)), before) == before
     assert "<svg" in page.read_text()

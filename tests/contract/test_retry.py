@@ -42,7 +42,10 @@ def test_training_validation_test_and_prediction_recover_from_the_first_step(sta
     assert phases == ["training", *others]
     resource_name = "host memory" if device == "cpu" else "device memory"
     assert f"32 rows ran out of {resource_name}" in splits[0].message
-    assert f"pieces of {splits[0].details['piece_rows']}" in splits[0].message
+    details = splits[0].details
+    assert (details["rows"], details["replicas"]) == (32, 1)
+    assert details["resource"] == resource_name.replace(" ", "_")
+    assert 1 <= details["piece_rows"] < 32
 
 
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
