@@ -89,7 +89,7 @@ def test_weights_are_put_back_before_an_interrupt_takes_effect(stack):
     np.testing.assert_equal(KEPT_ALIVE[-1].get_weights(), mlp().get_weights())
 
 
-@pytest.mark.parametrize("function", ["collect_garbage", "take_census"])
+@pytest.mark.parametrize("function", ["collect_garbage", "_things_by_variable"])
 @on_stacks("lightning")
 def test_an_interrupt_between_folds_ends_the_loop(stack, function):
     begun, folds = [], iter(new_guard().folds(range(3)))
