@@ -30,7 +30,7 @@ class _Switch:
 
     def __init__(self, training):
         self._owner, self._empty = training.callbacks_owner(), training.empty_callback()
-        self._callbacks = self._owner.callbacks
+        self._callbacks, self._is_guarded = self._owner.callbacks, True
         seams = training.guards_seams()
         self._seams = [(vars(owner), name, vars(owner)[name]) for owner, name in seams]
 
@@ -39,7 +39,9 @@ class _Switch:
         others = [c for c in self._callbacks if is_guarded or not isinstance(c, MemGuard)]
         self._owner.callbacks = others + [self._empty] * (arm == "empty")
         for patch in patching._patches.values():
-            patch._put(patch._wrapper if is_guarded else patch._before)
+            if is_guarded != self._is_guarded:
+                patch._put(patch._wrapper if is_guarded else patch._before)
+        self._is_guarded = is_guarded
         for attributes, name, guarded in self._seams:
             if is_guarded:
                 attributes[name] = guarded

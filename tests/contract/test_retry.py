@@ -55,8 +55,10 @@ def test_a_failure_in_backward_with_odd_batches_is_told_once(stack, device):
     handler.emit = lambda record: lines.append(record.getMessage())
     logging.getLogger("memguard_callbacks").addHandler(handler)
     job = contract_job(stack, fails_in="backward", rows=61, batch_size=37)
-    guard = recovered(job, stack, device)
-    assert len(lines) == len(set(kinds(guard)))
+    recovered(job, stack, device)
+    start, fit = (line for line in lines if "a training step" in line)
+    assert "Trying to run it in less" in start
+    assert "it fits with" in fit
     assert "\n" not in "".join(lines)
 
 

@@ -105,7 +105,7 @@ def test_protect_leaves_the_model_as_it_was(stack):
 
 
 def test_protect_says_what_it_takes():
-    with pytest.raises(TypeError, match=r"takes a Keras model.*type str"):
+    with pytest.raises(TypeError, match=r"takes a torch.nn.Module or a Keras model.*type str"):
         new_guard().protect("model")
 
 

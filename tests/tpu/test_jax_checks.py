@@ -62,11 +62,11 @@ def test_a_step_that_is_not_recovered_fails(stack):
 
 @pytest.mark.exhaustive
 @on_stacks("jax", timeout=400)
-def test_pieces_of_the_wrong_rows_fail(stack):
-    from memguard_callbacks.graph_engine.jax.stages import JaxPiece
+def test_chunks_of_the_wrong_rows_fail(stack):
+    from memguard_callbacks.graph_engine.jax.stages import JaxChunk
 
-    take = JaxPiece.take
-    JaxPiece.take = lambda piece, *args: take(JaxPiece(0, piece.rows, piece.of, 2), *args)
+    take = JaxChunk.take
+    JaxChunk.take = lambda chunk, *args: take(JaxChunk(0, chunk.rows, chunk.of, 2), *args)
     training, inference = failed(results_on(2, only_data_parallel=True))
     assert "each batch counts once" in training
     assert "evaluate and predict" in inference
