@@ -1,4 +1,4 @@
-"""Writes report.html, which the README pictures: a fit with a batch too large and a leak."""
+"""Writes report.html, which the README pictures: a fit with a leak and one batch too large."""
 
 import numpy as np
 import psutil
@@ -24,7 +24,7 @@ class Classifier(pl.LightningModule):
         self.previews: list[np.ndarray] = []
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        self.previews.append(np.ones(2**19))  # The leak.
+        self.previews.append(np.ones(2**18))  # The leak.
         logits = self.head(self.blocks(self.stem(batch[0])))
         return nn.functional.cross_entropy(logits, batch[1])
 
@@ -35,8 +35,9 @@ class Classifier(pl.LightningModule):
 digits = load_digits()
 images = torch.tensor(digits.images[:, None] / 16).float()
 data = TensorDataset(images, torch.tensor(digits.target))
-guard = MemGuard(host_limit=psutil.Process().memory_info().rss + 480 * 2**20, log_dir=None)
+guard = MemGuard(host_limit=psutil.Process().memory_info().rss + 480 * 2**20)
 options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
-trainer = pl.Trainer(max_epochs=4, callbacks=[guard], **options)
-trainer.fit(Classifier(), DataLoader(data, 256, drop_last=True))
+trainer = pl.Trainer(max_epochs=1, callbacks=[guard], **options)
+batches = [rows.tolist() for rows in torch.arange(1040).split([8] * 96 + [240] + [8] * 4)]
+trainer.fit(Classifier(), DataLoader(data, batch_sampler=batches))
 guard.report().save("report.html")
