@@ -76,7 +76,8 @@ def test_a_quick_start_fails_recovers_is_interrupted_and_runs_again(name):
         first = session.printed("guarded")
         session.run(session.cell("guarded"))
         for printed in (first, session.printed("guarded")):
-            assert printed.count("MemGuard: a training step of 1024 rows ran out") == 1
+            said = re.findall("MemGuard: .*? of 1,024 rows .*?(Trying|it fits)", printed)
+            assert said == ["Trying", "it fits"]
     assert [run["status"] for run in runs()] == ["finished", "interrupted", "finished"]
 
 
