@@ -80,7 +80,9 @@ class ResultsSnapshot(LoggedValues):
                 vars(entry).update(self._before[key])
             else:
                 del self._entries[key]
-        self._connector._current_fx = self._hook
+        # A hook's first log of an epoch clears its values, and shared ones aren't logged again.
+        if not self.shared_since():
+            self._connector._current_fx = self._hook
 
     def shared_since(self) -> dict[str, int]:
         counts = (
