@@ -294,18 +294,18 @@ class _Hoard(torch.autograd.Function):
 class Between(nn.Sequential):
     """Saves a large tensor, and later needs so much that only one of the two fits."""
 
-    per_row = (HEADROOM - 52 * MIB) // ROWS
+    headroom, size = 240 * MIB, 160 * MIB
 
     def __init__(self, fails_in):
         super().__init__(*stack())
         self.fails_in = fails_in
 
     def forward(self, x):
-        hidden = _Hoard.apply(self[1](self[0](x)), 48 * MIB * bool(self.fails_in))
+        hidden = _Hoard.apply(self[1](self[0](x)), self.size * bool(self.fails_in))
         return self[4](self.later_units(hidden))
 
     def later_units(self, hidden):
-        return self[3](ballast(self[2](hidden) * 1.0, self.fails_in, self.per_row) * 1.0)
+        return self[3](ballast(self[2](hidden) * 1.0, self.fails_in, self.size // ROWS) * 1.0)
 
 
 def offloading_in_forward(version, rank):

@@ -79,8 +79,10 @@ def test_ranks_recover_with_the_same_update_and_the_same_collectives(stack, vers
 @on_both_versions
 @on_stacks("lightning")
 def test_offloading_serves_between_units(stack, version):
+    from tests.lightning.fsdp_cases import Between
+
     names = ["offloading_in_forward", "offloading_in_backward"]
-    assert "offload" in assert_ranks_recover(names, version)
+    assert "offload" in assert_ranks_recover(names, version, Between.headroom)
 
 
 @pytest.mark.exhaustive
@@ -101,7 +103,10 @@ def test_offloading_serves_between_units(stack, version):
 )
 @on_stacks("lightning")
 def test_other_models_and_options(stack, version, name):
-    assert_ranks_recover([name], version)
+    from tests.lightning.fsdp_cases import Between
+
+    headroom = Between.headroom if name == "a_checkpoint_around_units" else None
+    assert_ranks_recover([name], version, headroom)
 
 
 @pytest.mark.exhaustive
