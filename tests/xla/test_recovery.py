@@ -72,10 +72,10 @@ def test_stages_serve_a_step_that_updates_by_itself_after_two_passes(stack):
 def test_a_step_with_one_huge_operation_is_split(stack, trainer, fails_in, accumulates):
     from tests.xla.jobs import JOBS, Wide
 
-    _, guard = recovered(JOBS[trainer](functools.partial(Wide, fails_in), accumulates))
-    assert kinds(guard) == ["split"]
+    job = JOBS[trainer](functools.partial(Wide, fails_in), accumulates)
+    _, guard = recovered(job, split_step="last")
+    assert kinds(guard) == ["split", "approximate"]
     assert 8 <= piece_rows(guard) <= 16  # What is room depends on the number of threads.
-    assert "approximate" in [event.kind for event in guard.events]
 
 
 @in_both_trainers
@@ -115,7 +115,7 @@ def test_a_loop_as_the_guides_write_it(stack):
                 xla_model.optimizer_step(optimizer)
         return Outcome([weight.detach().cpu().numpy() for weight in model.parameters()])
 
-    recovered(job)
+    recovered(job, split_step="last")
 
 
 @on_stacks("lightning")
@@ -153,7 +153,7 @@ def test_a_healthy_step_under_compile_and_autocast(stack):
 def test_validation_testing_and_prediction(stack):
     from tests.xla.jobs import lightning_job
 
-    found, guard = recovered(lightning_job(rows=[32] * 2, evaluates=True))
+    found, guard = recovered(lightning_job(rows=[32] * 2, evaluates=True), split_step="last")
     phases = {event.details["phase"] for event in guard.events if event.kind == "split"}
     assert phases == {"training", "validation", "test", "prediction"}
     assert max(found.logs["memguard/recovered_steps"]) >= 2
@@ -161,13 +161,13 @@ def test_validation_testing_and_prediction(stack):
 
 
 @on_stacks("lightning")
-def test_pieces_say_that_batch_norm_differs(stack):
+def test_microbatches_say_that_batch_norm_differs(stack):
     from torch import nn
 
     from tests.xla.jobs import HEADROOM, WIDTH, Wide, loop_job, start_xla
 
     start_xla()
-    guard = new_guard()
+    guard = new_guard(split_step="last")
     with limited(stack, headroom=HEADROOM):
         loop_job(lambda: Wide("forward", nn.BatchNorm1d(WIDTH)), rows=[32])([guard])
     assert "BatchNorm" in message(guard, "approximate")
@@ -196,9 +196,9 @@ def test_later_split_steps_compile_nothing(stack, trainer):
 
     counts = at_each_sync(compilations)
     with limited(stack, headroom=HEADROOM):
-        JOBS[trainer](rows=[32] * 20)([guard := new_guard()])
-    assert kinds(guard) == ["split"], guard.events
-    # After 8 steps, larger pieces are tried again.
+        JOBS[trainer](rows=[32] * 20)([guard := new_guard(split_step="last")])
+    assert kinds(guard) == ["split", "approximate"], guard.events
+    # After 8 steps, larger microbatches are tried again.
     assert 0 < counts[4] == counts[7] <= counts[11] == counts[18] <= counts[4] + 4, counts
 
 

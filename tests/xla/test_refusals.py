@@ -60,10 +60,10 @@ def test_dead_weights_do_not_replace_the_last_checkpoint(stack):
 
 @in_both_trainers
 @on_stacks("lightning")
-def test_a_forbidden_split(stack, trainer):
+def test_a_step_is_not_split_unless_the_user_asks(stack, trainer):
     from tests.xla.jobs import JOBS
 
-    refuses(JOBS[trainer](), 'split_step="never" forbids', split_step="never")
+    refuses(JOBS[trainer](), 'MemGuard(split_step="last")')
 
 
 @on_stacks("lightning")
@@ -75,7 +75,7 @@ def test_the_weights_outlive_a_refusal(stack):
     torch.manual_seed(0)
     model = Wide()
     before = model.first.weight.clone()
-    refuses(loop_job(lambda: model), "min_batch_size=16", min_batch_size=16)
+    refuses(loop_job(lambda: model), "min_batch_size=16", min_batch_size=16, split_step="last")
     assert torch.equal(model.first.weight.cpu(), before)
 
 
@@ -90,7 +90,7 @@ def test_a_result_of_the_whole_batch_that_is_still_held(stack):
         model.register_forward_hook(lambda *call: kept.append(call[-1].detach()))
         return model
 
-    refuses(loop_job(build), "is still held")
+    refuses(loop_job(build), "is still held", split_step="last")
 
 
 @pytest.mark.parametrize("mode", ["SPMD", "eager"])

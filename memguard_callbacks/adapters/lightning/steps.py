@@ -12,6 +12,7 @@ from memguard_callbacks.adapters.lightning.trainer import HOOKS, LightningTraine
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.patching import Around, Function, patch
+from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup
@@ -44,7 +45,7 @@ class LightningRunner:
         for owner, name, around in seams:
             run.cleanup.enter_context(patch(owner, name, around))
         if isinstance(protection := self._runner.protection, LazyProtection):
-            run.cleanup.callback(_keep_the_reason, trainer, protection.syncs)
+            run.cleanup.callback(_keep_the_reason, run, trainer, protection.syncs)
 
     def forget_model(self) -> None:
         self._runner.forget_model()
@@ -125,13 +126,16 @@ class LightningRunner:
         return self._settings.retry_oom and not found[0] and bool(self._trainer.callbacks)
 
 
-def _keep_the_reason(trainer: "pl.Trainer", syncs: Syncs) -> None:
-    """Mute the teardown after a failed sync, where dead tensors would raise and hide our error."""
+def _keep_the_reason(run: Run, trainer: "pl.Trainer", syncs: Syncs) -> None:
+    """Mute Lightning's teardown after a refusal on torch_xla, since its error would hide ours.
+
+    It copies tensors to the host, which fails if they are dead, or still too large to compute.
+    """
     patched = ExitStack()
 
     def tear_down(original: Function) -> None:
         with patched, suppress(RuntimeError):
             original()
 
-    if syncs.has_failed:
+    if syncs.has_failed or (run.error and has_reason(run.error)):
         patched.enter_context(patch(trainer, "_teardown", tear_down))
