@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
 def checks(stack: str, connection: Connection) -> Iterator[tuple[str, bool]]:
     import numpy as np
 
-    guard = _new_guard()
+    guard = _new_guard(stack)
     train = _train_with_torch if stack == "torch_xla" else _train_with_keras
     kept = []
     for _ in guard.folds(range(3)):
@@ -55,12 +55,14 @@ def checks(stack: str, connection: Connection) -> Iterator[tuple[str, bool]]:
     yield "earlier folds' weights are intact", all(np.array_equal(r(), w) for r, w in kept)
     yield "the TPU's memory can be read", _memory_can_be_read(_BACKENDS[stack])
     if stack in _RECOVERY_CHECKS:
-        yield from _RECOVERY_CHECKS[stack](_new_guard)
+        yield from _RECOVERY_CHECKS[stack](lambda: _new_guard(stack))
     yield "running out of it is recognised", _overflow(stack, connection) == "device_memory"
 
 
-def _new_guard() -> MemGuard:
-    return MemGuard(log_dir=None, verbose=False)
+def _new_guard(stack: str) -> MemGuard:
+    # On torch_xla, only microbatches serve a forward pass that is too large.
+    split_step = "last" if stack == "torch_xla" else "never"
+    return MemGuard(log_dir=None, verbose=False, split_step=split_step)
 
 
 def _train_with_keras(connection: Connection, guard: MemGuard) -> Callable[[], Array]:

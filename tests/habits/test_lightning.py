@@ -66,8 +66,9 @@ def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack, bar
     expected, expected_rows, expected_tags = train("plain")
     assert [float(r["lr-SGD"]) for r in expected_rows if r["lr-SGD"]] == [0.1, 0.1, 0.05, 0.025]
     for name, limit in (("whole", contextlib.nullcontext()), ("split", real_limit(stack))):
+        guard = new_guard(sample_seconds=3600)  # Or a slow run would log within an epoch too.
         with limit:
-            found, rows, tags = train(name, guard := new_guard())
+            found, rows, tags = train(name, guard)
         assert bool(kinds(guard)) == (name == "split")
         assert largest_difference(expected, found) <= (1e-5 if name == "split" else 0)
         assert_same_columns(expected_rows, rows)
