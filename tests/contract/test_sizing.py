@@ -6,7 +6,6 @@ import pytest
 
 from memguard_callbacks.patching import patch
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import CONTRACT_STACKS, on_stacks
 from tests.support.jobs import contract_job
 from tests.support.limits import MIB, limited
@@ -65,9 +64,13 @@ def test_a_smaller_batch_that_is_sure_not_to_fit_does_not_fail(stack):
     assert failures == 1
 
 
-@on_stacks("lightning")
+@on_stacks("sim")
 def test_activations_that_fill_the_room_bit_by_bit_settle_on_the_fewest_pieces(stack):
-    from tests.engine.models import Module, Network, rows, training
+    """A third of the batch fits, and half doesn't. Only a card's limit is exact enough for that."""
+    import torch
+
+    from tests.engine.models import Module, Network, rows
+    from tests.engine.on_a_card import Unlimited, in_lightning
 
     sizes = []
 
@@ -76,10 +79,13 @@ def test_activations_that_fill_the_room_bit_by_bit_settle_on_the_fewest_pieces(s
             sizes.append((batch_idx, len(batch[0])))
             return self.loss(self, *batch)
 
-    tighten_heap()  # Or what the unlimited run has freed would be room for the next.
-    job = training(lambda: Counted(Network()), lambda: rows(5 * 36, 36))
-    guard, failures = recovered(stack, job, room=230 * MIB)
-    assert (failures, piece_rows(guard)) == (2, 9)
+    job = in_lightning(lambda: Counted(Network(length=256)), lambda: rows(5 * 36, 36), max_epochs=1)
+    unlimited = Unlimited(job)
+    with refusals() as errors:
+        guard = new_guard(split_step="first")
+        found = unlimited.run([guard], lambda: unlimited.leave(0.45))
+    torch.testing.assert_close(found["weights"], unlimited.outcome["weights"])
+    assert (len(errors), piece_rows(guard)) == (2, 9)
     assert sizes[-4:] == [(3, 12), (4, 12), (4, 12), (4, 12)]
 
 

@@ -209,6 +209,7 @@ def _be_child(framework, call, work, result, output):
         os.dup2(log, 2)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         faulthandler.enable()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         try:
             importlib.import_module(framework)
             module, name, kwargs = pickle.loads(call)

@@ -43,7 +43,9 @@ def wait_for_jax(stack):
     if stack == "jax":
         import jax
 
-        jax.block_until_ready(jax.live_arrays())
+        for array in jax.live_arrays():
+            with contextlib.suppress(RuntimeError):  # An earlier step's result, which has failed.
+                array.block_until_ready()
         # A step's temporary arrays are one mapping, larger than any other.
         maps = psutil.Process().memory_maps
         assert soon(lambda: max(x.size for x in maps(False) if x.perms == "rw-p") < 300 * MIB)

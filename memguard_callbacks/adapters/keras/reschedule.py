@@ -131,6 +131,8 @@ class Reschedule(Remedy[KerasStep]):
         if failed < planner.whole_peak:
             size = format_size(int(failed))
             reason = f"it doesn't fit even with its tensors down to about {size}."
+        if (least := self._run.settings.min_batch_size) > 1:
+            reason += f" min_batch_size={least} allows no smaller chunks: lower it."
         raise Obstacle(reason)
 
     def _room(self) -> float:
