@@ -77,15 +77,14 @@ def distilgpt2() -> dict[str, tuple[Train, int]]:
     import transformers
 
     def build() -> object:
-        no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-        return transformers.AutoModelForCausalLM.from_pretrained(GPT2, **no_dropout).train()
+        return transformers.AutoModelForCausalLM.from_pretrained(GPT2).train()
 
     train = in_lightning(build, lambda net, batch: net(**batch).loss, zen_of_python())
     return {"padded text": (train, 1700)}
 
 
 def trainer() -> dict[str, tuple[Train, int]]:
-    """DistilGPT-2 again, with its dropout."""
+    """DistilGPT-2 again, in transformers' `Trainer` and in a plain loop."""
     import torch
     import transformers
     from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
