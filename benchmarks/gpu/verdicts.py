@@ -23,7 +23,7 @@ _NEEDS = {
     "jax": ("keras", "jax"),
     "torch": ("keras",),
     "lightning": ("pytorch_lightning",),
-    "transformers": ("transformers", "accelerate"),
+    "transformers": ("transformers", "accelerate", "peft"),
 }
 _FRAMEWORKS = "|".join({name for names in _NEEDS.values() for name in names})
 _LACKS_FRAMEWORK = re.compile(rf"ModuleNotFoundError: No module named '({_FRAMEWORKS})'")
