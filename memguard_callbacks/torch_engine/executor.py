@@ -144,7 +144,7 @@ class Executor:
         try:
             return self._run_in_parts(call, args, kwargs)
         except Unsplittable:
-            failure: OutOfRoom = MustBeWhole(call.schema.name)
+            failure = _why_unsplittable_failed(call)
         except OutOfRoom as error:
             if call.schema.written or call.schema.has_statistics:  # It may have begun to write.
                 raise
@@ -313,6 +313,14 @@ class Executor:
         self.chunker.split_in_place(call, module, rule)
         remedies.redrew |= rule is not None
         return args[0]
+
+
+def _why_unsplittable_failed(call: Call) -> OutOfRoom:
+    """Blame a call that has no batching rule, or the deferred call that makes a small input."""
+    for value in call.values:
+        if value.is_evicted and value.recipe and value.nbytes < LEAST_ON_CPU:
+            return OutOfRoom(value.recipe.call.schema.name)
+    return MustBeWhole(call.schema.name)
 
 
 @functools.cache

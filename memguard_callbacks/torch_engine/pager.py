@@ -46,7 +46,7 @@ _IS_RESIDENT = attrgetter("is_resident")
 
 
 class OutOfRoom(Exception):
-    """Something doesn't fit although all that can be evicted has been."""
+    """Something doesn't fit although all has been evicted. A message names its operator."""
 
 
 class MustBeWhole(OutOfRoom):

@@ -292,6 +292,7 @@ class Watch(OperatorMode):
         elif isinstance(error, MustBeWhole):
             self.obstacle = f"the operator {error} needs its tensors whole, and they don't fit."
         else:
+            operator = str(error) or operator
             self.obstacle = f"the operator {operator} doesn't fit even in its smallest chunks."
             if (least := self._attempts.run.settings.min_batch_size) > 1:
                 self.obstacle += f" min_batch_size={least} allows no smaller ones: lower it."

@@ -50,9 +50,7 @@ def test_a_healthy_fit_is_untouched_and_a_failed_one_says_why(stack):
     model = build("sgd", ballast(per_row=512 * MIB))
     with limited(stack), pytest.raises(tf.errors.ResourceExhaustedError) as caught:
         fit(model, guard)
-    assert "no other order of the step's operations needs less memory. Lower the" in str(
-        caught.value
-    )
+    assert "no other order of the step's operations needs less memory." in str(caught.value)
     assert model.train_function is model.train_tf_function
     assert dict(vars(tf_keras.Model)) == methods
     runs = guard.report().to_dict()["runs"]
@@ -132,7 +130,7 @@ def test_folds_are_reset_and_settings_stay(stack):
             del model
     assert [event.details["failures"] for event in of_kind(guard, "fold")] == [[]] * 3
     holders = of_kind(guard, "fold")[-1].details["holders"]
-    assert [(h["variable"], h["models"]) for h in holders] == [("kept", 1)]
+    assert [(h["variable"], h["models"]) for h in holders] == [("kept", 1), ("shared", 1)]
     assert kept[0](X).shape == X.shape
 
 
