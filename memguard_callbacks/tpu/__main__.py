@@ -61,8 +61,8 @@ def checks(stack: str, connection: Connection) -> Iterator[tuple[str, bool]]:
 
 def _new_guard(stack: str) -> MemGuard:
     # On torch_xla, only microbatches serve a forward pass that is too large.
-    split_step = "last" if stack == "torch_xla" else "never"
-    return MemGuard(log_dir=None, verbose=False, split_step=split_step)
+    splits = stack == "torch_xla"
+    return MemGuard(log_dir=None, verbose=False, split_step="last" if splits else "never")
 
 
 def _train_with_keras(connection: Connection, guard: MemGuard) -> Callable[[], Array]:
