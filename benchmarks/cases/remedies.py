@@ -1,6 +1,7 @@
 """The torch engine on public architectures, in a plain loop with `guard.protect`."""
 
 import functools
+import os
 import statistics
 import time
 from contextlib import nullcontext
@@ -20,6 +21,8 @@ from tests.support.outcomes import kinds
 
 _ACTIVATIONS = 800 * MIB
 _MEASURED_ROWS = 16
+# oneDNN keeps 1,024 kernels, each in a mapping that RLIMIT_DATA counts though it is hardly touched.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
 
 
 @dataclass(frozen=True)
