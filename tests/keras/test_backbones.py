@@ -1,14 +1,17 @@
 """Real architectures finish under a real limit on TensorFlow and JAX, or are refused cleanly."""
 
 import glob
+import math
 import os
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
 
 from memguard_callbacks.probes.heap import trim_heap
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited
 from tests.support.outcomes import assert_refuses, assert_same, kinds, message, new_guard
@@ -35,33 +38,55 @@ def under_host_limit(job, mebibytes):
     return found
 
 
-def check(stack, name, rows, size, jit, room):
-    job = job_of(stack, name, rows, size, jit)
-    found = under_host_limit(job, room)
+@on_stacks("tensorflow", timeout=590)
+def test_a_small_backbone_finishes_exactly(stack):
+    job = job_of(stack, "MobileNetV3Small", 64, 96)
+    found = under_host_limit(job, 140)
     assert_same(job([]), found)
 
 
-@on_stacks("tensorflow", timeout=590)
-def test_a_small_backbone_finishes_exactly(stack):
-    check(stack, "MobileNetV3Small", 64, 96, False, 140)
+def rise_in_another_fit(model, fit_again):
+    """Return how far resident memory rises once all is compiled, and the optimizer has state."""
+    model.get_weights()  # JAX's step runs in the background.
+    trim_heap()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    before = psutil.Process().memory_info().rss
+    fit_again()
+    model.get_weights()
+    return (int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10) - before
+
+
+ARCHITECTURES = {
+    "EfficientNetB0": (64, 64),
+    "ResNet50": (64, 64),
+    "MobileNetV3Small": (64, 128),
+    "ConvNeXtTiny": (48, 64),
+    "unet": (64, 64),
+    "bilstm": (512, 200),
+    "transformer": (32, 400),
+}
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "case",
-    [
-        ("MobileNetV3Small", 64, 96, True, 140),
-        ("ResNet50", 64, 64, False, 450),
-        ("ConvNeXtTiny", 64, 64, False, 600),
-        ("unet", 64, 64, True, 230),
-        ("bilstm", 256, 200, False, 200),
-        ("transformer", 32, 400, True, 160),
-    ],
-    ids=lambda case: case[0],
-)
+@pytest.mark.parametrize("share", [2, 4], ids=["half", "quarter"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("jit", [False, True], ids=["graph", "xla"])
 @on_stacks("tensorflow", "jax", timeout=590)
-def test_other_architectures_finish_exactly(stack, case):
-    check(stack, *case)
+def test_architectures_finish_exactly_in_a_share_of_their_activations(stack, jit, name, share):
+    if stack == "jax" and not jit:
+        pytest.skip("JAX traces only with jit_compile")
+    tighten_heap()
+    job, again = job_of(stack, name, *ARCHITECTURES[name], jit), []
+    expected = job([], fitted=again.append)
+    model = expected.subject
+    gradients, state = (
+        sum(4 * math.prod(v.shape) for v in variables)
+        for variables in (model.trainable_weights, model.optimizer.variables)
+    )
+    activations = rise_in_another_fit(model, *again) - gradients
+    room = (state + gradients + activations // share) // MIB
+    print(f"activations {activations // MIB} MiB, room {room} MiB")
+    assert_same(expected, under_host_limit(job, room))
 
 
 @pytest.mark.exhaustive

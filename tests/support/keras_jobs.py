@@ -135,7 +135,7 @@ def crossentropy(**options):
 def job(build=mlp, data=table, fit=None, evaluates=False, **compile_options):
     """A function of callbacks that builds, compiles and trains a model from a fixed seed."""
 
-    def run(callbacks, compiled=lambda: None):
+    def run(callbacks, compiled=lambda: None, fitted=lambda fit_again: None):
         keras.utils.set_random_seed(0)
         model, arrays = build(), data()
         KEPT_ALIVE.append(model)
@@ -150,12 +150,12 @@ def job(build=mlp, data=table, fit=None, evaluates=False, **compile_options):
         else:
             common["x"] = arrays
         extra = {"validation_data": arrays} if evaluates else {}
-        logs = model.fit(
-            **{**common, "epochs": 2, "shuffle": False, **extra, **(fit or {})}
-        ).history
+        arguments = {**common, "epochs": 2, "shuffle": False, **extra, **(fit or {})}
+        logs = model.fit(**arguments).history
         weights = [ops.convert_to_numpy(v) for v in model.weights]
         outcome = Outcome(weights, logs, int(ops.convert_to_numpy(model.optimizer.iterations)))
         outcome.subject = model
+        fitted(lambda: model.fit(**{**arguments, **({} if "y" in common else {"x": data()})}))
         if evaluates:
             scores = model.evaluate(**common, return_dict=True)
             logs.update({f"test_{key}": value for key, value in scores.items()})
