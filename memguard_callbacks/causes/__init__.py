@@ -89,20 +89,19 @@ class Causes:
         self.accounts = Accounts(trainer, sampler)
         self.accounts.outputs = lambda: self.scene.outputs().value
         self._trainer, self._task, self._spill_dir = trainer, task, spill_dir
-        self._has_settled = False
         self._remeasure: Callable[[], Account | None] | None = None
 
     def follow(self, all_steps: int, counted_steps: int) -> None:
         """Note memory use between two steps, at intervals that double after the first step."""
         self.due_step = all_steps + 1
-        if self._has_settled:
+        if self.accounts.has_settled:
             self.due_step = 2 * all_steps
             self.accounts.survey_if_growing()
         elif counted_steps or not all_steps:
             # A first step loads libraries and fills caches, so growth counts from its end.
-            self._has_settled = counted_steps > 0
+            self.accounts.has_settled = counted_steps > 0
             self.accounts.note_start(with_model=self._task == "fit")
-            if self._has_settled and self._task == "fit":
+            if self.accounts.has_settled and self._task == "fit":
                 self._measure_training_step()
 
     def account_for_recovery(

@@ -22,6 +22,7 @@ Device = int | None
 _OUTPUTS = "the gathered predictions"
 _ALWAYS_LISTED = (parts.WEIGHTS, parts.GRADIENTS, parts.OPTIMIZER, parts.FRAGMENTS, parts.OTHERS)
 _LEAST_GROWTH = 16 * MIB
+_SLIGHT_SHARE = 1 / 8
 # Growth of this much, or of this share of the room, is worth a survey to compare later ones with.
 _GROWTH_TO_SURVEY, _SHARE_TO_SURVEY = 256 * MIB, 1 / 8
 
@@ -83,13 +84,16 @@ class _Growth(NamedTuple):
 
 class Accounts:
     """Measures where one run's memory goes.
+
     Attributes:
+        has_settled: The first step has ended, and with it the loading and compiling.
         optimizer_state: Gives the tensors of optimizers that the model doesn't lead to.
         activations: Gives those of the latest step that an engine has looked into.
         outputs: Gives the predictions that the framework has gathered so far.
     """
 
     def __init__(self, trainer: TrainerView, sampler: Sampler) -> None:
+        self.has_settled = False
         self.optimizer_state: Callable[[], Iterable[Array]] = tuple
         self.activations: Callable[[Device], Activations] = lambda device: Activations()
         self.outputs: Callable[[], object] = tuple
@@ -170,6 +174,10 @@ class Accounts:
         growth = _Growth()
         if with_survey and self._start:
             growth = self._growth_that_matters(device, model, survey, outputs, use, failure)
+        # A first step and a remedy take some memory too, and no object of the user's holds that.
+        is_explained = not self.has_settled or growth.size < _SLIGHT_SHARE * activations.size
+        if is_explained and not (growth.holders or outputs):
+            growth = _Growth(unreleased=growth.unreleased)
         held = _on(device, model.buffers) + outputs + variables + growth.unnamed + growth.unreleased
         sizes = {
             parts.WEIGHTS: _on(device, model.weights),

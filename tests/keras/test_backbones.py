@@ -14,7 +14,14 @@ from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited
-from tests.support.outcomes import assert_refuses, assert_same, kinds, message, new_guard
+from tests.support.outcomes import (
+    assert_refuses,
+    assert_same,
+    kinds,
+    largest_difference,
+    message,
+    new_guard,
+)
 
 
 def job_of(stack, name, rows, size, jit=False):
@@ -35,6 +42,7 @@ def under_host_limit(job, mebibytes):
 
     found = job(callbacks, compiled=limit)
     assert set(kinds(guard)) in ({"split"}, {"recompute"}, {"split", "recompute"})
+    assert not [event for event in guard.events if "has grown" in event.message]
     return found
 
 
@@ -54,6 +62,31 @@ def rise_in_another_fit(model, fit_again):
     fit_again()
     model.get_weights()
     return (int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10) - before
+
+
+def unlimited_and_in_a_share(stack, name, jit, share, itemsize=4):
+    job, again = job_of(stack, name, *ARCHITECTURES[name], jit), []
+    expected = job([], fitted=again.append)
+    model = expected.subject
+    gradients, state = (
+        sum(itemsize * math.prod(v.shape) for v in variables)
+        for variables in (model.trainable_weights, model.optimizer.variables)
+    )
+    activations = rise_in_another_fit(model, *again) - gradients
+    room = (state + gradients + activations // share) // MIB
+    print(f"activations {activations // MIB} MiB, room {room} MiB")
+    return expected, under_host_limit(job, room)
+
+
+def use_float64(stack):
+    import keras
+
+    if stack == "jax":
+        import jax
+
+        jax.config.update("jax_enable_x64", True)
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
 
 
 ARCHITECTURES = {
@@ -76,17 +109,12 @@ def test_architectures_finish_exactly_in_a_share_of_their_activations(stack, jit
     if stack == "jax" and not jit:
         pytest.skip("JAX traces only with jit_compile")
     tighten_heap()
-    job, again = job_of(stack, name, *ARCHITECTURES[name], jit), []
-    expected = job([], fitted=again.append)
-    model = expected.subject
-    gradients, state = (
-        sum(4 * math.prod(v.shape) for v in variables)
-        for variables in (model.trainable_weights, model.optimizer.variables)
-    )
-    activations = rise_in_another_fit(model, *again) - gradients
-    room = (state + gradients + activations // share) // MIB
-    print(f"activations {activations // MIB} MiB, room {room} MiB")
-    assert_same(expected, under_host_limit(job, room))
+    expected, found = unlimited_and_in_a_share(stack, name, jit, share)
+    if largest_difference(expected.weights, found.weights) <= 1e-5:
+        return assert_same(expected, found)
+    # A deep network with fresh BatchNorm magnifies rounding, and float64 tells that from a fault.
+    use_float64(stack)
+    assert_same(*unlimited_and_in_a_share(stack, name, jit, share, 8), tolerance=1e-7)
 
 
 @pytest.mark.exhaustive
