@@ -90,7 +90,7 @@ def use_float64(stack):
 
 
 ARCHITECTURES = {
-    "EfficientNetB0": (64, 64),
+    "EfficientNetB0": (64, 96),  # On a CPU, XLA takes 270 MiB for any depthwise gradient.
     "ResNet50": (64, 64),
     "MobileNetV3Small": (64, 128),
     "ConvNeXtTiny": (48, 64),
