@@ -29,7 +29,7 @@ def main():
         panel.set_xticks([1, *(1 / n for n in _SHARES)], ["1", *(f"1/{n}" for n in _SHARES)])
         panel.minorticks_off()
     panels.flat[0].set_ylim(bottom=0)
-    panels.flat[0].legend(fontsize=7, loc="lower left")
+    panels.flat[0].legend(fontsize=7, loc="upper left")
     figure.supxlabel("Share of the activations' memory")
     figure.supylabel("Time ÷ the unlimited step's")
     figure.tight_layout()
