@@ -55,7 +55,7 @@ def test_a_small_backbone_finishes_exactly(stack):
 
 def rise_in_another_fit(model, fit_again):
     """Return how far resident memory rises once all is compiled, and the optimizer has state."""
-    model.get_weights()  # JAX's step runs in the background.
+    model.set_weights(model.get_weights())  # On JAX, Keras can't fit again after use_ema without.
     trim_heap()
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
     before = psutil.Process().memory_info().rss
