@@ -76,16 +76,16 @@ class BatchAxes:
 
 
 def body_for_chunk(
-    body: Program, seed: Value, axis: int, rows: int, carried: Sequence[tuple[Value, Value]]
+    body: Program, seeds: dict[Value, int], rows: int, carried: Sequence[tuple[Value, Value]]
 ) -> Program | None:
     """Rewrite a repeated program, such as an RNN's cell, for a chunk. None if it mixes the rows.
 
     Args:
-        seed, axis, rows: A value of `body`, where it has its rows, and how many.
+        seeds, rows: Values of `body` with the axis on which they have their rows, and how many.
         carried: The first outputs, each after the input that it becomes in the next turn. One may
             gather a sum over the rows, as a weight's gradient does.
     """
-    found = BatchAxes(rows, {seed: axis}).propagate(body.nodes, carried)
+    found = BatchAxes(rows, seeds).propagate(body.nodes, carried)
     from_sums: set[Value] = set()
     for node in body.nodes:
         if rule := found.rules.get(node):

@@ -231,7 +231,7 @@ class _Scan(_Primitive):
         pairs = list(zip(body.inputs[constants : constants + carried], body.outputs, strict=False))
         seed = [*body.inputs, *body.outputs][port]
         if (
-            chunk := batching.body_for_chunk(body, seed, axis - is_stacked[port], count, pairs)
+            chunk := batching.body_for_chunk(body, {seed: axis - is_stacked[port]}, count, pairs)
         ) is None:
             return None
         axes = tuple(map(_stacked, (v.axis for v in chunk.inputs + chunk.outputs), is_stacked))

@@ -370,6 +370,11 @@ def _element_shape(known: Facts, given: tf.Tensor, rule: BatchingRule, chunk: Ch
     return tf.constant([max(size, -1) for size in sizes], given.dtype)
 
 
+def _only_sizes_a_list(operation: Operation) -> bool:
+    kind = operation._op.type if isinstance(operation, _Operation) else None
+    return kind in ("TensorListLength", "TensorListElementShape")
+
+
 class _While(_Operation):
     """A `tf.while_loop`, with an output for each input. Lists gather what backward will need."""
 
@@ -403,14 +408,29 @@ class _While(_Operation):
     def batching_rule(self, port: int, axis: int, count: int) -> BatchingRule | None:
         body, condition = self._bodies
         pairs = list(zip(body.inputs, body.outputs, strict=True))
-        seed = body.inputs[port % len(pairs)]
-        if (chunk := batching.body_for_chunk(body, seed, axis, count, pairs)) is None:
+        seeds = {**self._unread_lists(count), body.inputs[port % len(pairs)]: axis}
+        if (chunk := batching.body_for_chunk(body, seeds, count, pairs)) is None:
             return None
         axes = tuple(value.axis for value in chunk.inputs)
         asked = {*condition.outputs, *(v for node in condition.pruned().nodes for v in node.inputs)}
         cut = {value for value, at in zip(condition.inputs, axes, strict=True) if at is not None}
         fits = asked.isdisjoint(cut) and axes[port % len(pairs)] == axis
         return BatchingRule(axes, axes, chunk) if fits else None
+
+    def _unread_lists(self, rows: int) -> dict[Value, int]:
+        """Find the rows' axis in lists of which the body asks only the size, as under XLA.
+
+        No operation leads to it, and the loop that has filled such a list has cut it.
+        """
+        body = self._bodies[0]
+        readers = (node for node in body.nodes if not _only_sizes_a_list(node.operation))
+        read = {value for node in readers for value in node.inputs}
+        return {
+            value: 1
+            for value, given, made in zip(body.inputs, self._inputs, body.outputs, strict=True)
+            if value is made and value not in read
+            if given.item and (given.item.shape or ())[:1] == (rows,)
+        }
 
     def _rewritten(
         self, inputs: list[tf.Tensor], rule: BatchingRule | None, chunk: TensorFlowChunk
