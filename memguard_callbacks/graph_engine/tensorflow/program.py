@@ -245,6 +245,7 @@ class _Operation(Operation):
             scope.in_xla and "strides" in op.node_def.attr and "Conv" in op.type
         ):
             self.patches = self._patches() * is_on_cpu()
+        self.sizes_list = op.type in ("TensorListLength", "TensorListElementShape")
         self.spoils_inputs = op.type == "CudnnRNNBackpropV3"
         self.linear_in = batching_rules.linear_in(op)
         fusion = batching_rules.fusion(op.type)
@@ -370,11 +371,6 @@ def _element_shape(known: Facts, given: tf.Tensor, rule: BatchingRule, chunk: Ch
     return tf.constant([max(size, -1) for size in sizes], given.dtype)
 
 
-def _only_sizes_a_list(operation: Operation) -> bool:
-    kind = operation._op.type if isinstance(operation, _Operation) else None
-    return kind in ("TensorListLength", "TensorListElementShape")
-
-
 class _While(_Operation):
     """A `tf.while_loop`, with an output for each input. Lists gather what backward will need."""
 
@@ -423,7 +419,7 @@ class _While(_Operation):
         No operation leads to it, and the loop that has filled such a list has cut it.
         """
         body = self._bodies[0]
-        readers = (node for node in body.nodes if not _only_sizes_a_list(node.operation))
+        readers = (n for n in body.nodes if not getattr(n.operation, "sizes_list", False))
         read = {value for node in readers for value in node.inputs}
         return {
             value: 1
