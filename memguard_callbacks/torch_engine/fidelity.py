@@ -7,6 +7,7 @@ another path when they find a mode. `backward` does the same job for autograd.
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 
 import torch
 from torch._C import DispatchKey
@@ -20,6 +21,7 @@ Exposing = Callable[[Iterable[torch.Tensor]], AbstractContextManager[None] | Non
 _AUTOCAST_BACKENDS = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
 # Under a mode these compute the vectors too, and round differently.
 _ONLY_VALUES = ("linalg_svdvals", "linalg_eigvalsh")
+_is_cast = ContextVar("within an operator that autocast has acted on", default=False)
 
 
 def backend_of(args: Nest) -> str:
@@ -47,9 +49,15 @@ def lazy_conjugates() -> Iterator[None]:
 
 @contextmanager
 def callers_autocast(operator: Operator, backend: str) -> Iterator[None]:
-    """Let autocast act within an operator, unless it has acted on the operator itself."""
-    if backend in _AUTOCAST_BACKENDS and has_kernel(operator, f"Autocast{backend}"):
-        yield
+    """Let autocast act within an operator, unless it has acted on that or on one around it."""
+    if _is_cast.get() or (
+        backend in _AUTOCAST_BACKENDS and has_kernel(operator, f"Autocast{backend}")
+    ):
+        token = _is_cast.set(True)
+        try:
+            yield
+        finally:
+            _is_cast.reset(token)
         return
     with torch._C._RestorePythonTLSSnapshot():
         excluded = torch._C._dispatch_tls_local_exclude_set()

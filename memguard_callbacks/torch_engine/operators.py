@@ -20,7 +20,7 @@ STATISTICS = ("running_mean", "running_var")
 # The operators of "fsdp" fill and empty the buffers of its collectives.
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "fsdp")
 _TORCHS_OWN = ("aten", "prim", "profiler", *_COLLECTIVES)
-_CAST_WITHIN = ("_trilinear",)
+_CAST_WITHIN = ("_trilinear", "linalg_pinv")
 _KEEPING_STATISTICS = ("functional", "no_training", "no_update")
 _OVERWRITING = ("bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_")
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")

@@ -67,6 +67,7 @@ SENSITIVE = {
     "svdvals": lambda x: (x * torch.linalg.svdvals(x.detach())).sum(),
     "eigvalsh": lambda x: (x * torch.linalg.eigvalsh(x.detach())).sum(),
     "bilinear": torch.autocast("cpu")(lambda x: F.bilinear(x, x, x.expand(3, 12, 12)).sum()),
+    "pinv": torch.autocast("cpu")(lambda x: x.sum() + torch.linalg.pinv(x.detach()).float().sum()),
 }
 
 
@@ -79,6 +80,19 @@ def test_operators_that_notice_a_mode_give_the_same_bits(stack):
         with new_guard().loop(nn.ParameterList([x])) as loop:
             found = loop.backward(function, x), x.grad
         torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=name)
+
+
+@on_stacks("loop")
+def test_attention_under_inference_mode_and_autocast_gives_the_same_bits(stack):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
+
+    torch.manual_seed(0)
+    model, x = Attention(16, 16), torch.randn(3, 8, 16)  # Three axes take the plain path.
+    with torch.inference_mode(), torch.autocast("cpu"):
+        expected = model(x)
+        assert torch.equal(new_guard().protect(model)(x), expected)
 
 
 def watched_steps(sizes, **options):
