@@ -38,7 +38,7 @@ _REDREW = (
     " run's, and as valid."
 )
 # Workspaces and the allocator's fragments come on top of a step's tensors.
-_USABLE_SHARE = 0.75
+_USABLE_SHARE = 0.6
 _WORK_OF_TRAINING = 3  # Backward does twice the forward pass's.
 _ADAMS_MOMENTS = 2
 
