@@ -3,7 +3,6 @@
 import os
 import statistics
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -12,6 +11,7 @@ from benchmarks.harness.figures import MIB
 from benchmarks.harness.turns import alternate
 from memguard_callbacks import MemGuard
 from memguard_callbacks.probes.heap import trim_heap
+from tests.support.limits import reset_resident_peak, resident_peak
 
 _NAMES = ("EfficientNetB0", "ResNet50")
 _ROWS, _SIZE, _STEPS = 64, 64, 4
@@ -34,12 +34,12 @@ class _Fit:
 
         def end_step(*_):
             model.get_weights()  # JAX's step runs in the background.
-            rises.append(_peak() - marks[-1])
+            rises.append(resident_peak() - marks[-1])
             turns.end(mark)
 
         def mark():
             trim_heap()
-            Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+            reset_resident_peak()
             marks.append(psutil.Process().memory_info().rss)
 
         devices.map_blocks_above()
@@ -53,10 +53,6 @@ class _Fit:
         turns.restart_clock()
         model.fit(x, np.arange(_ROWS) % 5, _ROWS, _STEPS, 0, callbacks)
         return max(rises[1:])
-
-
-def _peak():
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
 
 def recovered_backbones(setting):

@@ -2,13 +2,11 @@
 
 import ctypes
 import importlib
-import re
 import sys
-from pathlib import Path
 
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.probes.process_memory import own_memory
-from tests.support.limits import MIB, prepare_device
+from tests.support.limits import MIB, prepare_device, reset_resident_peak, resident_peak
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _failed_arrays = {}
@@ -62,17 +60,11 @@ class Peak:
             self._before = self._cuda.memory_allocated()
         else:
             host_memory()
-            Path("/proc/self/clear_refs").write_text("5")
-            self._before = _status("VmHWM")
+            reset_resident_peak()
+            self._before = resident_peak()
 
     def rise(self):
-        return (
-            self._cuda.max_memory_allocated() if self._cuda else _status("VmHWM")
-        ) - self._before
-
-
-def _status(name):
-    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+        return (self._cuda.max_memory_allocated() if self._cuda else resident_peak()) - self._before
 
 
 def keep_heap():

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from pathlib import Path
 from unittest import mock
 
 from benchmarks.harness import devices
@@ -11,6 +10,7 @@ from benchmarks.training.paced import memory_limit
 from memguard_callbacks import MemGuard
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.probes.process_memory import own_memory
+from tests.support.limits import reset_resident_peak, resident_peak
 
 # These updates are past compiling, and hold neither a check nor a try at larger pieces.
 _FIRST, _LAST = 5, 8
@@ -44,7 +44,7 @@ class PeakFit:
             if update == _FIRST and on_cpu:
                 marks.append(_reset_host_peak() - training.state_bytes())
             elif update == _LAST:
-                marks.append(_host_peak() if on_cpu else device_memory(setting.backend)[0].peak)
+                marks.append(resident_peak() if on_cpu else device_memory(setting.backend)[0].peak)
 
         # With a mapping for each tensor, no hole in the heap passes for memory in use.
         keeps_setting = mock.patch("memguard_callbacks.recovery.malloc._apply")
@@ -63,9 +63,5 @@ class PeakFit:
 
 def _reset_host_peak():
     devices.host_memory()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's VmHWM.
+    reset_resident_peak()
     return own_memory().resident
-
-
-def _host_peak():
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10

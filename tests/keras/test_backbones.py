@@ -5,7 +5,6 @@ import math
 import os
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
@@ -13,7 +12,7 @@ import pytest
 from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import on_stacks
-from tests.support.limits import MIB, limited
+from tests.support.limits import MIB, limited, reset_resident_peak, resident_peak
 from tests.support.outcomes import (
     assert_refuses,
     assert_same,
@@ -57,11 +56,11 @@ def rise_in_another_fit(model, fit_again):
     """Return how far resident memory rises once all is compiled, and the optimizer has state."""
     model.set_weights(model.get_weights())  # On JAX, Keras can't fit again after use_ema without.
     trim_heap()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    reset_resident_peak()
     before = psutil.Process().memory_info().rss
     fit_again()
     model.get_weights()
-    return (int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10) - before
+    return resident_peak() - before
 
 
 def unlimited_and_in_a_share(stack, name, jit, share, itemsize=4):

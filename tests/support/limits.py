@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import time
+from pathlib import Path
 
 import psutil
 
@@ -49,6 +50,15 @@ def wait_for_jax(stack):
         # A step's temporary arrays are one mapping, larger than any other.
         maps = psutil.Process().memory_maps
         assert soon(lambda: max(x.size for x in maps(False) if x.perms == "rw-p") < 300 * MIB)
+
+
+def reset_resident_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def resident_peak():
+    """Return this process's most resident bytes since the last reset."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
 
 def soon(condition):
