@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from memguard_callbacks.guard import MemGuard
     from memguard_callbacks.parameter_servers import parameter_server_report
     from memguard_callbacks.storage.guarded_save import guarded_save
+    from memguard_callbacks.tpu import TpuError
     from memguard_callbacks.tpu.connect import connect_tpu
-    from memguard_callbacks.tpu.errors import TpuError
 
 __version__ = "0.4.0"
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 _HOMES = {
     "Event": "events",
     "MemGuard": "guard",
-    "TpuError": "tpu.errors",
+    "TpuError": "tpu",
     "connect_tpu": "tpu.connect",
     "explain": "diagnosis",
     "guarded_save": "storage.guarded_save",

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from memguard_callbacks import __version__
-from memguard_callbacks.diagnosis.files import read_file
+from memguard_callbacks.diagnosis.text import read_file
 from memguard_callbacks.escaping import printable
 from memguard_callbacks.report.report import Report
 

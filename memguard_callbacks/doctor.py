@@ -13,11 +13,9 @@ from typing import Any
 import psutil
 
 from memguard_callbacks.escaping import printable
-from memguard_callbacks.probes.cgroup import Cgroup
-from memguard_callbacks.probes.descriptors import open_files
 from memguard_callbacks.probes.gpu import GpuProbe
-from memguard_callbacks.probes.host import HostProbe
-from memguard_callbacks.probes.shm import shared_memory
+from memguard_callbacks.probes.host import Cgroup, HostProbe
+from memguard_callbacks.probes.sampling import open_files, shared_memory
 from memguard_callbacks.sizes import GIB, format_size
 from memguard_callbacks.tpu.diagnose import diagnose_tpu
 

@@ -411,6 +411,6 @@ def _keras_session_class(model: object) -> "type[KerasSession]":
 
 
 def _check_parameter_servers(run: "Run") -> None:
-    from memguard_callbacks.parameter_servers import warning
+    from memguard_callbacks.parameter_servers import warn_of_imbalance
 
-    warning.attach(run, run.trainer.model)
+    warn_of_imbalance(run, run.trainer.model)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from memguard_callbacks.cli import main
-from memguard_callbacks.diagnosis import files
+from memguard_callbacks.diagnosis import text
 from tests.journal.test_report import VERSION_1
 from tests.support.children import stack_environment
 
@@ -71,7 +71,7 @@ def test_a_large_log_is_read_from_its_end_in_little_memory(piped, encoding):
 
 
 def test_a_log_that_was_not_all_searched_says_so(capsys, monkeypatch):
-    monkeypatch.setattr(files, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(text, "MOST_BYTES", 1 << 20)
     Path("log").write_text("Too many open files\n" + "step 1\n" * 200_000)
     assert main(["explain", "log"]) == 0
     assert "Only the last 1.0 MiB" in capsys.readouterr().out

@@ -5,7 +5,7 @@ import importlib
 import sys
 
 from memguard_callbacks.frameworks.memory import device_memory
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import own_memory
 from tests.support.limits import MIB, prepare_device, reset_resident_peak, resident_peak
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -9,7 +9,7 @@ from benchmarks.training import Job, new_training
 from benchmarks.training.paced import memory_limit
 from memguard_callbacks import MemGuard
 from memguard_callbacks.frameworks.memory import device_memory
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import own_memory
 from tests.support.limits import reset_resident_peak, resident_peak
 
 # These updates are past compiling, and hold neither a check nor a try at larger pieces.

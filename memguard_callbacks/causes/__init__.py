@@ -24,11 +24,11 @@ from memguard_callbacks.causes.breakdown import (
 )
 from memguard_callbacks.causes.stack import Call, callers, calls_of
 from memguard_callbacks.diagnosis import Explanation, explain
-from memguard_callbacks.diagnosis.advice import ADVICE, SPILL_TRAINERS_SAVES
+from memguard_callbacks.diagnosis.explanation import ADVICE, SPILL_TRAINERS_SAVES
 from memguard_callbacks.events import contained
 from memguard_callbacks.probes.heap import trim_heap
+from memguard_callbacks.probes.objects import locals_of
 from memguard_callbacks.probes.sampling import Sampler
-from memguard_callbacks.probes.variables import locals_of
 from memguard_callbacks.reasons import MARK, add_reason
 from memguard_callbacks.trainer_view import Task, TrainerView
 

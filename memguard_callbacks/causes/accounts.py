@@ -10,7 +10,7 @@ from memguard_callbacks.causes.breakdown import Breakdown, Part, Use
 from memguard_callbacks.causes.holders import Holder, Survey, name_holders
 from memguard_callbacks.frameworks import Buffer
 from memguard_callbacks.frameworks.memory import device_memory
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import own_memory
 from memguard_callbacks.probes.sampling import Sampler
 from memguard_callbacks.probes.tensors import ModelMemory, buffers_of, memory_of, size_of
 from memguard_callbacks.sizes import MIB

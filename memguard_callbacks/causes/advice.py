@@ -7,7 +7,7 @@ from memguard_callbacks.causes import breakdown as parts
 from memguard_callbacks.causes.activities import NOT_THE_BATCH, Cause
 from memguard_callbacks.causes.breakdown import Breakdown, Part
 from memguard_callbacks.causes.holders import Holder
-from memguard_callbacks.diagnosis.advice import ADVICE
+from memguard_callbacks.diagnosis.explanation import ADVICE
 from memguard_callbacks.sizes import format_size
 
 RESET = (

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from memguard_callbacks.probes.gauges import HOST, Gauge
 from memguard_callbacks.probes.heap import idle_heap
-from memguard_callbacks.probes.sampling import Sample
+from memguard_callbacks.probes.sampling import HOST, Gauge, Sample
 from memguard_callbacks.sizes import format_size
 
 WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS = "weights", "gradients", "optimizer", "activations"

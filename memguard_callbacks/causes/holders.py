@@ -11,9 +11,9 @@ from memguard_callbacks.probes.holdings import (
     package_of,
     survey,
 )
-from memguard_callbacks.probes.process_memory import descendants, unshared
+from memguard_callbacks.probes.host import descendants, unshared
+from memguard_callbacks.probes.objects import user_variables
 from memguard_callbacks.probes.tensors import is_tensor
-from memguard_callbacks.probes.variables import user_variables
 from memguard_callbacks.sizes import MIB, format_size
 
 _MOST_NAMED = 3

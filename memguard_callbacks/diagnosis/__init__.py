@@ -31,11 +31,11 @@ def explain(error: BaseException | str | bytes) -> Explanation:
         return _read_exception(error)
     if not isinstance(error, (str, bytes)):
         raise TypeError(f"explain takes an exception or its text. Received: {error!r:.200}")
-    from memguard_callbacks.diagnosis import files
+    from memguard_callbacks.diagnosis import text
 
-    if len(error) > files.MOST_BYTES:
-        raise files.too_long("text")
-    return files.read_text(error) if isinstance(error, str) else files.read_file(io.BytesIO(error))
+    if len(error) > text.MOST_BYTES:
+        raise text.too_long("text")
+    return text.read_text(error) if isinstance(error, str) else text.read_file(io.BytesIO(error))
 
 
 def _read_exception(error: BaseException) -> Explanation:

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Iterator
 
 from memguard_callbacks.diagnosis.explanation import Explanation
-from memguard_callbacks.diagnosis.logs import read_log
 from memguard_callbacks.diagnosis.rules import DEVICE, HOST
+from memguard_callbacks.diagnosis.text import read_log
 from memguard_callbacks.reasons import MARK
 
 _LONGEST_CHAIN = 100

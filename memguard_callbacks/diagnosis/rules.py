@@ -1,7 +1,6 @@
 """What the frameworks, their libraries and the kernel say when something runs out."""
 
-from memguard_callbacks.diagnosis.matching import OtherReading, Rule
-from memguard_callbacks.diagnosis.words import KILLED
+from memguard_callbacks.diagnosis.matching import KILLED, OtherReading, Rule
 
 DEVICE, HOST, SHARED = "device_memory", "host_memory", "shared_memory"
 DISK, FILES, TPU = "disk", "open_files", "tpu"

@@ -10,7 +10,12 @@ from typing import Any, Generic, TypeVar
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.folds import advice
 from memguard_callbacks.folds.holders import Holder, Survivors, describe, held_bytes
-from memguard_callbacks.folds.reset import release_objects, return_memory
+from memguard_callbacks.folds.reset import (
+    find_tpu_resolver,
+    release_objects,
+    restart_tpu,
+    return_memory,
+)
 from memguard_callbacks.frameworks.memory import device_memory_in_use
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.heap import trim_heap
@@ -169,13 +174,11 @@ class Folds:
         self._warn_of(lasting)
 
     def _restart_tpu(self) -> tuple[bool, str]:
-        from memguard_callbacks.folds.tpu_restart import find_resolver, restart
-
         resolver = self._tpu_resolver
         if resolver is None:
             with contained("looking for a TPU strategy"):
-                resolver = find_resolver()
-        return (False, "") if resolver is None else restart(resolver)
+                resolver = find_tpu_resolver()
+        return (False, "") if resolver is None else restart_tpu(resolver)
 
     def _warn_of(self, holders: list[Holder]) -> None:
         for holder in holders:

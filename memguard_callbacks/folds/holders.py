@@ -9,8 +9,8 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import Buffer
 from memguard_callbacks.probes import tensors
 from memguard_callbacks.probes.holdings import Place, walk
+from memguard_callbacks.probes.objects import user_variables
 from memguard_callbacks.probes.tensors import size_of
-from memguard_callbacks.probes.variables import user_variables
 from memguard_callbacks.sizes import MIB, format_size
 
 # Less is too small to matter. Most variables hold a few tensors, and few hold a model.

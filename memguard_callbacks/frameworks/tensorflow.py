@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from memguard_callbacks import reasons
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.frameworks import Buffer, DeviceMemory, loaded
 from memguard_callbacks.patching import Function, patch
@@ -91,3 +92,11 @@ def _eager_context() -> Any:
 
 def _skip(original: Function) -> None:
     pass
+
+
+def _append_to_op_error(error: BaseException, text: str) -> None:
+    if (tf := loaded("tensorflow")) and isinstance(error, tf.errors.OpError):
+        error._message += text
+
+
+reasons.message_appenders.append(_append_to_op_error)

@@ -13,9 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from memguard_callbacks.journal.endings import is_alive
+from memguard_callbacks.journal.files import UnreadableJournal, is_alive, load
 from memguard_callbacks.journal.history import History
-from memguard_callbacks.journal.loading import UnreadableJournal, load
 
 
 class Address(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from memguard_callbacks.journal.history import Record
-from memguard_callbacks.probes.gauges import Gauge
+from memguard_callbacks.probes.sampling import Gauge
 
 _BLOCKS = 5
 # The shorter stretches find a leak that began late.

@@ -1,9 +1,15 @@
 """The report on a model's parameter servers, as attributes and as text."""
 
 from memguard_callbacks.escaping import printable
-from memguard_callbacks.parameter_servers.causes import Cause, find_causes
-from memguard_callbacks.parameter_servers.layout import BALANCED, Layout, imbalance
-from memguard_callbacks.parameter_servers.partitioners import Advice, advise
+from memguard_callbacks.parameter_servers.balance import (
+    BALANCED,
+    Advice,
+    Cause,
+    Layout,
+    advise,
+    find_causes,
+    imbalance,
+)
 from memguard_callbacks.sizes import format_size
 
 _MOST_NAMED = 8

@@ -16,8 +16,7 @@ from typing import NamedTuple
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import Buffer, torch
-from memguard_callbacks.probes import members, tensors
-from memguard_callbacks.probes.variables import is_users_class
+from memguard_callbacks.probes import objects, tensors
 
 Roots = Iterable[tuple[str, object]]
 """Where a walk begins: values by name."""
@@ -132,7 +131,7 @@ def _kinds() -> Callable[[type], _Kind]:
 def _kind(kind: type) -> _Kind:
     is_tensor, is_ours = tensors.is_tensor(kind), package_of(kind) == "memguard_callbacks"
     is_leaf = is_tensor or is_ours or issubclass(kind, _LEAVES)
-    return _Kind(is_tensor, tensors.is_model(kind), is_users_class(kind), is_leaf)
+    return _Kind(is_tensor, tensors.is_model(kind), objects.is_users_class(kind), is_leaf)
 
 
 def _children(place: Place, kind: _Kind, thorough: bool) -> Iterator[tuple[int, Place]]:
@@ -143,19 +142,19 @@ def _children(place: Place, kind: _Kind, thorough: bool) -> Iterator[tuple[int, 
         name = f"{place.name}{suffix}" if is_named else place.name
         return Place(name, held, place, is_named, place.weight * weight)
 
-    if container := members.container_kind(value):
+    if container := objects.container_kind(value):
         length = container.__len__(value)
         if issubclass(container, dict) and container.__contains__(
             value, "__builtins__"
         ):  # A module's globals.
             return
         if length <= (_MOST_OBJECTS if thorough else _FEW_ENTRIES):
-            for key, entry in members.keyed_entries(value):
+            for key, entry in objects.keyed_entries(value):
                 yield _TO_ENTRY if place.parent else _TO_ATTRIBUTE, child(f"[{key!r}]", entry)
         else:
             most = _MOST_OBJECTS if thorough else _FEW_ENTRIES if place.is_named else _FEWER_ENTRIES
             # What neighbours share, as rows of one array do, is counted with the first, once.
-            firsts, seconds = (members.some_entries(value, most // 2, at) for at in (0, 1))
+            firsts, seconds = (objects.some_entries(value, most // 2, at) for at in (0, 1))
             weight = (length - len(firsts)) / len(seconds)
             yield from ((_TO_ENTRY, child(None, entry)) for entry in firsts)
             yield from ((_TO_ENTRY, child(None, entry, weight)) for entry in seconds)
@@ -163,12 +162,12 @@ def _children(place: Place, kind: _Kind, thorough: bool) -> Iterator[tuple[int, 
         yield _TO_ATTRIBUTE, Place(type(value).__name__, type(value))
     # Keras keeps copies of a model's state in private attributes.
     has_own_secrets = kind.is_users and not (kind.is_model and tensors.is_layer(type(value)))
-    attributes = list(members.attributes(value))
+    attributes = list(objects.attributes(value))
     step = _TO_ATTRIBUTE if place.is_named else _TO_ENTRY
     for name, held in attributes:
-        if name in torch.MODULE_TABLES and members.container_kind(held) is dict:
-            yield from ((step, child(f".{k}", v)) for k, v in members.keyed_entries(held))
-        elif issubclass(type(held), _LEAVES) and not members.is_blob(held):
+        if name in torch.MODULE_TABLES and objects.container_kind(held) is dict:
+            yield from ((step, child(f".{k}", v)) for k, v in objects.keyed_entries(held))
+        elif issubclass(type(held), _LEAVES) and not objects.is_blob(held):
             continue
         elif has_own_secrets or not name.startswith("_"):
             yield step, child(f".{name}", held)
@@ -189,8 +188,8 @@ def _measure(place: Place, kind_of: Callable[[type], _Kind], counted: set[Buffer
         if not any(kind_of(type(outer.value)).is_model for outer in _line_of(place.parent)):
             buffers = tensors.memory_of(tensors.model_in(value)).buffers - counted
     else:
-        own.sizes[None] = own.in_objects = int(weight * members.own_size(value))
-        if container := members.container_kind(value):
+        own.sizes[None] = own.in_objects = int(weight * objects.own_size(value))
+        if container := objects.container_kind(value):
             own.entries = container.__len__(value)
         else:
             own.is_opaque = not (kind.is_leaf or package_of(own.kind) in ("numpy", "builtins"))
@@ -212,7 +211,7 @@ def _count(own: Holding, place: Place, found: dict[str, Holding]) -> None:
         holding.graph_nodes = holding.graph_nodes or own.graph_nodes
         holding.is_opaque |= own.is_opaque
     # A running total is an attribute or a variable, and no entry of a list.
-    is_entry = place.parent and members.container_kind(place.parent.value) not in (None, dict)
+    is_entry = place.parent and objects.container_kind(place.parent.value) not in (None, dict)
     if own.graph_nodes and place.is_named and not is_entry:
         found[place.name].graph_nodes = _count_nodes(place.value)
 

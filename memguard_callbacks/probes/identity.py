@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from memguard_callbacks.probes.host import read_table
+
 
 @functools.cache
 def process_table() -> str:
@@ -52,6 +54,4 @@ def age(pid: int) -> float:
 
 def kernel_memory_kills() -> int | None:
     """Return the kernel's count of OOM kills since boot, over all cgroups, or None if unknown."""
-    with suppress(OSError, ValueError, IndexError):
-        return int(Path("/proc/vmstat").read_bytes().partition(b"\noom_kill ")[2].split(None, 1)[0])
-    return None
+    return read_table("/proc/vmstat").get(b"oom_kill")

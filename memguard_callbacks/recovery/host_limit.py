@@ -11,8 +11,7 @@ import psutil
 
 from memguard_callbacks.events import contained, note_fault, tell
 from memguard_callbacks.probes.heap import trim_heap
-from memguard_callbacks.probes.host import available
-from memguard_callbacks.probes.process_memory import mapped_memory, own_memory
+from memguard_callbacks.probes.host import available, mapped_memory, own_memory
 from memguard_callbacks.recovery.malloc import relax_heap, tighten_heap
 from memguard_callbacks.sizes import GIB, MIB, format_size
 

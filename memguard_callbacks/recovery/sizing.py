@@ -12,7 +12,7 @@ from typing import NamedTuple
 from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import tensorflow
-from memguard_callbacks.probes.gauges import gauges_in
+from memguard_callbacks.probes.sampling import gauges_in
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.host_limit import LEAST_ROOM
 

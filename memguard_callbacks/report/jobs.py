@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from memguard_callbacks.causes.breakdown import Breakdown
+from memguard_callbacks.journal.files import UnreadableJournal, load, load_ends
 from memguard_callbacks.journal.history import History, Record
-from memguard_callbacks.journal.loading import UnreadableJournal, load, load_ends
 from memguard_callbacks.report.summary import RunSummary
 from memguard_callbacks.sizes import format_size
 

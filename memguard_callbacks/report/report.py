@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from memguard_callbacks.escaping import printable
+from memguard_callbacks.journal.files import load_folder
 from memguard_callbacks.journal.history import History, Record
-from memguard_callbacks.journal.loading import load_folder
 from memguard_callbacks.paths import local_path
 from memguard_callbacks.report.html import fragment, page
 from memguard_callbacks.report.jobs import Job, jobs_of

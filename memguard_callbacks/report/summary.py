@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from memguard_callbacks.causes.breakdown import Breakdown
-from memguard_callbacks.journal.endings import can_see_process, is_alive, kill_cause
+from memguard_callbacks.journal.files import can_see_process, is_alive
 from memguard_callbacks.journal.history import History, Record, trainer_name
-from memguard_callbacks.journal.trends import recent_growth
-from memguard_callbacks.probes.gauges import HOST, Gauge, gauges_in
+from memguard_callbacks.journal.trends import Growth, recent_growth
+from memguard_callbacks.probes.identity import kernel_memory_kills
+from memguard_callbacks.probes.sampling import HOST, Gauge, gauges_in
 from memguard_callbacks.report.wording import (
     GATHERED_OUTPUTS,
     duration,
@@ -16,6 +17,7 @@ from memguard_callbacks.report.wording import (
     leak_remedy,
     position,
 )
+from memguard_callbacks.sizes import format_size
 
 _NEAR = 0.9
 _NEAR_LIMIT_ADVICE = {
@@ -80,7 +82,7 @@ class RunSummary:
         self.memory_growing = any(g.gauge.kind in ("host", "device") for g in self.growths)
         self.kill_cause: str | None = None
         if self.status == "killed":
-            self.kill_cause, self._kill_reasoning = kill_cause(history, self.host_growth)
+            self.kill_cause, self._kill_reasoning = _kill_cause(history, self.host_growth)
         # A leak can be too quick to show as steady.
         leaks = [event["details"] for event in history.events if event["kind"] == "leak"]
         self._advice_on_leaks = {
@@ -246,3 +248,31 @@ class RunSummary:
         used = max(peaks[f"{gauge.name}_used"], peaks.get(f"{gauge.name}_peak", 0))
         limit = next(filter(None, map(gauge.limit, reversed(samples))), None)
         return Peak(gauge, used, limit)
+
+
+def _kill_cause(history: History, growth: Growth | None) -> tuple[str, str]:
+    """Judge what killed a run: "memory_limit", "other" or "unknown". Add the reasoning."""
+    last = next((s for s in reversed(history.samples) if "host_available" in s), None)
+    if last is None or not (limit := HOST.limit(last)):
+        return "unknown", "The journal has no figures to say why."
+    room = last["host_available"]
+    figures = f"{format_size(room)} of {format_size(limit)} was left"
+    # Samples follow a fast rise closely, so a second or two of it is all they can have missed.
+    rescues = (event["details"] for event in history.events if event["kind"] == "rescue")
+    was_short = [d.get("host_available") for d in rescues if d.get("reason") == "host_memory"]
+    is_still_short = any(isinstance(then, int) and room <= 1.1 * then for then in was_short)
+    if is_still_short or room <= limit / 10 or (growth and room <= 2 * growth.per_second):
+        return "memory_limit", f"The figures point to the memory limit: {figures}."
+    before, now = history.start.get("kernel_memory_kills"), kernel_memory_kills()
+    is_counted = can_see_process(history.start) and isinstance(before, int) and now is not None
+    if is_counted and now != before:
+        return "unknown", (
+            f"{figures}, but the kernel has killed some process for memory since the run began:"
+            " one large allocation may have done it. dmesg says which process."
+        )
+    other = "a time limit, pre-emption, a signal or a crash"
+    if is_counted:
+        figures += ", and the kernel has killed nothing for memory"
+    else:
+        other += ", unless one allocation took it all at once"
+    return "other", f"The figures point to something else than memory: {figures}. Suspect {other}."

@@ -7,7 +7,7 @@ from html import escape
 
 from memguard_callbacks.escaping import printable
 from memguard_callbacks.journal.history import Record, extremes
-from memguard_callbacks.probes.gauges import Gauge
+from memguard_callbacks.probes.sampling import Gauge
 from memguard_callbacks.report.summary import RunSummary
 
 _WIDTH, _HEIGHT = 880, 250

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from memguard_callbacks.frameworks import loaded
-from memguard_callbacks.probes.members import attributes, container_kind, some_entries
+from memguard_callbacks.probes.objects import attributes, container_kind, some_entries
 from memguard_callbacks.rescue.identity import SCALARS, digest, is_table
 from memguard_callbacks.sizes import MIB
 

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator
 from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.frameworks.memory import device_memory
-from memguard_callbacks.tpu import jax_checks, torch_xla_checks
-from memguard_callbacks.tpu.connect import connect_tpu
+from memguard_callbacks.tpu import TpuError, jax_checks, torch_xla_checks
+from memguard_callbacks.tpu.connect import Connection, connect_tpu
 from memguard_callbacks.tpu.diagnose import STACKS, diagnose_tpu
-from memguard_callbacks.tpu.errors import TpuError
-from memguard_callbacks.tpu.stacks import Connection
 
 _BACKENDS = {"tensorflow": "tensorflow", "jax": "jax", "torch_xla": "torch"}
 _RECOVERY_CHECKS = {"jax": jax_checks.checks, "torch_xla": torch_xla_checks.checks}

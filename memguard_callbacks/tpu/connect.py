@@ -1,15 +1,19 @@
-"""`connect_tpu`: a TPU, or the reason why not."""
+"""`connect_tpu`: each stack's calls that reach a TPU, or the reason why they don't."""
 
+import functools
 import importlib.util
 import numbers
 import os
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeAlias, TypeVar
 
+from memguard_callbacks.diagnosis.matching import words_of
 from memguard_callbacks.diagnosis.rules import TPU_START_FAULTS
-from memguard_callbacks.diagnosis.words import words_of
 from memguard_callbacks.events import tell
 from memguard_callbacks.frameworks import loaded
-from memguard_callbacks.tpu import stacks
+from memguard_callbacks.tpu import TpuError
 from memguard_callbacks.tpu.diagnose import (
     STACKS,
     Problem,
@@ -17,9 +21,18 @@ from memguard_callbacks.tpu.diagnose import (
     diagnose_tpu,
     tensorflow_without_tpu,
 )
-from memguard_callbacks.tpu.errors import TpuError
 
 _GIVE_A_NAME = 'For a TPU on another machine, pass name="..." or set TPU_NAME.'
+
+T = TypeVar("T")
+Connection: TypeAlias = Any
+"""A `tf.distribute.Strategy`, a Keras distribution or a `torch.device`, as the stack has it."""
+
+_LOOKUP_SECONDS = 15
+_START_SECONDS = 120
+
+# Initialising a TPU again, as a cell that is run twice would, destroys its variables.
+_strategies: dict[str, Connection] = {}
 
 
 def connect_tpu(
@@ -28,7 +41,7 @@ def connect_tpu(
     name: str | None = None,
     fallback: bool = False,
     timeout: float | None = None,
-) -> stacks.Connection:
+) -> Connection:
     """Connect to the TPU, or raise `TpuError` with the cause and its fix.
 
     Args:
@@ -50,24 +63,24 @@ def connect_tpu(
         return _connect(stack, name, diagnosis, timeout)
     except TpuError as error:
         # A framework that is still starting holds its own lock, and would hang the fallback.
-        if not fallback or isinstance(error.__cause__, stacks.StillStarting):
+        if not fallback or isinstance(error.__cause__, StillStarting):
             raise
         reason = str(error)
-    result, device = stacks.FALL_BACK[stack or _default_stack()]()
+    result, device = _FALL_BACK[stack or _default_stack()]()
     tell(f"Falling back to the {device}. {' '.join(reason.split())}")
     return result
 
 
 def _connect(
     stack: str | None, name: str | None, diagnosis: TpuDiagnosis, timeout: float | None
-) -> stacks.Connection:
+) -> Connection:
     if name in (None, "local"):
         _check_local_chips(stack, diagnosis)
     stack = stack or _default_stack()
     try:
         if stack == "tensorflow":
-            return stacks.connect_tensorflow(name or "local", timeout)
-        return stacks.connect_jax(timeout) if stack == "jax" else stacks.connect_torch_xla(timeout)
+            return _connect_tensorflow(name or "local", timeout)
+        return _connect_jax(timeout) if stack == "jax" else _connect_torch_xla(timeout)
     except TpuError:
         raise
     except Exception as error:
@@ -102,12 +115,12 @@ def _explain(error: Exception, stack: str, diagnosis: TpuDiagnosis) -> str:
 
     if isinstance(error, ModuleNotFoundError):
         return f"{error.name} is not installed. Install it, or pass another `stack`."
-    if isinstance(error, stacks.LookupFailed):
+    if isinstance(error, LookupFailed):
         return (
             "The TPU's name could not be looked up. That needs Google Cloud's metadata server and "
             'TPU API. Check the name; on a TPU VM pass name="local"; or pass a grpc:// address.'
         )
-    if isinstance(error, stacks.StillStarting):
+    if isinstance(error, StillStarting):
         return (
             "The TPU did not start in time. Where the cloud's metadata server can't be reached, "
             "set TPU_SKIP_MDS_QUERY=1 and TPU_ACCELERATOR_TYPE. On a pod, start all hosts "
@@ -168,3 +181,117 @@ def _check_arguments(stack: object, name: object, fallback: object, timeout: obj
     is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
     if timeout is not None and not (is_number and 0 < timeout <= threading.TIMEOUT_MAX):  # type: ignore[operator]
         raise ValueError(f"timeout must be seconds above 0, or None. Received: {timeout!r}")
+
+
+class LookupFailed(Exception):
+    """TensorFlow could not turn a TPU's name into addresses."""
+
+
+class StillStarting(TimeoutError):
+    """The call goes on in its thread."""
+
+
+def _connect_tensorflow(name: str, timeout: float | None) -> Connection:
+    import tensorflow as tf
+
+    def look_up() -> Any:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=name)
+        resolver.cluster_spec()
+        return resolver
+
+    if name not in _strategies:
+        try:
+            resolver = _within(timeout or _LOOKUP_SECONDS, look_up)
+        except Exception as error:
+            raise LookupFailed(f"looking up {name!r}: {error}") from error
+        # On this thread, whose default device it sets.
+        tf.config.experimental_connect_to_cluster(resolver)
+        initialize = functools.partial(tf.tpu.experimental.initialize_tpu_system, resolver)
+        _within(timeout or _START_SECONDS, initialize)
+        _strategies[name] = tf.distribute.TPUStrategy(resolver)
+    return _strategies[name]
+
+
+def _connect_jax(timeout: float | None) -> Connection:
+    import jax
+
+    return _distribute_keras(_within(timeout or _START_SECONDS, lambda: jax.devices("tpu")))
+
+
+def _connect_torch_xla(timeout: float | None) -> Connection:
+    def start() -> Any:
+        import torch_xla  # On a TPU VM, the import itself asks the metadata server.
+
+        if (device_type := torch_xla.runtime.device_type()) != "TPU":
+            raise RuntimeError(f"its device type is {device_type}, from PJRT_DEVICE or by default")
+        torch_xla.devices()
+        return torch_xla
+
+    return _within(timeout or _START_SECONDS, start).device()
+
+
+def _tensorflow_without_tpu() -> tuple[Connection, str]:
+    import tensorflow as tf
+
+    gpus = tf.config.get_visible_devices("GPU")
+    strategy = tf.distribute.MirroredStrategy() if len(gpus) > 1 else tf.distribute.get_strategy()
+    return strategy, "GPU" if gpus else "CPU"
+
+
+def _jax_without_tpu() -> tuple[Connection, str]:
+    import jax
+
+    try:
+        devices = jax.devices()
+    except RuntimeError:  # On a TPU VM, JAX insists on the TPU.
+        jax.config.update("jax_platforms", "cpu")
+        devices = jax.devices()
+    return _distribute_keras(devices), devices[0].platform.upper()
+
+
+def _torch_without_tpu() -> tuple[Connection, str]:
+    import torch
+
+    has_gpu = torch.cuda.is_available()
+    return torch.device("cuda" if has_gpu else "cpu"), "GPU" if has_gpu else "CPU"
+
+
+_FALL_BACK: dict[str, Callable[[], tuple[Connection, str]]] = {
+    "tensorflow": _tensorflow_without_tpu,
+    "jax": _jax_without_tpu,
+    "torch_xla": _torch_without_tpu,
+}
+
+
+def _distribute_keras(devices: list[object]) -> Connection:
+    if not loaded("keras"):
+        os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    if (backend := keras.backend.backend()) != "jax":
+        raise TpuError(
+            f"Keras is already running on {backend}. Restart Python, and set "
+            'os.environ["KERAS_BACKEND"] = "jax" before importing it.'
+        )
+    distribution = keras.distribution.DataParallel(devices=devices)
+    keras.distribution.set_distribution(distribution)
+    return distribution
+
+
+def _within(seconds: float, call: Callable[[], T]) -> T:
+    """Return `call()`, or raise StillStarting after `seconds`.
+
+    The frameworks' lookups have no timeout, so it runs on a daemon thread that can be left waiting.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="memguard-tpu", daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise StillStarting(f"no answer within {seconds:g} s")
+    return outcome.result()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.frameworks.memory import device_memory
-from memguard_callbacks.tpu.stacks import Connection
+from memguard_callbacks.tpu.connect import Connection
 
 if TYPE_CHECKING:
     import jax

@@ -11,7 +11,7 @@ from memguard_callbacks.causes.holders import Holder, Survey, growing_workers, n
 from memguard_callbacks.events import contained
 from memguard_callbacks.journal.history import Record
 from memguard_callbacks.journal.trends import Growth, steady_growth
-from memguard_callbacks.probes.gauges import HOST, Gauge, gauges_in
+from memguard_callbacks.probes.sampling import HOST, Gauge, gauges_in
 from memguard_callbacks.report.wording import GATHERED_OUTPUTS, duration, growth_phrase, leak_remedy
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB

@@ -12,10 +12,10 @@ from datetime import datetime, timezone
 from memguard_callbacks.causes.breakdown import Breakdown
 from memguard_callbacks.diagnosis import exceptions  # noqa: F401 (loaded before memory is short)
 from memguard_callbacks.events import Event, contained
+from memguard_callbacks.journal.files import JournalFile
 from memguard_callbacks.journal.history import FORMAT, VERSION, History, Record
-from memguard_callbacks.journal.writing import JournalFile
-from memguard_callbacks.probes.gauges import gauges_in
 from memguard_callbacks.probes.identity import kernel_memory_kills, process_table, start_time
+from memguard_callbacks.probes.sampling import gauges_in
 from memguard_callbacks.reasons import MARK
 from memguard_callbacks.run import Clock, Run, close_runs_at_exit
 from memguard_callbacks.watch.leaks import LeakWatch

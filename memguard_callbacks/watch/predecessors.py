@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from memguard_callbacks.events import EventLog
-from memguard_callbacks.journal.endings import is_alive
-from memguard_callbacks.journal.loading import UnreadableJournal, load, load_ends
+from memguard_callbacks.journal.files import UnreadableJournal, is_alive, load, load_ends
 from memguard_callbacks.report.summary import RunSummary
 
 _NEWEST = 64

@@ -11,7 +11,7 @@ from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import jax, loaded, torch
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.probes.heap import collect_garbage, trim_heap
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import own_memory
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import GIB, MIB, format_size
 

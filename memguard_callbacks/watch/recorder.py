@@ -41,7 +41,7 @@ class Recorder:
 
     def attach(self, run: Run, parent: Address | None) -> None:
         """Journal and watch a run. `parent` is the user's process, if it has started this rank."""
-        from memguard_callbacks.journal.writing import prune
+        from memguard_callbacks.journal.files import prune
         from memguard_callbacks.watch.monitor import Monitor
         from memguard_callbacks.watch.predecessors import mention_killed
 

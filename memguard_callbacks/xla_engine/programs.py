@@ -10,7 +10,7 @@ import torch
 
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.torch_xla import platform
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import own_memory
 from memguard_callbacks.sizes import MIB
 
 T = TypeVar("T")

@@ -3,10 +3,14 @@
 import psutil
 import pytest
 
-from memguard_callbacks.probes.cgroup import Cgroup, CgroupMemory
-from memguard_callbacks.probes.host import HostProbe, limit_and_available
-from memguard_callbacks.probes.kernel_files import figure
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import (
+    Cgroup,
+    CgroupMemory,
+    HostProbe,
+    limit_and_available,
+    own_memory,
+    read_table,
+)
 
 V2_MOUNT = "30 24 0:26 / /sys/fs/cgroup rw,relatime shared:4 - cgroup2 cgroup2 rw"
 V1_MOUNT = "40 36 0:36 {} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory"
@@ -87,9 +91,7 @@ def test_the_quick_readers_agree_with_psutil(tmp_path):
     assert 0 < own.held < own.resident
 
 
-def test_a_figure_is_found_only_at_the_start_of_a_line():
-    content = b"first 1\ninactive_file 2\nactive_file 3"
-    assert [figure(content, label) for label in (b"first ", b"active_file ")] == [1, 3]
-    assert figure(content, b"file ", default=0) == 0
-    with pytest.raises(KeyError):
-        figure(content, b"file ")
+def test_a_kernels_table_is_read_by_whole_names(tmp_path):
+    (tmp_path / "table").write_text("00-ff ---p 0\nRss:   1 kB\ninactive_file 2\nactive_file 3")
+    assert read_table(f"{tmp_path}/table") == {b"Rss": 1, b"inactive_file": 2, b"active_file": 3}
+    assert read_table(f"{tmp_path}/absent") == {}

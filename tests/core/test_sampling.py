@@ -7,8 +7,7 @@ import psutil
 import pytest
 
 from memguard_callbacks.frameworks import DeviceMemory
-from memguard_callbacks.probes.host import HostProbe
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import HostProbe, own_memory
 from memguard_callbacks.probes.sampling import Sampler
 from memguard_callbacks.sizes import GIB, MIB
 from memguard_callbacks.trainer_view import FitLength

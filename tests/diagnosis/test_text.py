@@ -8,7 +8,8 @@ import textwrap
 import pytest
 
 from memguard_callbacks import explain
-from memguard_callbacks.diagnosis import Explanation, advice, files, logs
+from memguard_callbacks.diagnosis import text as logs
+from memguard_callbacks.diagnosis.explanation import ADVICE, Explanation
 
 MIB, GIB = 1 << 20, 1 << 30
 DEVICE, HOST, SHARED = "device_memory", "host_memory", "shared_memory"
@@ -423,7 +424,7 @@ def test_any_shuffle_of_words_gets_an_answer():
 
 
 def test_an_explanation_pasted_back_is_no_error():
-    for cause in advice.ADVICE:
+    for cause in ADVICE:
         assert explain(str(Explanation(DEVICE, 5, cause))).resource is None, cause
 
 
@@ -431,4 +432,4 @@ def test_bad_input_is_refused():
     with pytest.raises(TypeError, match=r"an exception or its text\. Received: None"):
         explain(None)
     with pytest.raises(ValueError, match="at most 256 MiB"):
-        explain(bytes(files.MOST_BYTES + 1))
+        explain(bytes(logs.MOST_BYTES + 1))

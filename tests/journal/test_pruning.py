@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 from memguard_callbacks import MemGuard
-from memguard_callbacks.journal.writing import KEPT
+from memguard_callbacks.journal.files import KEPT
 from memguard_callbacks.report.report import Report
 from tests.journal.support import begin_run
 

@@ -153,8 +153,7 @@ def test_the_partitioners_arithmetic_is_tensorflows(stack):
 
     import tensorflow as tf
 
-    from memguard_callbacks.parameter_servers.layout import Piece, Variable
-    from memguard_callbacks.parameter_servers.partitioners import Partitioner
+    from memguard_callbacks.parameter_servers.balance import Partitioner, Piece, Variable
 
     rng = random.Random(0)
     kinds = {"MinSizePartitioner": "min_shard_bytes", "MaxSizePartitioner": "max_shard_bytes"}

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from memguard_callbacks.parameter_servers import ParameterServerReport, parameter_server_report
-from memguard_callbacks.parameter_servers.layout import Layout, Piece, Variable, imbalance
+from memguard_callbacks.parameter_servers.balance import Layout, Piece, Variable, imbalance
 
 MIB = 1 << 20
 UNSEEN = None

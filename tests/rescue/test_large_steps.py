@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
-from memguard_callbacks.probes.process_memory import own_memory
+from memguard_callbacks.probes.host import own_memory
 from tests.support.children import on_stacks
 from tests.support.machine import MIB, run_program
 

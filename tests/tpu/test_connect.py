@@ -16,9 +16,9 @@ import pytest
 
 from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.sizes import GIB
+from memguard_callbacks.tpu import TpuError
 from memguard_callbacks.tpu import __main__ as check
 from memguard_callbacks.tpu.connect import connect_tpu
-from memguard_callbacks.tpu.errors import TpuError
 from tests.folds.training import events_of, fit
 from tests.support.children import on_stacks, stack_environment
 from tests.tpu.machine import Machine

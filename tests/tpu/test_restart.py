@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
-from memguard_callbacks.tpu.errors import TpuError
+from memguard_callbacks.tpu import TpuError
 from tests.folds.training import X, events_of, fit, weights_of
 from tests.support.children import on_stacks
 

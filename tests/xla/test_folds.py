@@ -10,9 +10,9 @@ import pytest
 from memguard_callbacks import MemGuard
 from memguard_callbacks.frameworks import torch_xla as adapter
 from memguard_callbacks.frameworks.memory import DeviceMemory, device_memory
+from memguard_callbacks.tpu import TpuError
 from memguard_callbacks.tpu.__main__ import _train_with_torch
 from memguard_callbacks.tpu.connect import connect_tpu
-from memguard_callbacks.tpu.errors import TpuError
 from tests.folds.training import holders_of
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited

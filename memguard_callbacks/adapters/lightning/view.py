@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from memguard_callbacks.frameworks import torch_xla
-from memguard_callbacks.probes.members import attributes
+from memguard_callbacks.probes.objects import attributes
 from memguard_callbacks.trainer_view import FitLength, Place, TrainerView
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from memguard_callbacks.adapters.torch_shared.private_names import PRIVATE_NAMES
 from memguard_callbacks.aliases import Batch, Nest
 from memguard_callbacks.events import EventLog
 from memguard_callbacks.patching import Function, patch
-from memguard_callbacks.probes.shm import shared_memory
+from memguard_callbacks.probes.sampling import shared_memory
 from memguard_callbacks.probes.tensors import buffers_of, size_of
 from memguard_callbacks.sizes import GIB, format_size
 

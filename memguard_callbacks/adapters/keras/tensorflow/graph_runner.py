@@ -11,7 +11,6 @@ from memguard_callbacks.adapters.keras.tensorflow.arrays import TensorFlowArrays
 from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
 from memguard_callbacks.aliases import Batch, Output
-from memguard_callbacks.frameworks import tensorflow_errors  # noqa: F401
 from memguard_callbacks.graph_engine.tensorflow.program import is_on_cpu
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.errors import TORN_WEIGHTS
