@@ -10,7 +10,7 @@ _SKETCH_SIZE = 512
 
 
 class Arrays:
-    """What differs between the frameworks' arrays. This base serves those that act like NumPy's."""
+    """Measures, cuts and joins a framework's arrays. This base serves those like NumPy's."""
 
     # Keras never passes a list with one item for each row.
     has_row_lists = False
@@ -18,7 +18,7 @@ class Arrays:
     def shape(self, array: Array) -> tuple[int | None, ...]:
         return tuple(array.shape)
 
-    def elements(self, array: Array) -> int:
+    def numel(self, array: Array) -> int:
         return math.prod(size or 0 for size in self.shape(array))
 
     def take(self, array: Array, rows: Sequence[int]) -> Array:
@@ -41,21 +41,21 @@ class Arrays:
         """Return the batch of each replica, where each runs the step on its own."""
         return [batch]
 
-    def load(self, batch: Batch) -> int:
+    def batch_numel(self, batch: Batch) -> int:
         """Return the number of elements in a nested batch."""
         if (items := nests.children(batch)) is not None:
-            return sum(map(self.load, items.values()))
+            return sum(map(self.batch_numel, items.values()))
         if nests.is_array(batch):
-            return self.elements(batch)
+            return self.numel(batch)
         # A batch of graphs is as large as its nodes and edges, and not as its count of graphs.
         leaves = nests.leaves(dict(getattr(batch, "__dict__", {})))
-        held = sum(self.elements(x) for _, x in leaves if nests.is_array(x))
+        held = sum(self.numel(x) for _, x in leaves if nests.is_array(x))
         return held or (len(batch) if isinstance(batch, Sized) else 1)
 
 
-def load_of(batch: Batch, arrays: Arrays) -> int:
+def numel_of(batch: Batch, arrays: Arrays) -> int:
     """Return the elements on a batch's fullest replica, as a measure of the memory it needs."""
-    return max(1, *map(arrays.load, arrays.shards(batch)))
+    return max(1, *map(arrays.batch_numel, arrays.shards(batch)))
 
 
 def sketch_stride(elements: int) -> int:

@@ -11,10 +11,10 @@ from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.recovery.announcements import Announcer
-from memguard_callbacks.recovery.arrays import Arrays, load_of
+from memguard_callbacks.recovery.arrays import Arrays, numel_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import Obstacle, Refusal, SplitStepNotAllowed, collector
-from memguard_callbacks.recovery.sizing import Excess, FailedLoads
+from memguard_callbacks.recovery.sizing import Excess, TriedSizes
 
 LAST_RESORT = "Splitting the step"
 """The name of the remedy whose obstacle a refusal gives first."""
@@ -44,14 +44,14 @@ class OomHistory:
     attempts: Attempts
     error: BaseException
     """The latest refused allocation."""
-    loads: FailedLoads = field(default_factory=FailedLoads)
+    sizes: TriedSizes = field(default_factory=TriedSizes)
     excess: float = 1.0
     """How many times too large the attempt was that raised `error`, at least."""
 
-    def note_failure(self, load: float, error: BaseException, excess: Excess) -> None:
-        """Note an attempt that has failed at this load. Call once its memory is free."""
+    def note_failure(self, numel: float, error: BaseException, excess: Excess) -> None:
+        """Note an attempt that has failed at this size. Call once its memory is free."""
         self.error, self.excess = error, excess.factor
-        self.loads.note_failure(load, self.excess)
+        self.sizes.note_failure(numel, self.excess)
 
     @property
     def resource(self) -> str:
@@ -74,12 +74,12 @@ class Remedy(abc.ABC, Generic[StepT]):
         return True
 
     @abc.abstractmethod
-    def run(self, step: StepT, load: int) -> Output:
+    def run(self, step: StepT, numel: int) -> Output:
         """Run a step in less memory, tell the user what was done, and return its output.
 
         Args:
             step: It has been undone, or has not been tried.
-            load: The number of elements in its batch.
+            numel: The number of elements in its batch.
 
         Raises:
             Obstacle: It can't help, and all state is as it was. The next remedy is tried.
@@ -97,11 +97,11 @@ class _PhaseLadder(Generic[StepT]):
 
     ooms: OomHistory
     remedies: Sequence[Remedy[StepT]]
-    least_loads: dict[int, int] = field(default_factory=dict)
-    """For each remedy that has served, by position, the smallest load that needed it."""
+    least_numel: dict[int, int] = field(default_factory=dict)
+    """For each remedy that has served, by position, the smallest batch that needed it."""
 
-    def first_for(self, load: int) -> int:
-        return max((at for at, least in self.least_loads.items() if least <= load), default=0)
+    def first_for(self, numel: int) -> int:
+        return max((at for at, least in self.least_numel.items() if least <= numel), default=0)
 
 
 class Recovery(Generic[StepT]):
@@ -133,11 +133,11 @@ class Recovery(Generic[StepT]):
             return False
         collector.begin_attempt()
         ladder = self._phases.get(step.phase)
-        if ladder is None or not ladder.ooms.loads.has_failures:
+        if ladder is None or not ladder.ooms.sizes.has_failures:
             return False
         with contained("planning a step"):  # One that no remedy serves may still fit whole.
-            if ladder.ooms.loads.should_avoid(load := load_of(step.batch, self._arrays)):
-                remedies = ladder.remedies[ladder.first_for(load) :]
+            if ladder.ooms.sizes.should_avoid(numel := numel_of(step.batch, self._arrays)):
+                remedies = ladder.remedies[ladder.first_for(numel) :]
                 outer = itertools.takewhile(lambda r: not r.works_within_step, remedies)
                 return any(remedy.may_serve(step) for remedy in outer)
         return False
@@ -147,12 +147,12 @@ class Recovery(Generic[StepT]):
         """Run with remedies a step that has failed with `error`, or that is foreseen to."""
         if error is not None:
             self._note_failure(step, error)
-        load, ladder = load_of(step.batch, self._arrays), self._phases[step.phase]
+        numel, ladder = numel_of(step.batch, self._arrays), self._phases[step.phase]
         obstacles, could_split = {}, False
-        for at in range(ladder.first_for(load), len(ladder.remedies)):
+        for at in range(ladder.first_for(numel), len(ladder.remedies)):
             remedy = ladder.remedies[at]
             try:
-                output = remedy.run(step, load)
+                output = remedy.run(step, numel)
             except SplitStepNotAllowed:
                 could_split = True
             except Refusal as refusal:
@@ -160,7 +160,7 @@ class Recovery(Generic[StepT]):
                 if not isinstance(refusal, Obstacle):
                     break
             else:
-                ladder.least_loads[at] = min(load, ladder.least_loads.get(at, load))
+                ladder.least_numel[at] = min(numel, ladder.least_numel.get(at, numel))
                 self._attempts.run.count_recovered(step.phase)
                 return output
         self._attempts.refuse(error or ladder.ooms.error, _listed(obstacles), could_split)
@@ -175,8 +175,8 @@ class Recovery(Generic[StepT]):
                 run, rows = self._attempts.run, nests.rows_in(step.batch)
                 Announcer(run, phase, rows, ooms.resource).announce_start(run.backend != "torch")
         ladder = self._phases[phase]
-        ladder.ooms.note_failure(load_of(step.batch, self._arrays), error, excess)
-        ladder.least_loads.clear()  # A cheaper remedy may do by now.
+        ladder.ooms.note_failure(numel_of(step.batch, self._arrays), error, excess)
+        ladder.least_numel.clear()  # A cheaper remedy may do by now.
 
 
 def _listed(obstacles: dict[str, str]) -> str:

@@ -1,6 +1,6 @@
 """Choosing into how many parts to cut a batch, from the sizes that have failed and fitted.
 
-A load is the number of elements in a batch or in a part of one.
+Sizes are in `numel`: the number of elements in a batch or in a part of one.
 """
 
 import bisect
@@ -62,15 +62,15 @@ class Excess:
         return max((room for room in rooms if room is not None), default=math.inf)
 
 
-class FailedLoads:
-    """The loads that have failed and fitted in one phase.
+class TriedSizes:
+    """The sizes of batch and microbatch that have failed and fitted in one phase.
 
     After some steps without a failure it forgets the smallest, and so tries more at once. Each such
     try that fails doubles the wait.
 
     Attributes:
-        fitted: The largest load that has fitted, or 0 once one as small has failed.
-        estimate: The load that would just fill the room, if need is in proportion to load.
+        fitted: The largest size that has fitted, or 0 once one as small has failed.
+        estimate: The size that would just fill the room, if need is in proportion to size.
         has_just_failed: Nothing has fitted since the latest failure.
     """
 
@@ -85,39 +85,39 @@ class FailedLoads:
     def has_failures(self) -> bool:
         return bool(self._failed)
 
-    def note_failure(self, load: float, excess: float = 1.0) -> None:
-        """Note a load that has failed, and that needed at least `excess` times the room."""
-        if load <= self.fitted:
+    def note_failure(self, numel: float, excess: float = 1.0) -> None:
+        """Note a size that has failed, and that needed at least `excess` times the room."""
+        if numel <= self.fitted:
             self.fitted = 0.0
-        if excess > 1 and load / excess > self.fitted:
+        if excess > 1 and numel / excess > self.fitted:
             # An estimate that rules out much is put to the test when the batch has failed again.
             if excess < _DOUBTFUL_EXCESS or not self._is_growing:
-                self.estimate = min(self.estimate, load / excess)
+                self.estimate = min(self.estimate, numel / excess)
             # Shorter rows may need less by the square, as in attention. This much is sure to fail.
-            load /= math.sqrt(excess)
-        if load not in self._failed:
-            bisect.insort(self._failed, load)
+            numel /= math.sqrt(excess)
+        if numel not in self._failed:
+            bisect.insort(self._failed, numel)
         if self._is_growing:
             self._patience *= 2
         self._calm_steps, self._is_growing, self.has_just_failed = 0, False, True
 
-    def note_fitted(self, load: float) -> None:
-        self.fitted, self.has_just_failed = max(self.fitted, load), False
-        if load > self.estimate:
+    def note_fitted(self, numel: float) -> None:
+        self.fitted, self.has_just_failed = max(self.fitted, numel), False
+        if numel > self.estimate:
             self.estimate = math.inf
 
-    def should_avoid(self, load: float) -> bool:
+    def should_avoid(self, numel: float) -> bool:
         """Return whether a step's batch is known to be too large. Ask once a step."""
-        if not self.is_too_large(load):
+        if not self.is_too_large(numel):
             return False
         self._calm_steps += 1
         if self._calm_steps > self._patience:
             del self._failed[0]
             self.estimate, self._is_growing = math.inf, True
-        return self.is_too_large(load)
+        return self.is_too_large(numel)
 
-    def is_too_large(self, load: float) -> bool:
-        return bool(self._failed) and load >= self._failed[0]
+    def is_too_large(self, numel: float) -> bool:
+        return bool(self._failed) and numel >= self._failed[0]
 
 
 def cut(rows: int, parts: int) -> list[range]:
@@ -149,34 +149,34 @@ class Choice(NamedTuple):
     """A number of parts to try."""
 
     parts: int
-    load: float
-    """Of the largest part. Tell `FailedLoads` how it has fared."""
+    numel: float
+    """Of the largest part. Tell `TriedSizes` how it has fared."""
     is_a_try: bool = False
     """Smaller parts are known to fit."""
 
 
-def choose(loads: FailedLoads, load: float, rows: int, least_rows: int) -> Choice:
+def choose(sizes: TriedSizes, numel: float, rows: int, least_rows: int) -> Choice:
     """Choose the fewest parts that may fit, or else the most. Two at least, if the rows allow it.
 
     Args:
-        loads: What has failed and fitted so far.
-        load: That of the whole batch.
+        sizes: What has failed and fitted so far.
+        numel: That of the whole batch.
         rows: Those of the whole batch.
         least_rows: The fewest that a part may have.
     """
-    cuts = [Choice(n, load * largest_part(rows, n) / rows) for n in choices(rows, least_rows)]
-    most = loads.estimate if loads.fitted else loads.estimate / MARGIN
-    hopeful = [c for c in cuts[1:] if c.load <= most and not loads.is_too_large(c.load)]
+    cuts = [Choice(n, numel * largest_part(rows, n) / rows) for n in choices(rows, least_rows)]
+    most = sizes.estimate if sizes.fitted else sizes.estimate / MARGIN
+    hopeful = [c for c in cuts[1:] if c.numel <= most and not sizes.is_too_large(c.numel)]
     hopeful = hopeful or cuts[-1:]
-    if not loads.fitted:
+    if not sizes.fitted:
         # However little each failure shows, there are no more of them than with halving.
         parts = 2
-        while parts < rows and loads.is_too_large(load * largest_part(rows, parts) / rows):
+        while parts < rows and sizes.is_too_large(numel * largest_part(rows, parts) / rows):
             parts *= 2
         halved = (c for c in hopeful if largest_part(rows, c.parts) <= largest_part(rows, parts))
         return next(halved, hopeful[-1])
-    safe = next((c for c in hopeful if c.load <= loads.fitted), hopeful[-1])
-    untried = [c for c in hopeful if c is not safe and c.load >= _LEAST_GAIN * loads.fitted]
-    if untried and not loads.has_just_failed:  # Steps close in on the fewest from both sides.
+    safe = next((c for c in hopeful if c.numel <= sizes.fitted), hopeful[-1])
+    untried = [c for c in hopeful if c is not safe and c.numel >= _LEAST_GAIN * sizes.fitted]
+    if untried and not sizes.has_just_failed:  # Steps close in on the fewest from both sides.
         return untried[len(untried) // 2]._replace(is_a_try=True)
     return safe

@@ -21,15 +21,15 @@ class TorchArrays(Arrays):
             return (array.size(0), *[None] * (array.dim() - 1))
         return tuple(array.shape)
 
-    def elements(self, array: Any) -> int:
-        return array.numel() if torch.is_tensor(array) else super().elements(array)
+    def numel(self, array: Any) -> int:
+        return array.numel() if torch.is_tensor(array) else super().numel(array)
 
-    def load(self, batch: Any) -> int:
+    def batch_numel(self, batch: Any) -> int:
         kind = type(batch)
         tensors = batch.values() if kind is dict else batch if kind in (list, tuple) else [batch]
         if set(map(type, tensors)) == _ONLY_TENSORS:  # The usual batch, at little cost.
             return sum(map(torch.Tensor.numel, tensors))
-        return super().load(batch)
+        return super().batch_numel(batch)
 
     def take(self, array: Any, rows: Sequence[int]) -> Any:
         # Always a copy: a step may change its inputs, and the same rows may be run again.

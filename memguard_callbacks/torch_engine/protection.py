@@ -92,7 +92,7 @@ class Protection:
     def _judge(self, phase: Phase, kind: Hashable, batch: Batch, step: int, is_wary: bool) -> None:
         self.is_in_step = True
         try:
-            load = self._loads[kind] = self._loads.get(kind, 0) + (_ARRAYS.load(batch) or 1)
+            load = self._loads[kind] = self._loads.get(kind, 0) + (_ARRAYS.batch_numel(batch) or 1)
             if self._stays_routine(kind, load):
                 return
             risk = self._risks[kind]
@@ -115,7 +115,7 @@ class Protection:
 
     def begin_after_failure(self, phase: Phase, batch: Batch, error: BaseException) -> None:
         """Restart, watched and within a budget, a step that was undone after an unwatched OOM."""
-        self._risks[phase].note_failed(_ARRAYS.load(batch) or 1)
+        self._risks[phase].note_failed(_ARRAYS.batch_numel(batch) or 1)
         self._lessons.error = error
         self._routine.clear()
         self.begin(phase, batch)

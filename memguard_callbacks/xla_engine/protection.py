@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from memguard_callbacks.aliases import Batch, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
-from memguard_callbacks.recovery.arrays import load_of
+from memguard_callbacks.recovery.arrays import numel_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.torch_engine.arrays import TorchArrays
 from memguard_callbacks.torch_engine.risk import Risk
@@ -67,7 +67,7 @@ class LazyProtection:
             return False
         with contained("judging a step's risk"):
             self.syncs.watch()
-            history, load = self._histories[phase], load_of(batch, _ARRAYS)
+            history, load = self._histories[phase], numel_of(batch, _ARRAYS)
             history.steps += 1
             if phase == "training":
                 # Accumulated batches share a program. Each doubling of it gets a dry run.

@@ -10,7 +10,7 @@ import torch
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.patching import replaced
-from memguard_callbacks.recovery.arrays import load_of
+from memguard_callbacks.recovery.arrays import numel_of
 from memguard_callbacks.recovery.errors import Obstacle, Refusal
 from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.microbatching.driver import SplitStep
@@ -35,7 +35,7 @@ class Stages(Remedy[TorchStep]):
     name = "Recomputing in stages"
     works_within_step = True
 
-    def run(self, step: TorchStep, load: int) -> Output:
+    def run(self, step: TorchStep, numel: int) -> Output:
         raise Obstacle(step.shortfall or NOT_IN_BACKWARD)
 
 
@@ -50,13 +50,13 @@ class SplitLazyStep(SplitStep[TorchStep]):
         self._known_error: BaseException | None = None
         self._has_leftovers = False
 
-    def run(self, step: TorchStep, load: int) -> Output:
+    def run(self, step: TorchStep, numel: int) -> Output:
         self._syncs.refuse_if_failed()
         if self.ooms.error is not self._known_error:
             self._settle_leftovers(step)
         self._steps += 1
         with replaced(step, "around_microbatch", functools.partial(self._as_one_program, step)):
-            output = super().run(step, load)
+            output = super().run(step, numel)
         self._known_error = self.ooms.error
         self._risk.note_fitted(self._microbatch_load)
         return output
@@ -77,7 +77,7 @@ class SplitLazyStep(SplitStep[TorchStep]):
         self._has_leftovers = True
         # Otherwise each microbatch's place in the batch would make it another graph to compile.
         programs.compute(leaf for _, leaf in nests.leaves(microbatch) if torch.is_tensor(leaf))
-        self._microbatch_load = load = load_of(microbatch, _ARRAYS)
+        self._microbatch_load = load = numel_of(microbatch, _ARRAYS)
         yield
         if self._risk.threatens(load, self._protection.circumstances(step.phase, self._steps)):
             self._dry_run(step)

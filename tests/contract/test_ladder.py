@@ -24,7 +24,7 @@ class Useless(Remedy):
     name = "Hoping"
     calls = 0
 
-    def run(self, step, load):
+    def run(self, step, numel):
         Useless.calls += 1
         raise Obstacle("hope frees nothing.")
 
@@ -51,7 +51,7 @@ def test_a_refusal_lists_each_obstacle(stack):
 @on_stacks("lightning")
 def test_nothing_is_tried_after_a_remedy_has_done_damage(stack):
     class Clumsy(Useless):
-        def run(self, step, load):
+        def run(self, step, numel):
             raise Refusal("the weights are torn.")
 
     use_ladder(stack, Clumsy, Useless)
@@ -72,7 +72,7 @@ def test_only_splitting_needs_a_batch_that_can_be_cut(stack):
     class DropCache(Remedy):
         name = "Dropping the cache"
 
-        def run(self, step, load):
+        def run(self, step, numel):
             cache.clear()
             return step.run()
 

@@ -12,8 +12,7 @@ from memguard_callbacks import MemGuard, nests
 from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.errors import Refusal
-from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
-from memguard_callbacks.recovery.microbatching.joining import join
+from memguard_callbacks.recovery.microbatching.batches import CuttableBatch, join
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -7,24 +7,24 @@ import numpy as np
 import pytest
 
 from memguard_callbacks.recovery import sizing
-from memguard_callbacks.recovery.sizing import FailedLoads
+from memguard_callbacks.recovery.sizing import TriedSizes
 
 
 def search(rows, excess_of, steps, tells=True, least=1):
     """For each step, the parts that it has tried. `excess_of(rows)` is their need over the room."""
-    loads, tried = FailedLoads(), []
+    sizes, tried = TriedSizes(), []
     for _ in range(steps):
         tried.append([])
-        parts, load = (1, rows) if not loads.should_avoid(rows) else (0, 0)
+        parts, numel = (1, rows) if not sizes.should_avoid(rows) else (0, 0)
         while True:
             if not parts:
-                parts, load, _ = sizing.choose(loads, rows, rows, least)
+                parts, numel, _ = sizing.choose(sizes, rows, rows, least)
             tried[-1].append(parts)
-            if excess_of(load) <= 1:
-                loads.note_fitted(load)
+            if excess_of(numel) <= 1:
+                sizes.note_fitted(numel)
                 break
             assert sizing.can_be_finer(rows, parts, least)
-            loads.note_failure(load, excess_of(load) if tells else 1)
+            sizes.note_failure(numel, excess_of(numel) if tells else 1)
             parts = 0
     return tried
 
@@ -73,25 +73,25 @@ def test_an_estimate_that_is_far_too_cautious_is_corrected():
 
 
 def test_a_request_that_never_shrinks_ends_as_soon_as_halving_would():
-    loads, tried = FailedLoads(), [1]
+    sizes, tried = TriedSizes(), [1]
     while sizing.can_be_finer(512, tried[-1], 1):
-        loads.note_failure(sizing.largest_part(512, tried[-1]), 1.01)
-        tried.append(sizing.choose(loads, 512, 512, 1).parts)
+        sizes.note_failure(sizing.largest_part(512, tried[-1]), 1.01)
+        tried.append(sizing.choose(sizes, 512, 512, 1).parts)
     assert len(tried) <= 10
 
 
 def test_a_smaller_batch_is_avoided_only_if_it_is_sure_not_to_fit():
-    loads = FailedLoads()
-    loads.note_failure(1600, excess=16)
-    assert loads.should_avoid(400)
-    assert not loads.should_avoid(399)  # With a quarter of the length, attention would fit.
+    sizes = TriedSizes()
+    sizes.note_failure(1600, excess=16)
+    assert sizes.should_avoid(400)
+    assert not sizes.should_avoid(399)  # With a quarter of the length, attention would fit.
 
 
 def test_larger_pieces_are_tried_at_growing_intervals():
-    loads, tried_at = FailedLoads(), []
+    sizes, tried_at = TriedSizes(), []
     for step in range(300):
-        if not loads.should_avoid(100):
+        if not sizes.should_avoid(100):
             tried_at.append(step)
-            loads.note_failure(100)
-        assert not loads.should_avoid(99)
+            sizes.note_failure(100)
+        assert not sizes.should_avoid(99)
     assert np.diff(tried_at).tolist() == [9, 17, 33, 65, 129]

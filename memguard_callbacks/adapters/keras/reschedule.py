@@ -46,7 +46,7 @@ class Reschedule(Remedy[KerasStep]):
         self._known_error: BaseException | None = None
         self._most_parts, self._usable = 0, 0.0
 
-    def run(self, step: KerasStep, load: int) -> Output:
+    def run(self, step: KerasStep, numel: int) -> Output:
         traced = self._traced(step)
         traced.limit, traced.compiled_nodes = self._attempts.limit, 0
         failed = traced.planner.whole_peak

@@ -134,7 +134,7 @@ class Restart(Remedy[TorchStep]):
         super().__init__(ooms)
         self._protection = protection
 
-    def run(self, step: TorchStep, load: int) -> Output:
+    def run(self, step: TorchStep, numel: int) -> Output:
         if step.shortfall:
             raise Obstacle(step.shortfall)
         attempts, protection = self.ooms.attempts, self._protection

@@ -1,7 +1,7 @@
-"""Finding the rows of a nested batch, and taking some of them, also where replicas share it."""
+"""Cutting a nested batch into microbatches, and joining their outputs as one batch's."""
 
 import numbers
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Hashable, Sequence, Sized
 
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Nest
@@ -9,6 +9,8 @@ from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.errors import Obstacle, quoted
 from memguard_callbacks.settings import Settings
 
+Path = tuple[Hashable, ...]
+"""The keys that lead to a leaf of a nest."""
 SUPPLY_THE_SPLIT = "Tell the guard how to cut it with MemGuard(count_rows=..., take_rows=...)."
 
 
@@ -86,8 +88,7 @@ class CuttableBatch:
         return nests.mapped(lambda x: self._arrays.copy(x) if nests.is_array(x) else x, node)
 
     def _find_rows(self, expected: Sequence[int]) -> int:
-        lengths = self._lengths(self.data)
-        fitting = [rows for rows in sorted(lengths) if self._fits(self.data, rows)]
+        fitting = [n for n in sorted(self._lengths(self.data)) if self._fits(self.data, n)]
         if expected and expected[0] in fitting:
             return expected[0]
         # `[inputs, targets]` is a pair. A longer list is rows if nothing else explains it.
@@ -98,7 +99,8 @@ class CuttableBatch:
             fitting = [n for n in fitting if not self._has_loose_list(self.data, n)] or fitting
         if len(fitting) > 1:
             # `([a, b], [c, d])` is two inputs and two targets, not two rows.
-            fitting = [n for n in fitting if self._arrays_all_have(self.data, n)] or fitting
+            lengths = {shape[0] for shape in self._shapes(self.data) if shape}
+            fitting = [n for n in fitting if lengths <= {n}] or fitting
         if len(fitting) != 1:
             raise Obstacle(
                 f"it is unclear what the rows of this batch are ({self._describe()}). "
@@ -118,7 +120,7 @@ class CuttableBatch:
         if self._is_row_list(node, rows):
             return True
         if (items := nests.children(node)) is None:
-            return is_constant(node)
+            return _is_constant(node)
         return all(self._fits(item, rows) for item in items.values())
 
     def _may_list_rows(self, node: Nest) -> bool:
@@ -149,14 +151,13 @@ class CuttableBatch:
             return True
         return any(self._has_loose_list(x, rows) for x in (nests.children(node) or {}).values())
 
-    def _arrays_all_have(self, node: Nest, rows: int) -> bool:
-        shapes = [self._arrays.shape(x) for _, x in nests.leaves(node) if nests.is_array(x)]
-        return all(shape[:1] in ((), (rows,)) for shape in shapes)
+    def _shapes(self, node: Nest) -> list[tuple[int | None, ...]]:
+        return [self._arrays.shape(x) for _, x in nests.leaves(node) if nests.is_array(x)]
 
     def _check_not_time_major(self, expected: Sequence[int]) -> None:
         if not expected or self.rows in expected:
             return
-        shapes = [self._arrays.shape(x) for _, x in nests.leaves(self.data) if nests.is_array(x)]
+        shapes = self._shapes(self.data)
         if shapes and all(shape[1:2] == (expected[0],) for shape in shapes):
             raise Obstacle(
                 f"the loader's batch size, {expected[0]}, is on axis 1 of this batch "
@@ -171,7 +172,7 @@ class CuttableBatch:
         return "it holds " + ", ".join(list(dict.fromkeys(names))[:6])
 
 
-def is_constant(leaf: object) -> bool:
+def _is_constant(leaf: object) -> bool:
     """Return whether every microbatch can be given this same object."""
     if isinstance(leaf, (str, bytes, type)):
         return True
@@ -251,5 +252,75 @@ class ShardedBatch(CuttableBatch):
         return [own for row in rows for own in range(first_from(row), first_from(row + 1))]
 
     def _is_empty(self, shard: Batch) -> bool:
-        shapes = [self._arrays.shape(x) for _, x in nests.leaves(shard) if nests.is_array(x)]
+        shapes = self._shapes(shard)
         return any(shapes) and all(0 in shape for shape in shapes if shape)
+
+
+class CannotJoin(Exception):
+    """The outputs of microbatches can't be put together as one batch's."""
+
+
+def join(
+    outputs: list[Nest],
+    rows: list[int],
+    arrays: Arrays,
+    join_scalars: Callable[[Path, list[Nest]], Nest],
+    path: Path = (),
+) -> Nest:
+    """Join the outputs of microbatches, concatenating arrays and per-row lists in order.
+
+    Args:
+        outputs: One for each microbatch.
+        rows: How many each microbatch had.
+        arrays: How the framework's arrays are joined.
+        join_scalars: Settles any other leaf, given its path and its value in each output.
+        path: Where `outputs` lie in the whole output.
+    """
+    first = outputs[0]
+    if any(type(output) is not type(first) for output in outputs):
+        return join_scalars(path, outputs)
+    if nests.is_array(first) and arrays.shape(first):
+        try:
+            return arrays.join(outputs)
+        except Exception as error:
+            if len({arrays.shape(output)[1:] for output in outputs}) > 1:
+                raise CannotJoin("the microbatches' outputs differ in shape") from error
+            raise
+    if nests.is_plain_sequence(first) and _lists_rows(outputs, rows, arrays):
+        return type(first)(item for output in outputs for item in output)
+    items = [nests.children(output) for output in outputs]
+    if items[0] is None:
+        return join_scalars(path, outputs)
+    if any(other is None or other.keys() != items[0].keys() for other in items):
+        raise CannotJoin("the microbatches' outputs differ in structure")
+    joined = {
+        key: join([item[key] for item in items if item], rows, arrays, join_scalars, (*path, key))
+        for key in items[0]
+    }
+    return nests.rebuilt(first, joined)
+
+
+def the_constant(values: list[Nest]) -> Nest:
+    """Return the one value that every microbatch has returned, or raise `CannotJoin`."""
+    first = values[0]
+    if all(value is first for value in values):
+        return first
+    if _is_constant(first) and not nests.is_array(first) and all(v == first for v in values):
+        return first
+    raise CannotJoin(
+        f"the guard can't join the microbatches' outputs of type {type(first).__name__}"
+    )
+
+
+def _lists_rows(outputs: list[Nest], rows: list[int], arrays: Arrays) -> bool:
+    if not arrays.has_row_lists:
+        return False
+    if len({len(output) for output in outputs}) > 1:
+        return True
+    if [len(output) for output in outputs] != rows:
+        return False
+    # As many items as rows, yet `(logits, labels)` for two rows is still a pair.
+    return not all(
+        any(nests.is_array(x) and arrays.shape(x)[:1] == (count,) for _, x in nests.leaves(output))
+        for output, count in zip(outputs, rows, strict=True)
+    )

@@ -1,17 +1,18 @@
 """The remedy behind `split_step`: a step runs once for each microbatch, and updates once."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from memguard_callbacks.aliases import Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.recovery import sizing
+from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
 from memguard_callbacks.recovery.errors import Obstacle, SplitStepNotAllowed, collector, release
 from memguard_callbacks.recovery.ladder import LAST_RESORT, OomHistory, Remedy, StepT
 from memguard_callbacks.recovery.malloc import tighten_heap_for_parts
-from memguard_callbacks.recovery.microbatching.announcements import Caveats, MicrobatchAnnouncer
 from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
 from memguard_callbacks.recovery.sizing import Excess
 
@@ -19,6 +20,66 @@ Microbatches = Sequence[Sequence[int]]
 Saved = TypeVar("Saved")
 Weights = TypeVar("Weights")
 Pass = TypeVar("Pass")
+
+_NAMES_SHOWN = 8
+_ALWAYS = "once_per_piece"
+"""The cause that each split step has."""
+
+
+@dataclass
+class Caveats:
+    """The ways in which a step run on microbatches differs from the whole one."""
+
+    users_code: list[str] = field(default_factory=list)
+    """The parts of the step that the user has written, where the trainer can tell."""
+    # These change the result, and get an `approximate` event.
+    batch_norms: set[str] = field(default_factory=set)
+    changed_state: set[str] = field(default_factory=set)
+    unchecked: bool = False
+    other_causes: set[str] = field(default_factory=set)
+    # These are only mentioned.
+    draws_random_numbers: bool = False
+    averaged_logs: set[str] = field(default_factory=set)
+
+    def causes(self) -> dict[str, str]:
+        """Return, by cause, a sentence for the `approximate` event."""
+        named = f" ({_listed(self.users_code)})" if self.users_code else ""
+        causes = {
+            _ALWAYS: "the step's code ran once for each microbatch, so whatever it counts, keeps, "
+            f"writes or scores over the whole batch can be wrong{named}"
+        }
+        causes |= {cause: cause for cause in sorted(self.other_causes)}
+        if self.batch_norms:
+            causes["batch_norm"] = (
+                f"BatchNorm ({_listed(self.batch_norms)}) normalises each microbatch on its own "
+                "and updates its statistics each time; freeze it or use GroupNorm to avoid this"
+            )
+        if self.changed_state:
+            causes["state"] = (
+                f"the step itself changes {_listed(self.changed_state)}, "
+                "which microbatches can't do as the whole batch would"
+            )
+        if self.unchecked:
+            causes["unchecked"] = (
+                "not even two rows could be run together to tell a sum from a mean, "
+                "so the loss is taken to be a mean over its rows"
+            )
+        return causes
+
+    def remarks(self) -> list[str]:
+        """Return the sentences on lesser differences, for the `split` event."""
+        remarks = []
+        if self.draws_random_numbers:
+            remarks.append("Dropout and other random draws differ from the whole batch's.")
+        if self.averaged_logs:
+            remarks.append(f"Averaged over the microbatches: {_listed(self.averaged_logs)}.")
+        return remarks
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = len(ordered) - _NAMES_SHOWN
+    return ", ".join(ordered[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 class Microbatcher(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
@@ -109,7 +170,8 @@ class SplitStep(Remedy[StepT]):
         self._microbatcher = microbatcher
         self._attempts = ooms.attempts
         self._run = ooms.attempts.run
-        self._announcer = MicrobatchAnnouncer(ooms)
+        self._most_parts = 0
+        self._told_causes: set[str] = set()
         self._counts_vary = False
         self._excess: Excess | None = None
         """Of microbatches whose memory had to be freed before their error came out."""
@@ -121,10 +183,10 @@ class SplitStep(Remedy[StepT]):
             return False
         return sizing.can_be_finer(batch.rows, 1, self._least_allowed(batch))
 
-    def run(self, step: StepT, load: int) -> Output:
+    def run(self, step: StepT, numel: int) -> Output:
         batch, self._microbatcher.step = self._cuttable(step), step
         try:
-            return self._run_sized(batch, load)
+            return self._run_sized(batch, numel)
         finally:
             self._microbatcher.step = None
 
@@ -133,27 +195,27 @@ class SplitStep(Remedy[StepT]):
             raise SplitStepNotAllowed
         return self._microbatcher.cuttable(step)
 
-    def _run_sized(self, batch: CuttableBatch, load: int) -> Output:
-        loads, parts = self.ooms.loads, 1
+    def _run_sized(self, batch: CuttableBatch, numel: int) -> Output:
+        sizes, parts = self.ooms.sizes, 1
         self._require_finer(batch, parts)
         self._microbatcher.find_reductions(batch)
         while True:
             self._require_finer(batch, parts)
-            choice = sizing.choose(loads, load, batch.rows, self._least_rows(batch))
+            choice = sizing.choose(sizes, numel, batch.rows, self._least_rows(batch))
             parts, self._excess = choice.parts, None
             microbatches = sizing.cut(batch.rows, parts)
             output, error = self._attempts.attempt(self._run_cut, batch, microbatches)
             if error is None:
-                loads.note_fitted(choice.load)
+                sizes.note_fitted(choice.numel)
                 with contained("reporting a split"):
-                    self._announcer.announce(batch, parts, self._microbatcher.caveats)
+                    self._announce(batch, parts, self._microbatcher.caveats)
                 return output
             excess = self._excess or Excess(self._attempts, error)
             if not choice.is_a_try:
                 collector.make_next_full()
             tighten_heap_for_parts()
             release(error)
-            self.ooms.note_failure(choice.load, error, excess)
+            self.ooms.note_failure(choice.numel, error, excess)
 
     def _run_cut(self, batch: CuttableBatch, microbatches: list[range]) -> Output:
         """Run the step on these microbatches. If memory runs out, all state is as it was."""
@@ -217,3 +279,38 @@ class SplitStep(Remedy[StepT]):
             raise Obstacle(f"{reason}, and BatchNorm needs two in a microbatch.")
         setting = f"min_batch_size={self._run.settings.min_batch_size}"
         raise Obstacle(f"{reason}, and {setting} allows no fewer. Lower it.")
+
+    def _announce(self, batch: CuttableBatch, parts: int, caveats: Caveats) -> None:
+        """Tell of a step that has fitted in so many microbatches, if anything about it is new."""
+        run, phase = self._run, self.ooms.phase
+        if parts > self._most_parts:
+            self._announce_fit(batch, parts, caveats)
+            self._most_parts = parts
+        if causes := {k: v for k, v in caveats.causes().items() if k not in self._told_causes}:
+            self._told_causes.update(causes)
+            run.log.record(
+                "approximate",
+                f"a split {phase} step may differ from the whole one: "
+                f"{'; '.join(causes.values())}.",
+                quiet=list(causes) == [_ALWAYS] and run.settings.split_step == "first",
+                phase=phase,
+                causes=list(causes),
+                layers=sorted(caveats.batch_norms),
+            )
+
+    def _announce_fit(self, batch: CuttableBatch, parts: int, caveats: Caveats) -> None:
+        ooms, phase = self.ooms, self.ooms.phase
+        rows = sum(batch.shard_rows(range(batch.rows)))
+        each = sum(batch.shard_rows(range(sizing.largest_part(batch.rows, parts))))
+        shared = f" over {batch.replicas} replicas" if batch.replicas > 1 else ""
+        what = "one update" if phase == "training" else "one result"
+        details = {"scope": "step", "rows": rows, "piece_rows": each, "replicas": batch.replicas}
+        announcer = Announcer(self._run, phase, rows, ooms.resource)
+        account = None
+        if announcer.is_news:
+            account = self._run.causes.account_for_recovery(phase, ooms.error, False)
+        announcer.announce_fit(
+            [Applied("split", f"{parts} microbatches of {each}{shared}, and {what}", {**details})],
+            Outlook(None, each, account),
+            [f"Such a step takes about as long as {parts} of that size.", *caveats.remarks()],
+        )

@@ -11,9 +11,14 @@ import torch
 from memguard_callbacks.aliases import Output
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import Obstacle
-from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
+from memguard_callbacks.recovery.microbatching.batches import (
+    CannotJoin,
+    CuttableBatch,
+    Path,
+    join,
+    the_constant,
+)
 from memguard_callbacks.recovery.microbatching.driver import Microbatcher, Microbatches
-from memguard_callbacks.recovery.microbatching.joining import CannotJoin, Path, join, the_constant
 from memguard_callbacks.recovery.microbatching.weights import (
     Rule,
     shares,

@@ -28,10 +28,10 @@ from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.reasons import has_reason
-from memguard_callbacks.recovery.arrays import load_of
+from memguard_callbacks.recovery.arrays import numel_of
 from memguard_callbacks.recovery.errors import unsupported
 from memguard_callbacks.recovery.rollback import STATE_LOST
-from memguard_callbacks.recovery.sizing import FailedLoads
+from memguard_callbacks.recovery.sizing import TriedSizes
 from memguard_callbacks.run import Run
 
 # What puts a batch on the device, in newer and in older releases.
@@ -46,7 +46,7 @@ class JaxRunner(Runner[JaxEngine]):
     def __init__(self, run: Run, model: keras.Model) -> None:
         super().__init__(run, model, JaxArrays())
         self._on_cpu = jax.default_backend() == "cpu"
-        self._fused: dict[str, FailedLoads] = {kind: FailedLoads() for kind in GROUPS}
+        self._fused: dict[str, TriedSizes] = {kind: TriedSizes() for kind in GROUPS}
         # An output of the oldest step that has not been seen to finish, and one of the latest.
         self._unfinished: jax.Array | None = None
         self._latest: jax.Array | None = None
@@ -191,7 +191,7 @@ class JaxRunner(Runner[JaxEngine]):
     def _execution(self, kind: StepKind, function: Function, fetched: list[Batch]) -> Output:
         """Run `steps_per_execution` steps: fused if they fit, else one by one."""
         engine, sizer = self.engine(kind), self._fused[kind]
-        if not (sizer.has_failures and sizer.should_avoid(load_of(fetched, self.arrays))):
+        if not (sizer.has_failures and sizer.should_avoid(numel_of(fetched, self.arrays))):
             outputs, failure = self.attempts.attempt(engine.attempt_fused, function, fetched)
             if failure is None:
                 is_stacked = BatchList and not isinstance(fetched[0], BatchList)
@@ -200,7 +200,7 @@ class JaxRunner(Runner[JaxEngine]):
                 )
                 return outputs
             self.attempts.undo(failure, engine.undo_attempt)
-            sizer.note_failure(load_of(fetched, self.arrays))
+            sizer.note_failure(numel_of(fetched, self.arrays))
         return self.steps(kind, function, unstacked(fetched))
 
 

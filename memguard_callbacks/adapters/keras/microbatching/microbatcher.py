@@ -20,9 +20,14 @@ from memguard_callbacks.adapters.keras.microbatching.terms import (
 from memguard_callbacks.adapters.keras.stock import users_layers, users_own
 from memguard_callbacks.aliases import Array, Output
 from memguard_callbacks.recovery.errors import Obstacle, Refusal, release
-from memguard_callbacks.recovery.microbatching.batches import CuttableBatch, FailsOnFewRows
+from memguard_callbacks.recovery.microbatching.batches import (
+    CannotJoin,
+    CuttableBatch,
+    FailsOnFewRows,
+    join,
+    the_constant,
+)
 from memguard_callbacks.recovery.microbatching.driver import Microbatcher, Microbatches
-from memguard_callbacks.recovery.microbatching.joining import CannotJoin, join, the_constant
 from memguard_callbacks.recovery.microbatching.weights import (
     Rule,
     distance,

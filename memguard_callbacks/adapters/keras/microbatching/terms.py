@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memguard_callbacks.recovery.errors import Refusal
-from memguard_callbacks.recovery.microbatching.announcements import Caveats
+from memguard_callbacks.recovery.microbatching.driver import Caveats
 from memguard_callbacks.recovery.microbatching.weights import (
     Reading,
     Rule,

@@ -30,10 +30,10 @@ class TensorFlowArrays(Arrays):
         with tf.device(getattr(arrays[0], "device", None)):
             return tf.concat(arrays, 0)
 
-    def elements(self, array: Array) -> int:
+    def numel(self, array: Array) -> int:
         if isinstance(array, tf.RaggedTensor):
             array = array.flat_values
-        return super().elements(array)
+        return super().numel(array)
 
 
 def _sparse_rows(array: Array, rows: range) -> tf.SparseTensor:

@@ -35,7 +35,7 @@ from memguard_callbacks.graph_engine.tensorflow.stages import (
     program_for,
 )
 from memguard_callbacks.patching import Function
-from memguard_callbacks.recovery.arrays import Arrays, load_of
+from memguard_callbacks.recovery.arrays import Arrays, numel_of
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import (
     TORN_WEIGHTS,
@@ -156,7 +156,7 @@ class GraphEngine(Engine):
         return call
 
     def _estimate(self, step: GraphStep, batch: Batch) -> None:
-        load, (known_load, known_need) = load_of(batch, self.arrays), self._estimated
+        load, (known_load, known_need) = numel_of(batch, self.arrays), self._estimated
         at_most = known_need * max(load / known_load, 1) ** 2  # As in attention.
         if self._shapes not in step.needs and at_most > self._limit.room():
             program = program_for(step.concrete, self.argument(batch)).pruned()

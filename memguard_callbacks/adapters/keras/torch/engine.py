@@ -242,7 +242,7 @@ class Restart(Remedy[KerasStep]):
         super().__init__(ooms)
         self._engine = engine
 
-    def run(self, step: KerasStep, load: int) -> Output:
+    def run(self, step: KerasStep, numel: int) -> Output:
         engine, attempts = self._engine, self.ooms.attempts
         if engine.shortfall is None:
             arguments = step.function, step.batch, self.ooms.error
