@@ -26,6 +26,7 @@ from memguard_callbacks.sizes import MIB, format_size
 from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.offload import HOST_MEMORY
 from memguard_callbacks.torch_engine.pager import Remedies
+from memguard_callbacks.torch_engine.risk import USABLE_SHARE
 from memguard_callbacks.torch_engine.tape import Tape, Value
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
@@ -37,8 +38,6 @@ _REDREW = (
     "A dropout mask was too large for its own kernel, so it may be another draw than the unlimited"
     " run's, and as valid."
 )
-# Workspaces and the allocator's fragments come on top of a step's tensors.
-_USABLE_SHARE = 0.6
 _WORK_OF_TRAINING = 3  # Backward does twice the forward pass's.
 _ADAMS_MOMENTS = 2
 
@@ -193,7 +192,7 @@ class Reporter:
         has_updated = any(o.state for o in optimizers) or self._trainer.updates_after(1) is not None
         if step.phase == "training" and not (is_plain or has_updated):
             room -= _ADAMS_MOMENTS * parts.size_of(breakdown.GRADIENTS)
-        return fitting_rows(step.rows, _USABLE_SHARE * room / activations)
+        return fitting_rows(step.rows, USABLE_SHARE * room / activations)
 
     def _activations(self, device: Device) -> Activations:
         """Add up the latest step's own tensors, but for gradients and the optimizer's state."""

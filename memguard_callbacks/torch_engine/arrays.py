@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from memguard_callbacks import nests
-from memguard_callbacks.aliases import Batch
+from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.recovery.arrays import Arrays
 
 _ONLY_TENSORS = {torch.Tensor}
@@ -64,6 +64,13 @@ def rows_of(batch: Batch) -> int:
     """Return the length of a batch's first tensor, which is usually its number of rows."""
     tensors = (leaf for _, leaf in nests.leaves(batch) if torch.is_tensor(leaf) and leaf.dim())
     return next((tensor.size(0) for tensor in tensors), 1)
+
+
+def detached(output: Output) -> Output:
+    """Return a step's output with its tensors cut off from autograd's graph."""
+    if torch.is_tensor(output):
+        return output.detach()
+    return nests.mapped(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, output)
 
 
 def _in_layout(coo: Any, layout: Any) -> Any:

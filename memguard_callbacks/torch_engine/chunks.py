@@ -9,7 +9,7 @@ import itertools
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,8 +20,7 @@ from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.batching_rules import BatchingRule, Labels
 from memguard_callbacks.torch_engine.offload import NoRoom, OffloadBuffer
 from memguard_callbacks.torch_engine.pager import OutOfRoom, Pager, Pins
-from memguard_callbacks.torch_engine.regions import Box, region_of
-from memguard_callbacks.torch_engine.splitting import Splitting, Unsplittable
+from memguard_callbacks.torch_engine.splitting import Box, Splitting, Unsplittable, region_of
 from memguard_callbacks.torch_engine.storages import Layout, Storage, new_evicted, storage_of
 from memguard_callbacks.torch_engine.tape import Call, Claim, Value, View, map_views
 
@@ -35,6 +34,9 @@ _MOST_CHUNKS_AT_FIRST = 128
 _RECENT_CHUNKS = 3
 _MOST_VIEWS_KEPT = 1 << 12
 _HALVES = (torch.float16, torch.bfloat16)
+
+_Sink = Callable[[Box, torch.Tensor], None]
+"""Takes one result of each chunk."""
 
 
 class _Job(NamedTuple):
@@ -94,16 +96,12 @@ class Chunker:
             results[index], value.module, claims[index] = layout.on(storage), module, Claim(value)
             pager.mark_evicted(claims[index])
             tape.set_recipe(value, recipe, index, layout)
-        job = _Job(
-            splitting, views, {i: weakref.ref(claims[i]) for i in views if i not in large}, module
-        )
+        whole = {index: weakref.ref(claims[index]) for index in views if index not in large}
+        job = _Job(splitting, views, whole, module)
         values = [claim.value for claim in claims.values()]
         source = None if large else _recomputed_source(call, self._chunk_bytes)
-        if (
-            source
-            and self.shared in (None, source)
-            and all(policy.replay_cost(v) < math.inf for v in values)
-        ):
+        may_wait = source and self.shared in (None, source)
+        if may_wait and all(policy.replay_cost(value) < math.inf for value in values):
             # The next operator may read it too, as the two products in a Linear's backward do.
             for value in values:
                 pager.rely_on_recipe(value)
@@ -126,10 +124,10 @@ class Chunker:
     def forget(self) -> None:
         self._waiting, self._splittings, self.shared = [], {}, None
 
-    def _run_together(self, jobs: list[_Job], offloaded: "dict[int, _Offloaded]") -> None:
+    def _run_together(self, jobs: list[_Job], offloaded: dict[int, _Sink]) -> None:
         pager, sweeps, built = self._pager, [], []
         for splitting, views, claims, module in jobs:
-            sinks: dict[int, _Sink] = dict(offloaded)
+            sinks = dict(offloaded)
             for index, reference in claims.items():
                 if (claim := reference()) and claim.value.is_evicted and not claim.offloaded:
                     sinks[index] = sink = _Memory(pager, splitting, index, views[index])
@@ -169,7 +167,7 @@ class Chunker:
             splitting = Splitting(call.with_values({old: new}), rule)
             splitting.cut_outermost_first({})
             return self._take_turns(
-                self._chunks(splitting, {0: _Sink()}, 0, module, is_in_place=True)
+                self._chunks(splitting, {0: lambda *_: None}, 0, module, is_in_place=True)
             )
 
     def fill(self, value: Value) -> Storage:
@@ -187,7 +185,7 @@ class Chunker:
             splitting, index, layout = _splitting_of(value := claim.value)
             splitting.keep_sums_whole(index)
             self._prepare(splitting.call)
-            sink = _Offloaded(buffer := self._pager.new_buffer(value), splitting, index, layout)
+            sink = _writing_to(buffer := self._pager.new_buffer(value), splitting, index, layout)
             self._take_turns(self._chunks(splitting, {index: sink}, value.nbytes, value.module))
             claim.offloaded, claim.inputs = buffer, None
         return claim.offloaded
@@ -202,13 +200,13 @@ class Chunker:
 
     def _back_up(
         self, splitting: Splitting, index: int, layout: Layout, claim: Claim
-    ) -> "_Offloaded | None":
+    ) -> _Sink | None:
         """Return a sink that offloads a large result, or None if it is to be recomputed."""
         value, pager = claim.value, self._pager
         if policy.replay_cost(value, policy.offload_cost(value)) == math.inf:
             with suppress(NoRoom):
                 claim.offloaded = buffer = pager.new_buffer(value)
-                return _Offloaded(buffer, splitting, index, layout)
+                return _writing_to(buffer, splitting, index, layout)
             if policy.replay_cost(value) == math.inf:
                 raise OutOfRoom
         pager.rely_on_recipe(value)
@@ -233,7 +231,7 @@ class Chunker:
     def _chunks(
         self,
         splitting: Splitting,
-        sinks: "dict[int, _Sink]",
+        sinks: dict[int, _Sink],
         result_bytes: int,
         module: torch.nn.Module | None,
         is_in_place: bool = False,
@@ -264,7 +262,7 @@ class Chunker:
                 self._recent.clear()
                 continue
             for index, sink in sinks.items():
-                pager.attempt(functools.partial(sink.put, box, results[index]), call.device)
+                pager.attempt(functools.partial(sink, box, results[index]), call.device)
             pager.remedies.chunks = max(pager.remedies.chunks, round(chunks))
             del results
             yield
@@ -348,8 +346,8 @@ class Chunker:
             return parts[0]
         sizes = [part.numel() for part in parts]
         memory = self._pager.allocate(Layout.dense(base.dtype, (sum(sizes),), [0]), device)
-        for piece, part in zip(memory.split(sizes), parts, strict=True):
-            piece.view(part.shape).copy_(part)
+        for place, part in zip(memory.split(sizes), parts, strict=True):
+            place.view(part.shape).copy_(part)
         return memory
 
     def _views_of_results(self, splitting: Splitting) -> dict[int, View]:
@@ -380,40 +378,27 @@ class Chunker:
         return known.setdefault(key, views)
 
 
-class _Sink:
-    """Takes one result of each chunk. This base is for results that are written in place."""
-
-    def put(self, box: Box, chunk: torch.Tensor) -> None:
-        pass
+def _writing_to(buffer: OffloadBuffer, splitting: Splitting, index: int, layout: Layout) -> _Sink:
+    """Return a sink that offloads each chunk of a result."""
+    return lambda box, chunk: buffer.write(splitting.place(index, layout, box), chunk)
 
 
-class _Offloaded(_Sink):
-    def __init__(
-        self, buffer: OffloadBuffer, splitting: Splitting, index: int, layout: Layout
-    ) -> None:
-        self._write, self._place = buffer.write, functools.partial(splitting.place, index, layout)
-
-    def put(self, box: Box, chunk: torch.Tensor) -> None:
-        self._write(self._place(box), chunk)
-
-
-class _Memory(_Sink):
-    """Builds a whole result on its device."""
+class _Memory:
+    """A sink that builds a whole result on its device."""
 
     def __init__(self, pager: Pager, splitting: Splitting, index: int, view: View) -> None:
         self._pager, self._view, self._reduced = pager, view, splitting.reduced(index)
         self._combine = None if splitting.rule.output(index) is None else splitting.rule.combine
-        layout = view.layout
-        if (
-            splitting.rule.combine
-            and not splitting.has_first_label(index)
-            and layout.dtype in _HALVES
-        ):
+        layout, is_sum = (
+            view.layout,
+            splitting.rule.combine and not splitting.has_first_label(index),
+        )
+        if is_sum and layout.dtype in _HALVES:
             layout = layout._replace(dtype=torch.float32)  # Or each chunk would round the sum.
         self._total = pager.allocate(layout, view.device)
         self._place = functools.partial(splitting.place, index, layout)
 
-    def put(self, box: Box, chunk: torch.Tensor) -> None:
+    def __call__(self, box: Box, chunk: torch.Tensor) -> None:
         part = self._place(box).on(storage_of(self._total))
         if not any(box[label].start for label in self._reduced):
             part.copy_(chunk)

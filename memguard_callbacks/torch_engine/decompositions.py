@@ -146,29 +146,15 @@ def _batch_norm(operator: Operator, given: Arguments) -> Nest:
 def _batch_norm_backward(_: Operator, given: Arguments) -> Nest:
     if not given.get("train", True):
         return None
-    x, weight, gradient = (
-        given["input"],
-        given["weight"],
-        _either(given, "grad_out", "grad_output"),
-    )
+    x, weight = given["input"], given["weight"]
+    gradient = _either(given, "grad_out", "grad_output")
     wanted, dtype = given.get("output_mask", [True] * 3), _precise(x.dtype)
-    mean, scale = (
-        given["save_mean"].to(dtype),
-        _either(given, "save_invstd", "save_var").to(dtype),
-    )
+    mean, scale = given["save_mean"].to(dtype), _either(given, "save_invstd", "save_var").to(dtype)
     variance, count = scale.pow(-2), x.numel() // x.shape[1]
     # With the statistics held fixed, these are plain sums over the rows.
+    fixed = torch.ones_like(mean), mean, variance, None, None
     _, of_weight, of_bias = aten.native_batch_norm_backward.default(
-        gradient,
-        x,
-        torch.ones_like(mean),
-        mean,
-        variance,
-        None,
-        None,
-        False,
-        0.0,
-        [False, True, True],
+        gradient, x, *fixed, train=False, eps=0.0, output_mask=[False, True, True]
     )
     of_input = None
     if wanted[0]:

@@ -8,7 +8,7 @@ FSDP a rank may do as it likes between the gatherings of weights, which can't be
 
 import traceback
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,9 +21,9 @@ from memguard_callbacks.aliases import Output
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.recovery.errors import Refusal, unsupported
+from memguard_callbacks.torch_engine.graphs import leaves_of
 from memguard_callbacks.torch_engine.operators import is_collective
 from memguard_callbacks.torch_engine.undo.gradients import add_gradient
-from memguard_callbacks.torch_engine.undo.graphs import leaf_of, nodes_from
 
 IN_COMMUNICATION = (
     "memory ran out in DDP's own communication, which the other ranks have already joined. "
@@ -33,6 +33,10 @@ COMMUNICATES = "that communicates with the other ranks, as all_gather and SyncBa
 IN_FSDP = (
     "memory ran out while FSDP gathered weights or reduced gradients, which can't be repeated on "
     "one rank. Shard smaller modules."
+)
+_REENTRANT = (
+    "that failed in backward under DDP with reentrant checkpoints; use checkpoint(...,"
+    " use_reentrant=False)"
 )
 _PACKAGE = "torch.distributed.fsdp"
 
@@ -57,7 +61,7 @@ class Replica:
 
     def alone(self) -> AbstractContextManager[Any]:
         """Give the context in which a step or a microbatch runs unheard by the other ranks."""
-        return forbidding_collectives() if in_process_group() else nullcontext()
+        return _NoCollectives() if in_process_group() else nullcontext()
 
     def end_forward(self, parameters: list[torch.Tensor]) -> None:
         """Do DDP's work after a forward pass, for a step whose own never ended."""
@@ -107,13 +111,12 @@ class DdpReplica(Replica):
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(forbidding_collectives())
-            stack.enter_context(self._bypassing())
-            if self.watches_backward:
-                stack.enter_context(
-                    patch(torch.autograd, "backward", _backward_unheard, this_thread=True)
-                )
+        unheard = patch(torch.autograd, "backward", _backward_unheard, this_thread=True)
+        with (
+            _NoCollectives(),
+            self._bypassing(),
+            unheard if self.watches_backward else nullcontext(),
+        ):
             yield
 
     def end_forward(self, parameters: list[torch.Tensor]) -> None:
@@ -123,7 +126,7 @@ class DdpReplica(Replica):
     def note_failed_backward(self, loss: torch.Tensor) -> None:
         self._wait_for_device()
         self._is_armed = self._ddp.require_backward_grad_sync
-        self._awaited = _leaves_of(loss)
+        self._awaited = leaves_of(loss)
 
     def end_backward(self, finished: Container[int]) -> None:
         awaited = [parameter for parameter in self._awaited if id(parameter) not in finished]
@@ -181,20 +184,13 @@ def _backward_unheard(
     **kwargs: Any,
 ) -> None:
     """Stand in for `torch.autograd.backward`, without running the hooks of DDP's reducer."""
-    leaves = kwargs.get("inputs") or _leaves_of(loss)
+    leaves = kwargs.get("inputs") or leaves_of(loss)
     try:
-        gradients = list(
-            torch.autograd.grad(loss, leaves, weights, retain_graph, allow_unused=True)
-        )
+        gradients = [*torch.autograd.grad(loss, leaves, weights, retain_graph, allow_unused=True)]
     except RuntimeError as error:
         if "use_reentrant" not in str(error):
             raise
-        raise Refusal(
-            unsupported(
-                "that failed in backward under DDP with reentrant checkpoints; "
-                "use checkpoint(..., use_reentrant=False)"
-            )
-        ) from None
+        raise Refusal(unsupported(_REENTRANT)) from None
     with torch.no_grad():
         for leaf in reversed(leaves):
             if (gradient := gradients.pop()) is None:
@@ -204,26 +200,20 @@ def _backward_unheard(
             add_gradient(leaf, gradient)
 
 
-def _leaves_of(loss: torch.Tensor) -> list[Any]:
-    return [leaf for leaf in map(leaf_of, nodes_from([loss.grad_fn])) if leaf is not None]
-
-
 def collectives_so_far() -> int:
     return torch.distributed.group.WORLD._get_sequence_number_for_group()
 
 
-@contextmanager
-def forbidding_collectives() -> Iterator[None]:
-    """Refuse before anything is sent. The other ranks would wait for ever, or add the wrong sum."""
-    with _Forbidding() as mode:
-        yield
-    if mode.was_tried:  # The step has caught the refusal.
-        raise Refusal(unsupported(COMMUNICATES))
+class _NoCollectives(TorchDispatchMode):
+    """Refuses before anything is sent. The other ranks would wait for ever, or add a wrong sum."""
 
-
-class _Forbidding(TorchDispatchMode):
     supports_higher_order_operators = True
     was_tried = False
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        super().__exit__(kind, *error)
+        if self.was_tried and kind is None:  # The step has caught the refusal.
+            raise Refusal(unsupported(COMMUNICATES))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -1,6 +1,7 @@
 """Running one operator of a watched step: whole if it can be made to fit, and else in chunks."""
 
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable
@@ -33,7 +34,7 @@ from memguard_callbacks.torch_engine.pager import (
     OutOfRoom,
     Pager,
 )
-from memguard_callbacks.torch_engine.room import MACHINE_MARGIN
+from memguard_callbacks.torch_engine.risk import MACHINE_MARGIN
 from memguard_callbacks.torch_engine.splitting import Unsplittable
 from memguard_callbacks.torch_engine.storages import CPU, Layout, storage_of
 from memguard_callbacks.torch_engine.tape import Call, RngState, Value, View, is_plain
@@ -59,6 +60,7 @@ class Lessons:
         workspaces: For those that have failed, the memory that they need beside their tensors, as
             a share of those.
         result_views: What the results of the calls that were split look like.
+        most_bytes: A bound on a CPU operator's results, by the shapes of its arguments.
         error: The latest refused allocation.
         may_replay_random: Setting a generator's state changes nothing else. On CUDA it makes
             cuDNN's RNNs seed their dropout anew.
@@ -66,6 +68,7 @@ class Lessons:
 
     workspaces: dict[Operator | None, float] = field(default_factory=dict)
     result_views: dict[Hashable, dict[int, View]] = field(default_factory=dict)
+    most_bytes: dict[Hashable, float] = field(default_factory=dict)
     error: BaseException | None = None
     may_replay_random: bool = True
 
@@ -91,17 +94,15 @@ class Executor:
         self._on_fault, self.own_error = on_fault, 0
         self.chunker = Chunker(pager, lessons.result_views)
         self._pager, self._tape, self._lessons, self._watched = pager, pager.tape, lessons, watched
-        self._lacks_cudnn_reserve = False
+        self._most_bytes, self._lacks_cudnn_reserve = lessons.most_bytes, False
 
     def run(self, operator: Operator, schema: Schema, args: Nest, kwargs: Arguments) -> Nest:
         """Run an operator, and return its results. Raises `OutOfRoom` if nothing makes it fit."""
         if schema.is_view:
             return self._view(operator, args, kwargs)
         pager = self._pager
-        is_calm = not pager.keeps_budget and not self._may_outgrow_machine(
-            operator, schema, args, kwargs
-        )
-        if is_calm and schema.is_pure:  # The usual case, in as few calls as can be.
+        is_short = pager.keeps_budget or self._may_outgrow_machine(operator, schema, args, kwargs)
+        if schema.is_pure and not is_short:  # The usual case, in as few calls as can be.
             try:
                 results = operator(*args, **kwargs)
             except Exception as error:
@@ -225,9 +226,8 @@ class Executor:
     def _record(self, call: Call | None, results: Nest, args: Nest) -> None:
         """Add an operator's new results to the tape, with recipes if `call` is given."""
         tape, made = self._tape, []
-        for index, result in enumerate(
-            results if isinstance(results, (tuple, list)) else (results,)
-        ):
+        results = results if isinstance(results, (tuple, list)) else (results,)
+        for index, result in enumerate(results):
             if not isinstance(result, torch.Tensor):
                 continue
             if result.layout != torch.strided:  # A sparse tensor may keep its inputs' storages.
@@ -265,20 +265,26 @@ class Executor:
         self, operator: Operator, schema: Schema, args: Nest, kwargs: Arguments
     ) -> bool:
         """Return whether a CPU operator's results exceed the free RAM, and count that as an OOM."""
-        elements = 0
-        for item in args:
-            if isinstance(item, torch.Tensor):
-                if not item.is_cpu:
-                    return False
-                elements += item.numel()
-        room = self._pager.room(CPU)
-        # No product or broadcast gives more. A shape that is an argument may.
-        is_bounded = elements and list not in map(type, args)
-        if (is_bounded and room.on_machine(1) > 2 * elements**2) or not _writes_results(schema):
-            return False
+        elements, shapes = 0, list[Hashable]()
         with contained("sizing an operator's results"):
+            for item in args:
+                if isinstance(item, torch.Tensor):
+                    if not item.is_cpu or item.is_nested:
+                        return False
+                    elements += item.numel()
+                    shapes.append(item.shape)
+                elif isinstance(item, (int, list)):
+                    shapes.append(item if isinstance(item, int) else tuple(map(_shape_of, item)))
+            room, key = self._pager.room(CPU), (id(operator), *shapes)
+            # No product or broadcast gives more. A shape that is an argument may.
+            is_bounded = elements and list not in map(type, args)
+            most = self._most_bytes.get(key, 2 * elements**2 if is_bounded else math.inf)
+            if room.on_machine(1) > most or not _writes_results(schema):
+                return False
             call = self._tape.describe(operator, schema, args, kwargs)
             nbytes = policy.result_bytes(call) if call.device == CPU else 0
+            if elements and len(self._most_bytes) < policy.MOST_SIZES_KEPT:
+                self._most_bytes[key] = nbytes * torch.float64.itemsize  # The key has no dtypes.
             if nbytes >= LEAST_ON_CPU and nbytes > room.on_machine(nbytes):
                 self._pager.note_failure(_beyond_machine(call, nbytes))
         return self._pager.keeps_budget
@@ -330,6 +336,10 @@ def _gives_the_same_again(operator: Operator) -> bool:
         return False
     is_known = name.removesuffix("_") in RULES or name in DECOMPOSITIONS or name in _REPLAYABLE
     return (is_known or torch.Tag.pointwise in operator.tags) and schema.written in ((), ("self",))
+
+
+def _shape_of(item: Nest) -> Hashable:
+    return item if not isinstance(item, torch.Tensor) else item.is_nested or item.shape
 
 
 def _writes_results(schema: Schema) -> bool:

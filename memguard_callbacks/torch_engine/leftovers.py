@@ -78,10 +78,8 @@ def _load_smallest(watch: Watch) -> None:
     with watch.in_engine(), Pins() as pins:
         live = [value for value in list(watch.tape.values.values()) if not value.is_temporary]
         for value in sorted(live, key=lambda value: value.nbytes):
-            is_alive = value.storage() is not None
-            if is_alive and (
-                value.is_resident or pager.has_room_to_spare(value.device, value.nbytes)
-            ):
+            fits = value.is_resident or pager.has_room_to_spare(value.device, value.nbytes)
+            if fits and value.storage() is not None:
                 with suppress(OutOfRoom):
                     pager.pin(value, pins)
 
@@ -90,9 +88,16 @@ def _evicted_tensors(watch: Watch) -> list[torch.Tensor]:
     """Find the evicted tensors through the GC, which sees even those that only a graph holds."""
     if not watch.tape.evicted:
         return []
+    try:
+        objects = gc.get_objects()
+    except MemoryError:  # This makes no long list, but older releases hide some tensors from it.
+        objects = gc.get_referrers(*_with_subclasses(torch.Tensor))
     with watch.in_engine():
-        tensors = (x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
-        return [tensor for tensor in tensors if _claim_of(watch, tensor)]
+        return [x for x in objects if issubclass(type(x), torch.Tensor) and _claim_of(watch, x)]
+
+
+def _with_subclasses(kind: type) -> list[type]:
+    return sum(map(_with_subclasses, kind.__subclasses__()), [kind])
 
 
 def _claim_of(watch: Watch, tensor: torch.Tensor) -> Claim | None:

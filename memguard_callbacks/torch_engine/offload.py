@@ -19,6 +19,7 @@ from memguard_callbacks.torch_engine.storages import Layout, storage_of
 HOST_MEMORY = "host memory"
 # The run's checkpoints and logs need the disk too.
 _DISK_RESERVE = 256 * MIB
+_ON_THE_HOST = ("cpu", "mps")
 _PAGE = mmap.ALLOCATIONGRANULARITY
 
 
@@ -157,7 +158,7 @@ class Offloader:
     def allocate(self, nbytes: int, device: torch.device) -> OffloadBuffer:
         """Make a buffer for a storage on `device`, or raise `NoRoom`."""
         # Buffers may take a third of what was free: loaders and checkpoints need the rest.
-        if has_own_memory(device) and memory_can_spare(self._in_host_memory + nbytes):
+        if device.type not in _ON_THE_HOST and memory_can_spare(self._in_host_memory + nbytes):
             with suppress(RuntimeError, MemoryError):
                 memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
                 return self.adopt(memory, device)
@@ -184,8 +185,3 @@ class Offloader:
 
     def _count(self, nbytes: int) -> None:
         self._in_host_memory += nbytes
-
-
-def has_own_memory(device: torch.device) -> bool:
-    """Return whether moving a tensor from this device to the host frees any memory."""
-    return device.type not in ("cpu", "mps")

@@ -30,6 +30,7 @@ _homes = WeakIdKeyDictionary()
 
 class Optimizers:
     """Counts the updates of one run's optimizers, and offloads their state between steps.
+
     Attributes:
         updates: How many each optimizer has made, by its `id`.
     """
@@ -68,9 +69,8 @@ class Optimizers:
         return min(self.updates[id(optimizer)], 1)
 
     def state_tensors(self) -> Iterator[torch.Tensor]:
-        return (
-            x for x in self._trainer.optimizer_state() if x.dim() and not hasattr(x, "to_local")
-        )
+        state = self._trainer.optimizer_state()
+        return (tensor for tensor in state if tensor.dim() and not hasattr(tensor, "to_local"))
 
     def park(self, watch: Watch) -> None:
         """Turn the evicted optimizer state into plain CPU tensors, until `unpark`."""
@@ -112,9 +112,7 @@ class Optimizers:
 @contextmanager
 def one_tensor_at_a_time(optimizer: Optimizer) -> Iterator[None]:
     """Turn an optimizer's `foreach` off, with which each operator needs all the state at once."""
-    groups = [
-        group for group in optimizer.param_groups if "foreach" in group and not group.get("fused")
-    ]
+    groups = [g for g in optimizer.param_groups if "foreach" in g and not g.get("fused")]
     before = [group["foreach"] for group in groups]
     for group in groups:
         group["foreach"] = False

@@ -20,7 +20,7 @@ from memguard_callbacks.sizes import MIB
 from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.offload import NoRoom, OffloadBuffer, Offloader
 from memguard_callbacks.torch_engine.operators import STATISTICS, Operator
-from memguard_callbacks.torch_engine.room import Room
+from memguard_callbacks.torch_engine.risk import Room
 from memguard_callbacks.torch_engine.storages import (
     CPU,
     Layout,
@@ -176,16 +176,16 @@ class Pager:
         operator, shortfall, has_failed = call and call.operator, 0.0, False
         tensors = nbytes + sum(value.nbytes for value in call.values) if call else nbytes
         if self.keeps_budget:
-            self.make_room(
-                device, nbytes + self._workspaces.get(operator, 0) * min(tensors, 3 * nbytes)
-            )
+            workspace = self._workspaces.get(operator, 0) * min(tensors, 3 * nbytes)
+            self.make_room(device, nbytes + workspace)
         while True:
             try:
                 return function()
             except Exception as error:
                 if not (resource := self._attempts.oom_resource(error)):
                     raise
-                failed, asked = CPU if resource == "host_memory" else device, _requested(error)
+                failed = CPU if resource == "host_memory" else device
+                asked = explain(error).requested_bytes or 0
                 is_first = self.note_failure(error)
                 if has_failed and _ONEDNN_FAILED in str(error) and _turn_off_onednn():
                     continue
@@ -380,15 +380,11 @@ class Pager:
 
     def fits_whole(self, call: Call, share: float = 1.0) -> bool:
         """Return whether a call's tensors take at most `share` of what eviction can make free."""
-        values, room = (
-            [v for v in set(call.values) if v.device == call.device],
-            self.room(call.device),
-        )
-        size = policy.result_bytes(call) + sum(
-            value.nbytes for value in values if value.is_evictable
-        )
+        room = self.room(call.device)
+        values = [v for v in set(call.values) if v.device == call.device and v.is_evictable]
+        size = policy.result_bytes(call) + sum(value.nbytes for value in values)
         return room.left(size / share) >= size / share or size <= share * (
-            self.capacity(call.device) + sum(v.nbytes for v in values if v.pins and v.is_evictable)
+            self.capacity(call.device) + sum(v.nbytes for v in values if v.pins)
         )
 
     def _replay(self, value: Value) -> Storage:
@@ -469,10 +465,6 @@ class Pins(list[tuple[Value, Storage]]):
             self.pop()[0].pins -= 1
 
     __exit__ = release
-
-
-def _requested(error: BaseException) -> int:
-    return explain(error).requested_bytes or 0
 
 
 def _turn_off_onednn() -> bool:

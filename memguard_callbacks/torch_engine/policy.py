@@ -14,13 +14,13 @@ from typing import NamedTuple
 import torch
 
 from memguard_callbacks.torch_engine.operators import tensors_of
-from memguard_callbacks.torch_engine.tape import Call, Value, View, map_views
+from memguard_callbacks.torch_engine.tape import Call, Value, map_views
 
 # Replays nest, and each takes a few frames of Python's stack.
 _MOST_REPLAYS_IN_A_CHAIN = 32
 _PLAIN_CALL = 1 / 20
 """The cost of calling an operator unwatched, as a share of `_Rates.call`."""
-_MOST_SIZES_KEPT = 1 << 14
+MOST_SIZES_KEPT = 1 << 14
 _result_sizes: dict[Hashable, int] = {}
 
 
@@ -131,23 +131,21 @@ def result_bytes(call: Call) -> int:
     if call.schema.written or not call.is_plain or call.operator.namespace != "aten":
         return 0
     if (size := _result_sizes.get(signature := call.signature())) is None:
-        if len(_result_sizes) > _MOST_SIZES_KEPT:
+        if len(_result_sizes) > MOST_SIZES_KEPT:
             _result_sizes.clear()
         size = _result_sizes[signature] = _infer_result_bytes(call)
     return size
 
 
 def _infer_result_bytes(call: Call) -> int:
-    def on_meta(view: View) -> torch.Tensor:
-        return view.layout.on_meta()
-
-    given = {name: map_views(on_meta, item) for name, item in call.given().items()}
+    given = {
+        name: map_views(lambda view: view.layout.on_meta(), item)
+        for name, item in call.given().items()
+    }
     given.pop("generator", None)
     given.pop("pin_memory", None)
     if "device" in call.schema.arguments:
         given["device"] = torch.device("meta")
-    with suppress(
-        Exception
-    ):  # Its size depends on the data, or the real call will say what's wrong.
+    with suppress(Exception):  # It depends on the data, or the real call will say what's wrong.
         return sum(result.nbytes for result in tensors_of(call.operator(**given)))
     return 0

@@ -35,7 +35,7 @@ PRIVATE_NAMES = NameTable(
             "torch.nn.parallel._functions": "",
             "torch.utils.checkpoint": "_CheckpointFrame",
             "torch.nn.modules.batchnorm": "_BatchNorm",
-            "torch.utils._python_dispatch": "TorchDispatchMode",
+            "torch.utils._python_dispatch": "TorchDispatchMode _get_current_dispatch_mode_stack",
             "torch:ops.aten": "_reshape_alias rand.default._schema rand.default._op_dk",
         },
         "retry with torchmetrics": {"<metric>": "_defaults _forward_cache _to_sync"},

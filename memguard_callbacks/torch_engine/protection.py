@@ -145,10 +145,9 @@ class Protection:
                 self._open("training", risk.is_short(1), None)
         except Exception as error:
             self._attempts.run.turn_off("the retry", error)
+        is_short = risk.is_short(1) and not is_loading
         try:
-            with (
-                one_tensor_at_a_time(optimizer) if risk.is_short(1) and not is_loading else _NOTHING
-            ):
+            with one_tensor_at_a_time(optimizer) if is_short else _NOTHING:
                 yield
         except BaseException:
             if not is_in_step:
@@ -217,9 +216,8 @@ class Protection:
         if watch and watch.tape.evicted and any(words in str(error) for words in _NO_DATA):
             watch.obstacle = "native code asked for a tensor's memory while that was evicted."
             return watch.pager.remedies.error or self._lessons.error
-        return (
-            error if isinstance(error, Exception) and self._attempts.oom_resource(error) else None
-        )
+        is_oom = isinstance(error, Exception) and self._attempts.oom_resource(error)
+        return error if is_oom else None
 
     def forget_model(self) -> None:
         """Drop what is known of the model, since callbacks may add or unfreeze layers."""
@@ -250,11 +248,8 @@ class Protection:
 
     def _older_tensors(self) -> Iterator[torch.Tensor]:
         if not self._trainer.has_peers:  # Others' gradients may be views of DDP's buckets.
-            yield from (
-                p.grad
-                for p in self._trainer.module.parameters()
-                if p.is_leaf and p.grad is not None
-            )
+            parameters = self._trainer.module.parameters()
+            yield from (p.grad for p in parameters if p.is_leaf and p.grad is not None)
         yield from self.optimizers.state_tensors()
 
     def _survey(self) -> int:

@@ -36,6 +36,8 @@ _CALLBACKS = ("apply_", "map_", "map2_")
 # The results of so many operators may be a call's arguments without being in any variable.
 _UNNAMED_ARGUMENTS = 8
 _GENERATED_KERNELS = ("cpp_fused", "triton_")
+_NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+_NO_EXTENSIONS = ("torch", "functorch", "_XLAC")
 _following: list["RawAccess"] = []
 
 
@@ -86,9 +88,8 @@ class RawAccess:
         if self.modules_seen == len(sys.modules):
             return
         self.modules_seen = len(sys.modules)
-        if not self._follows_inductor and hasattr(
-            inductor := loaded("torch._inductor.output_code"), "CompiledFxGraph"
-        ):
+        inductor = loaded("torch._inductor.output_code")
+        if not self._follows_inductor and hasattr(inductor, "CompiledFxGraph"):
             self._follows_inductor = True
             self._patches.enter_context(patch(inductor.CompiledFxGraph, "__call__", self._compiled))
         had_extensions, self._extensions = self._extensions, _torch_extensions(len(sys.modules))
@@ -145,9 +146,9 @@ class RawAccess:
 
     @contextmanager
     def _scope(self, is_opaque: bool) -> Iterator[_Scope]:
-        self._open_scope(is_opaque)
+        scope = self._open_scope(is_opaque)
         try:
-            yield self.scopes[threading.get_ident()][-1]
+            yield scope
         finally:
             self._close_scope()
 
@@ -204,20 +205,15 @@ class RawAccess:
             return self._close_scope() if self.opaque_scope() else None
         # A profile function is not told the arguments, so all that the caller can reach count.
         variables = list(frame.f_locals.values())
-        variables += [
-            x
-            for v in variables
-            for x in getattr(v, "__dict__", {}).values()
-            if not isinstance(v, ModuleType)
-        ]
+        owners = [v for v in variables if not isinstance(v, ModuleType)]
+        variables += [x for owner in owners for x in getattr(owner, "__dict__", {}).values()]
         variables += [x for v in variables if isinstance(v, dict) for x in v.values()]
         scope = self._open_scope(is_opaque=True)
         with self._in_engine() as is_outside_operator:
             if is_outside_operator:
                 live = (v for v in list(self._tape.values.values()) if not v.is_temporary)
-                self._expose_values(
-                    heapq.nlargest(_UNNAMED_ARGUMENTS, live, attrgetter("used")), scope
-                )
+                latest = heapq.nlargest(_UNNAMED_ARGUMENTS, live, attrgetter("used"))
+                self._expose_values(latest, scope)
         return self.expose(tensors_of(variables), scope)
 
     def _compiled(self, original: Function, graph: Any, inputs: list[Nest]) -> Nest:
@@ -294,10 +290,6 @@ def _torch_extensions(_: int) -> tuple[str, ...]:
         if is_native and name.partition(".")[0] not in _NO_EXTENSIONS and _links_to_torch(path):
             names.append(name)
     return tuple(names)
-
-
-_NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
-_NO_EXTENSIONS = ("torch", "functorch", "_XLAC")
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Which steps might run out of memory. Only those pay for being watched."""
+"""How much room a device has, and which steps might not fit in it. Only those are watched."""
 
 import math
 import time
@@ -11,17 +11,52 @@ from memguard_callbacks.probes.host import available
 from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.sizes import MIB
 
+MACHINE_MARGIN = 64 * MIB
+"""Of the machine's memory, for what Python and the kernels allocate unseen."""
 Need = Mapping[torch.device, int]
 """The most bytes that a step's own tensors take at once, on each device."""
 
 _SLACK = 8 * MIB
-# Workspaces and the allocator's fragments come on top of a step's tensors.
-_NEAR_THE_LIMIT = 0.6
+USABLE_SHARE = 0.6
+"""Of the room, for a step's tensors. Workspaces and the allocator's fragments take the rest."""
 # Reading the room may take this share of the time.
 _READING_SHARE = 1 / 200
 # The machine's RAM is dear to read, and its end is also watched for elsewhere.
 _SECONDS_BETWEEN_HOST_READINGS = 0.25
 _SIZES_PER_DOUBLING = 4
+
+
+class Room:
+    """One device's room. Reading it is too slow for each operator, so it is read when low."""
+
+    def __init__(self, device: torch.device, limit: HostLimit) -> None:
+        self._device, self._limit = device, limit
+        self._left = -math.inf
+        self._on_machine = -math.inf if device.type == "cpu" else math.inf
+
+    def spend(self, nbytes: int) -> None:
+        """Subtract an allocation. Frees are not added back, so the estimate is never too high."""
+        self._left -= nbytes
+        self._on_machine -= nbytes
+
+    def note_freed(self, nbytes: int) -> None:
+        """Add an eviction's bytes, which a reading may miss since a heap keeps its small blocks."""
+        self._left += nbytes
+
+    def left(self, wanted: float = math.inf) -> float:
+        """Return the bytes left, read anew unless they are surely more than `wanted`."""
+        if self._left < wanted:
+            is_host = self._device.type == "cpu"
+            self._left = (
+                self._limit.headroom() if is_host else free_memory(self._device, 4 * wanted)
+            )
+        return min(self._left, self.on_machine(min(wanted, self._left)))
+
+    def on_machine(self, wanted: float) -> float:
+        """Return the RAM left before an OOM kill, read anew unless surely more than `wanted`."""
+        if self._on_machine < wanted:
+            self._on_machine = available() - MACHINE_MARGIN
+        return self._on_machine
 
 
 class Risk:
@@ -60,7 +95,7 @@ class Risk:
             self._read_rooms(need)
         for device, nbytes in need.items():
             room = self._rooms.get(device, math.inf)
-            if nbytes > _NEAR_THE_LIMIT * (min(room, headroom) if device.type == "cpu" else room):
+            if nbytes > USABLE_SHARE * (min(room, headroom) if device.type == "cpu" else room):
                 return True
         return False
 
@@ -86,7 +121,7 @@ class Risk:
     def _read_rooms(self, need: Need) -> None:
         began = time.monotonic()
         for device, nbytes in need.items():
-            enough = nbytes / _NEAR_THE_LIMIT
+            enough = nbytes / USABLE_SHARE
             self._rooms[device] = (
                 available() if device.type == "cpu" else free_memory(device, enough)
             )

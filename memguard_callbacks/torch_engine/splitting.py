@@ -1,11 +1,20 @@
-"""A batching rule applied to one call: which labels can be cut, and each chunk's arguments."""
+"""Cutting one call into chunks by its batching rule, and following a view back to a chunk.
+
+Views are followed by address arithmetic, which holds for any chain of them and needs no rules.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
 
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.torch_engine.batching_rules import BatchingRule, rule_for
 from memguard_callbacks.torch_engine.operators import Arguments
-from memguard_callbacks.torch_engine.regions import Box, narrowed
 from memguard_callbacks.torch_engine.storages import Layout
 from memguard_callbacks.torch_engine.tape import Call, View, map_views, views_of
+
+Box = dict[int, range]
+"""A range of indices for some dimensions, or for some labels of a batching rule."""
 
 
 class Unsplittable(Exception):
@@ -88,7 +97,7 @@ class Splitting:
     def place(self, index: int, layout: Layout, box: Box) -> Layout:
         """Return the part of a result that a chunk gives, or adds to."""
         labels = self.rule.output(index) or {}
-        return narrowed(layout, {labels[label]: box[label] for label in box if label in labels})
+        return layout.narrowed({labels[label]: box[label] for label in box if label in labels})
 
     def whole_shape(self, index: int, chunk_shape: tuple[int, ...]) -> tuple[int, ...]:
         labels = self.rule.output(index) or {}
@@ -108,10 +117,66 @@ def _cut(argument: Nest, dims: Box) -> Nest:
 
     def cut_view(view: View) -> View:
         box = {dim: indices for dim, indices in dims.items() if view.layout.shape[dim] > 1}
-        return view._replace(layout=narrowed(view.layout, box))
+        return view._replace(layout=view.layout.narrowed(box))
 
     if isinstance(argument, int):
         return len(dims[0])
     if any(views_of(argument)):
         return map_views(cut_view, argument)
     return [len(dims[dim]) if dim in dims else size for dim, size in enumerate(argument)]
+
+
+@functools.lru_cache(1 << 12)
+def region_of(base: Layout, view: Layout) -> tuple[list[Box], Layout]:
+    """Find the least of `base` that must be computed to give `view`, which shares its storage.
+
+    Returns:
+        Boxes to be laid end to end, each packed in the order of `base`, and the view of that.
+    """
+    dims = [dim for dim in base.order if base.shape[dim] > 1]
+    steps = {d: step for d, step in enumerate(view.stride) if step and view.shape[d] > 1}
+    offset, stride, packed_size = view.offset, list(view.stride), 1
+    inner: Box = {}
+
+    def last_index(first: int, moving: dict[int, int]) -> int:
+        return first + sum(step * (view.shape[dim] - 1) for dim, step in moving.items())
+
+    # From the innermost out, crop each dimension that the view doesn't run across the end of.
+    while dims:
+        size = base.shape[dims[-1]]
+        within = {dim: step for dim, step in steps.items() if step < size}
+        beyond = {dim: step for dim, step in steps.items() if step >= size}
+        last = last_index(offset % size, within)
+        if last >= size or any(step % size for step in beyond.values()):
+            break
+        for dim, step in within.items():
+            stride[dim] = step * packed_size
+        inner[dims.pop()] = indices = range(offset % size, last + 1)
+        steps, offset = {dim: step // size for dim, step in beyond.items()}, offset // size
+        packed_size *= len(indices)
+    # The view takes the outer dimensions as one, as (batch * tokens, width) does.
+    for dim, step in steps.items():
+        stride[dim] = step * packed_size
+    sizes = {dim: base.shape[dim] for dim in dims}
+    outer = _boxes_between(offset, last_index(offset, steps) + 1, sizes)
+    return [box | inner for box in outer], view._replace(stride=tuple(stride), offset=0)
+
+
+def _boxes_between(start: int, stop: int, sizes: dict[int, int]) -> Iterator[Box]:
+    """Yield the boxes that make up a range of flat indices, in order."""
+    if not sizes:
+        yield {}
+        return
+    dim, *others = sizes
+    inner = {other: sizes[other] for other in others}
+    unit = math.prod(inner.values())
+    while start < stop:
+        index, skipped = divmod(start, unit)
+        if not skipped and (count := (stop - start) // unit):
+            yield {dim: range(index, index + count)} | {d: range(n) for d, n in inner.items()}
+            start += count * unit
+        else:
+            end = min(stop, (index + 1) * unit)
+            for box in _boxes_between(skipped, end - index * unit, inner):
+                yield {dim: range(index, index + 1)} | box
+            start = end

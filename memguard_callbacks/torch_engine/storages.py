@@ -74,11 +74,11 @@ class Layout(NamedTuple):
         """Return whether the layout covers a storage of this size exactly once."""
         return not self.offset and self.nbytes == nbytes and self.is_dense
 
-    def narrowed(self, dim: int, indices: range) -> "Layout":
-        shape = list(self.shape)
-        shape[dim] = len(indices)
-        offset = self.offset + indices.start * self.stride[dim]
-        return Layout(self.dtype, tuple(shape), self.stride, offset)
+    def narrowed(self, box: dict[int, range]) -> "Layout":
+        """Return the part of the layout that has these indices in some of its dimensions."""
+        shape = tuple(len(box[dim]) if dim in box else n for dim, n in enumerate(self.shape))
+        skipped = sum(indices.start * self.stride[dim] for dim, indices in box.items())
+        return Layout(self.dtype, shape, self.stride, self.offset + skipped)
 
     def on(self, storage: Storage) -> torch.Tensor:
         """Make a tensor with this layout. The storage may be an evicted one."""

@@ -13,7 +13,6 @@ from memguard_callbacks.torch_engine.distributed import Replica
 from memguard_callbacks.torch_engine.undo.gradients import Gradients
 from memguard_callbacks.torch_engine.undo.state import (
     MODULE_INTERNALS,
-    NO_LOGS,
     Inventory,
     LoggedValues,
     StepState,
@@ -22,6 +21,7 @@ from memguard_callbacks.torch_engine.undo.state import (
 
 class TorchTrainer(abc.ABC):
     """A trainer as the torch engine sees it. Each torch adapter makes one for each run.
+
     Attributes:
         module: It holds the user's state.
         internals: The attributes of `module` that its frameworks own, and no step changes.
@@ -75,9 +75,8 @@ class TorchTrainer(abc.ABC):
     def optimizer_state(self) -> Iterator[torch.Tensor]:
         """Yield the tensors that the optimizers keep between steps."""
         for optimizer in self.optimizers:
-            yield from (
-                x for _, x in nests.leaves(list(optimizer.state.values())) if torch.is_tensor(x)
-            )
+            leaves = nests.leaves(list(optimizer.state.values()))
+            yield from (leaf for _, leaf in leaves if torch.is_tensor(leaf))
 
     def name_of(self, module: torch.nn.Module, path: str) -> str:
         """Return the user's name for one of the model's modules.
@@ -110,7 +109,8 @@ class TorchTrainer(abc.ABC):
         """Free the last update's gradients, if the trainer does so only after the forward pass."""
 
     def note_logs(self) -> LoggedValues:
-        return NO_LOGS
+        """Snapshot what the trainer has been given to log."""
+        return LoggedValues()
 
     def new_replica(self) -> Replica:
         return Replica()

@@ -6,11 +6,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _stack
 
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.events import note_fault
@@ -20,7 +21,6 @@ from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import quoted
 from memguard_callbacks.recovery.malloc import loosen_heap_after_parts
 from memguard_callbacks.torch_engine import fidelity
-from memguard_callbacks.torch_engine.backward import IN_PLACE, BackwardPasses, holders_of
 from memguard_callbacks.torch_engine.executor import Executor, Lessons
 from memguard_callbacks.torch_engine.operators import (
     Arguments,
@@ -76,7 +76,7 @@ class Watch(OperatorMode):
         self.is_off = self.is_closed = self.is_removed = False
         self._attempts, self._lessons = attempts, lessons
         self.raw_access = RawAccess(self.pager, self.in_engine)
-        self._backward = BackwardPasses(lambda: self.pager.keeps_budget)
+        self._backward = fidelity.BackwardPasses(lambda: self.pager.keeps_budget)
         self.patches = ExitStack()
         self._interrupts: list[type[BaseException]] = []
         self._lock = threading.RLock()
@@ -198,8 +198,8 @@ class Watch(OperatorMode):
                 return self._run_with_callers_autocast(func, args, kwargs)
             if schema.is_view and not self.tape.evicted:
                 return func(*args, **kwargs)
-            if id(func) in IN_PLACE and not kwargs and not torch.is_grad_enabled():
-                func = self._backward.operator_for(func, args, holders_of(args))
+            if id(func) in fidelity.IN_PLACE and not kwargs and not torch.is_grad_enabled():
+                func = self._backward.operator_for(func, args, fidelity.holders_of(args))
             if args and isinstance(first := args[0], torch.Tensor) and first.dtype.is_complex:
                 with fidelity.lazy_conjugates():
                     return self._run(func, args, kwargs)
@@ -336,12 +336,6 @@ class Watch(OperatorMode):
 def open_watch() -> Watch | None:
     """Return the watch that this thread's operators go through, if there is one."""
     return next((mode for mode in _stack() if isinstance(mode, Watch) and not mode.is_off), None)
-
-
-def _stack() -> list[Any]:
-    return [
-        torch._C._get_dispatch_stack_at(at) for at in range(torch._C._len_torch_dispatch_stack())
-    ]
 
 
 def remove_closed_watches() -> None:

@@ -16,8 +16,8 @@ from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.microbatching.driver import SplitStep
 from memguard_callbacks.torch_engine.arrays import TorchArrays
 from memguard_callbacks.torch_engine.microbatching.microbatcher import TorchMicrobatcher
-from memguard_callbacks.torch_engine.microbatching.step import TorchStep
 from memguard_callbacks.torch_engine.risk import Risk
+from memguard_callbacks.torch_engine.undo.step import TorchStep
 from memguard_callbacks.xla_engine import programs
 from memguard_callbacks.xla_engine.protection import LazyProtection
 from memguard_callbacks.xla_engine.step import NOT_IN_BACKWARD, dry_run

@@ -21,10 +21,10 @@ from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.announcements import Announcer
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import release
+from memguard_callbacks.torch_engine.graphs import free_nodes, leaf_of, nodes_from
 from memguard_callbacks.torch_engine.operators import Arguments, Operator, OperatorMode, tensors_of
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.gradients import add_gradient
-from memguard_callbacks.torch_engine.undo.graphs import free_nodes, leaf_of, nodes_from
 from memguard_callbacks.torch_engine.undo.snapshot import is_small
 from memguard_callbacks.xla_engine import programs
 

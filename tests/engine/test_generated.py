@@ -1,6 +1,7 @@
 """Generated steps under a limit give all that the unlimited run gives, or the original error."""
 
 import functools
+import itertools
 import random
 
 import pytest
@@ -13,8 +14,9 @@ from tests.support.outcomes import full_text, kinds
 
 
 def seeds(first, size):
-    """One block of seeds for `make test`, and nine more for `make test-all`."""
-    blocks = [range(first + n * size, first + (n + 1) * size) for n in range(10)]
+    """Half a block of seeds for `make test`, and ten blocks more for `make test-all`."""
+    edges = [first, *range(first + size // 2, first + 11 * size, size)]
+    blocks = [range(*pair) for pair in itertools.pairwise(edges)]
     marked = [
         pytest.param(block, id=f"from {block[0]}", marks=[pytest.mark.exhaustive] * bool(n))
         for n, block in enumerate(blocks)
@@ -60,7 +62,7 @@ def test_down_to_a_tenth_of_its_need_a_step_is_exact_or_stopped(stack, block):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["gpu"])
-@seeds(4000, 8)
+@seeds(4000, 16)
 @on_stacks("loop", timeout=500)
 def test_on_a_gpu_a_step_is_recovered_at_two_fifths_and_exact_or_stopped_below(
     stack, device, block

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from memguard_callbacks.torch_engine.regions import narrowed, region_of
+from memguard_callbacks.torch_engine.splitting import region_of
 from memguard_callbacks.torch_engine.storages import Layout
 
 
@@ -30,7 +30,7 @@ def some_view(rng, x):
 def elements_of(base, view):
     layout = Layout.of(base)
     boxes, packed = region_of(layout, Layout.of(view))
-    parts = [narrowed(layout, box).on(base.untyped_storage()) for box in boxes]
+    parts = [layout.narrowed(box).on(base.untyped_storage()) for box in boxes]
     memory = torch.cat([part.permute(layout.order).flatten() for part in parts])
     return packed.on(memory.untyped_storage()), memory.numel()
 

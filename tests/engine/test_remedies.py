@@ -1,6 +1,7 @@
 """Each remedy against the CPU's real allocator, beside a run that dies without the guard."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -183,6 +184,28 @@ def test_generate_with_rows_that_end_apart_under_inference_mode(stack):
     expected = tokens(None)
     assert 0 < (expected[:, -1] == 0).sum() < len(prompts)
     assert torch.equal(in_less_room(64 * MIB, tokens, model), expected)
+
+
+@on_stacks("lightning")
+def test_a_kept_tensor_can_be_read_after_a_refusal_that_leaves_no_room_to_list_objects(stack):
+    model, x, kept = nn.Linear(4, 4), torch.rand(1024, 1024), []
+
+    def step(x):
+        kept.extend(x.cummax(1).values + n for n in range(8))
+        return x.expand(64, -1, -1).cummax(0).values.sum()
+
+    with new_guard().loop(model) as loop:
+        loop.forward(torch.sin, x[:1])  # For what is loaded on first use.
+        gc.disable()
+        objects = [[] for _ in range(4_000_000)]  # A list of them takes 32 MiB.
+        tighten_heap()
+        with host_headroom(24 * MIB), pytest.raises(RuntimeError, match="allocate"):
+            loop.forward(step, x)
+    del objects
+    expected = x.cummax(1).values
+    assert any(tensor.numel() for tensor in kept)
+    for n, tensor in enumerate(kept):
+        assert not tensor.numel() or torch.equal(tensor, expected + n)
 
 
 @on_stacks("sim")

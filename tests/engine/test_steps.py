@@ -26,7 +26,9 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize(
+    "network", ["wide", "deep", pytest.param("wide in backward", marks=pytest.mark.exhaustive)]
+)
 @on_stacks("sim")
 def test_steps_of_many_kinds(stack, network):
     for name, build in STEPS.items():

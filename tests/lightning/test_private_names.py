@@ -28,11 +28,11 @@ def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
     import torch
     import torchmetrics
 
+    from memguard_callbacks.torch_engine.graphs import free_graph
     from memguard_callbacks.torch_engine.microbatching.probe import (
         FixedRandomness,
         batch_norms_in_training,
     )
-    from memguard_callbacks.torch_engine.undo.graphs import free_graph
     from memguard_callbacks.torch_engine.undo.snapshot import VersionWatch
 
     metric = torchmetrics.SumMetric()

@@ -65,9 +65,7 @@ class LightningRunner:
         if error is None:
             return moved
         attempts.undo(error, backup.check)
-        self._to_device = (
-            to_device  # It stays on the host, where the step can be given its microbatches.
-        )
+        self._to_device = to_device  # It stays on the host, where its microbatches are cut.
         self._runner.fail_next_step(error)
         return backup.batch
 

@@ -12,10 +12,11 @@ from memguard_callbacks.adapters.loop.trainer import Accelerator, LoopTrainer, L
 from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.adapters.torch_shared import alarm
 from memguard_callbacks.adapters.torch_shared.obstacles import ddp_in
-from memguard_callbacks.adapters.torch_shared.runner import StepRunner, detached
+from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.events import contained
 from memguard_callbacks.run import NewRun
+from memguard_callbacks.torch_engine.arrays import detached
 from memguard_callbacks.xla_engine.protection import LazyProtection
 
 T = TypeVar("T")

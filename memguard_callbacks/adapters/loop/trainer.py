@@ -12,8 +12,8 @@ from memguard_callbacks.adapters.torch_shared.obstacles import device_of
 from memguard_callbacks.frameworks import torch_xla
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.recovery.errors import Refusal
+from memguard_callbacks.torch_engine.graphs import leaf_of, nodes_from
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
-from memguard_callbacks.torch_engine.undo.graphs import leaf_of, nodes_from
 from memguard_callbacks.trainer_view import FitLength, Place, TrainerView
 
 _STRANGERS = (

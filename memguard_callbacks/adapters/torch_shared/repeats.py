@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Nest, Output, Phase
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.attempts import Attempts
@@ -15,14 +14,14 @@ from memguard_callbacks.recovery.errors import Obstacle, Refusal, release
 from memguard_callbacks.recovery.ladder import OomHistory, Recovery, Remedy
 from memguard_callbacks.recovery.microbatching.driver import SplitStep
 from memguard_callbacks.run import Run
-from memguard_callbacks.torch_engine.arrays import TorchArrays
+from memguard_callbacks.torch_engine.arrays import TorchArrays, detached
 from memguard_callbacks.torch_engine.distributed import IN_COMMUNICATION
+from memguard_callbacks.torch_engine.graphs import free_graph, is_reentrant, nodes_from
 from memguard_callbacks.torch_engine.microbatching.microbatcher import TorchMicrobatcher
-from memguard_callbacks.torch_engine.microbatching.step import TorchStep
 from memguard_callbacks.torch_engine.protection import Protection
-from memguard_callbacks.torch_engine.randomness import TorchRngState
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
-from memguard_callbacks.torch_engine.undo.graphs import free_graph, is_reentrant, nodes_from
+from memguard_callbacks.torch_engine.undo.snapshot import TorchRngState
+from memguard_callbacks.torch_engine.undo.step import TorchStep
 from memguard_callbacks.xla_engine.protection import LazyProtection
 from memguard_callbacks.xla_engine.remedies import SplitLazyStep, Stages
 
@@ -177,13 +176,11 @@ def _run_again(step: TorchStep) -> Output:
         output = step.call(step.batch)
         if not step.training or output is None:
             return output
-        loss = loss_in(output)
-        if trainer.gradients.has_finished_some and any(
-            map(is_reentrant, nodes_from([loss.grad_fn]))
-        ):
+        nodes = nodes_from([(loss := loss_in(output)).grad_fn])
+        if trainer.gradients.has_finished_some and any(map(is_reentrant, nodes)):
             raise Refusal("reentrant checkpoints hide which gradients were whole when it failed.")
         trainer.backward(loss)
-    return nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, output)
+    return detached(output)
 
 
 def _with_fresh_casts(call: Callable[[Batch], Output], batch: Batch) -> Output:

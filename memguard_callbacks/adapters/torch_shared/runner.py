@@ -6,7 +6,6 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from memguard_callbacks import nests
 from memguard_callbacks.adapters.torch_shared.repeats import RepeatedSteps
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.events import contained
@@ -19,10 +18,11 @@ from memguard_callbacks.recovery.errors import (
     release,
     unsupported,
 )
+from memguard_callbacks.torch_engine.arrays import detached
 from memguard_callbacks.torch_engine.distributed import IN_FSDP, is_fsdps_own
+from memguard_callbacks.torch_engine.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.trainer import TorchTrainer, loss_in
-from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
 from memguard_callbacks.xla_engine.protection import LazyProtection
 
 T = TypeVar("T")
@@ -187,11 +187,8 @@ class StepRunner:
         return result
 
     def _refuse_if_in_update(self, error: BaseException) -> None:
-        is_new = (
-            isinstance(error, Exception)
-            and self.attempts.oom_resource(error)
-            and not has_reason(error)
-        )
+        is_oom = isinstance(error, Exception) and self.attempts.oom_resource(error)
+        is_new = is_oom and not has_reason(error)
         if is_new and not self.attempts.run.causes.is_outside_step(error):  # In a hook, say.
             self._refuse_update(error)
 
@@ -243,13 +240,4 @@ class StepRunner:
 
 def trainers_runner() -> StepRunner | None:
     """Return the runner of the guarded trainer or `guard.loop` that is running, if one is."""
-    for runner in reversed(_open_runners):
-        if runner.give_way is None:
-            return runner
-    return None
-
-
-def detached(output: Output) -> Output:
-    if torch.is_tensor(output):
-        return output.detach()
-    return nests.mapped(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, output)
+    return next((runner for runner in reversed(_open_runners) if runner.give_way is None), None)

@@ -33,7 +33,6 @@ from memguard_callbacks.torch_engine.microbatching.passes import (
     Key,
     Weight,
     already_weighted,
-    losses_of,
     output_key,
     run_microbatch,
 )
@@ -42,13 +41,17 @@ from memguard_callbacks.torch_engine.microbatching.probe import (
     Reductions,
     batch_norms_in_training,
 )
-from memguard_callbacks.torch_engine.microbatching.step import TorchStep
-from memguard_callbacks.torch_engine.randomness import RngState
+from memguard_callbacks.torch_engine.undo.snapshot import RngState
 from memguard_callbacks.torch_engine.undo.state import StepState
+from memguard_callbacks.torch_engine.undo.step import TorchStep
 
 _HIDDEN_COUNT = (
     "its loss is a mean over a count that the guard can't follow, so microbatches are weighted by "
     "their rows; see loss_weight"
+)
+_TWO_PATHS = (
+    "its loss takes different paths for different microbatches, so they are weighted by their "
+    "rows; see loss_weight"
 )
 _TWO_DRAWS = (
     "it failed in backward after some gradients were final, so those come from another draw of "
@@ -112,13 +115,13 @@ class TorchMicrobatcher(Microbatcher[TorchStep, _Saved, Sequence[Weight], Deferr
         if self._users_shares or not step.training:
             return self._users_shares or [None] * len(microbatches)
         rows = [len(microbatch) for microbatch in microbatches]
-        by_formula = self._coefficients(counted, rows) if counted else None
-        return by_formula or shares((self._probe.found or Reductions()).loss_rule, rows)
+        by_formula = self._coefficients(counted) if counted else None
+        return by_formula or shares((self._probe.found or {}).get(LOSS, Combiner()).rule, rows)
 
     def is_weighted(
         self, done: DeferredLogs, used: Sequence[Weight], right: Sequence[Weight]
     ) -> bool:
-        return used == right or already_weighted(losses_of(done), used, right)
+        return used == right or already_weighted(done.values_of(LOSS), used, right)
 
     def run_microbatches(
         self, batch: CuttableBatch, microbatches: Microbatches, weights: Sequence[Weight]
@@ -144,7 +147,7 @@ class TorchMicrobatcher(Microbatcher[TorchStep, _Saved, Sequence[Weight], Deferr
         return logs
 
     def join(self, batch: CuttableBatch, microbatches: Microbatches, done: DeferredLogs) -> Output:
-        step, reductions = self._step, self._probe.found or Reductions()
+        step, reductions = self._step, self._probe.found or {}
         if step.training:
             gradients = step.trainer.gradients
             gradients.check_finished_are_whole()
@@ -154,28 +157,25 @@ class TorchMicrobatcher(Microbatcher[TorchStep, _Saved, Sequence[Weight], Deferr
         done.replay(functools.partial(self._whole, done, reductions), step.shared_logs())
         return output
 
-    def _coefficients(self, logs: DeferredLogs, rows: list[int]) -> Sequence[Weight] | None:
-        """Return the weights that give the whole gradient, or None to go by `loss_rule`."""
-        losses = losses_of(logs)
-        if self._probe.found and not self._probe.found.follows_formula:
+    def _coefficients(self, logs: DeferredLogs) -> Sequence[Weight] | None:
+        """Return the weights that give the whole gradient, or None if the loss has no formula."""
+        losses, rows, found = logs.values_of(LOSS), logs.rows, self._probe.found
+        if found is not None and found.get(LOSS, Combiner()).structure is None:
             if logs.has_uneven_counts():
                 self.caveats.other_causes.add(_HIDDEN_COUNT)
             return None
-        combiner = self._combiner(logs, self._probe.found or Reductions(), LOSS)
+        combiner = self._combiner(logs, found or {}, LOSS)
         if combiner.applies_to(losses, rows):
             if combiner.has_unsteady_constant(losses, rows):
                 self.caveats.other_causes.add(_HIDDEN_COUNT)
             return combiner.coefficients(losses, rows)
         if any(losses):
-            self.caveats.other_causes.add(
-                "its loss takes different paths for different microbatches, so they are weighted "
-                "by their rows; see loss_weight"
-            )
+            self.caveats.other_causes.add(_TWO_PATHS)
         return None
 
     def _combiner(self, logs: DeferredLogs, reductions: Reductions, key: Key) -> Combiner:
         present = [record for record in logs.records if key in record.scalars]
-        if learned := reductions.combiners.get(key):
+        if learned := reductions.get(key):
             structures = {record.scalars[key].structure for record in present}
             if learned.structure in (None, *structures) or len(structures) > 1:
                 return learned
@@ -188,8 +188,7 @@ class TorchMicrobatcher(Microbatcher[TorchStep, _Saved, Sequence[Weight], Deferr
         self, logs: DeferredLogs, reductions: Reductions, key: Key, reduce_fx: object
     ) -> Any:
         """Return the whole batch's value of a scalar, in the type that the microbatches gave."""
-        parts = [record.scalars.get(key) for record in logs.records]
-        rows = [record.rows for record in logs.records]
+        parts, rows = logs.values_of(key), logs.rows
         present = [part for part in parts if part]
         combiner, name = self._combiner(logs, reductions, key), key.name
         is_size = key.argument in ("batch_size", "weight")

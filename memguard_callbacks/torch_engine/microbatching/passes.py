@@ -17,11 +17,11 @@ from memguard_callbacks.aliases import Nest, Output
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
-from memguard_callbacks.torch_engine.microbatching.formulas import Formula
-from memguard_callbacks.torch_engine.microbatching.loss_tracer import LossTracer
-from memguard_callbacks.torch_engine.microbatching.step import TorchStep
+from memguard_callbacks.torch_engine.arrays import detached
+from memguard_callbacks.torch_engine.microbatching.formulas import Formula, LossTracer
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.state import MetricState, is_metric
+from memguard_callbacks.torch_engine.undo.step import TorchStep
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -61,13 +61,6 @@ class MicrobatchRecord:
     scalars: dict[Key, Formula] = field(default_factory=dict)
 
 
-@dataclass
-class _HeldCall:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
 def is_scalar(value: Nest) -> bool:
     if torch.is_tensor(value):
         return value.ndim == 0 and not value.is_complex() and value.dtype != torch.bool
@@ -87,7 +80,7 @@ class DeferredLogs:
     def __init__(self, trainer: TorchTrainer) -> None:
         self.records: list[MicrobatchRecord] = []
         self._trainer = trainer
-        self._held: dict[Key, _HeldCall] = {}
+        self._held: dict[Key, tuple[Function, tuple[object, ...], dict[str, object]]] = {}
         # By id: a metric's hash changes with its state.
         self._called: dict[int, Any] = {}
         self._batch_states: dict[int, MetricState] = {}
@@ -102,10 +95,8 @@ class DeferredLogs:
         self._seen.clear()
         self._tracer = LossTracer()
         with ExitStack() as stack:
-            if self._trainer.log_method:
-                stack.enter_context(
-                    patch(self._trainer.module, self._trainer.log_method, self._log)
-                )
+            if method := self._trainer.log_method:
+                stack.enter_context(patch(self._trainer.module, method, self._log))
             for name, metric in self._trainer.inventory.metrics.items():
                 for method in ("forward", "update"):
                     around = functools.partial(self._call_metric, name, metric, method)
@@ -122,11 +113,19 @@ class DeferredLogs:
 
     def settle(self, output: Output) -> None:
         record = self.records[-1]
-        record.output = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, output)
+        record.output = detached(output)
         record.target_counts = [float(count) for count in self._tracer.target_counts]
         for formula in record.scalars.values():
             formula.settle()
         self._tracer = LossTracer()
+
+    @property
+    def rows(self) -> list[int]:
+        return [record.rows for record in self.records]
+
+    def values_of(self, key: Key) -> list[Formula | None]:
+        """List a scalar for each microbatch, with None where it had no such scalar."""
+        return [record.scalars.get(key) for record in self.records]
 
     def has_uneven_counts(self) -> bool:
         """Return whether some loss had more targets to a row in one microbatch than in another."""
@@ -141,20 +140,20 @@ class DeferredLogs:
         values = {key: self._batch_value(metric) for key, metric in self._called.items()}
         for identity, metric in self._called.items():
             MetricState.set_batch_value(metric, values[identity])
-        for key, call in sorted(self._held.items(), key=lambda item: item[0].kind == "log"):
-            if key.kind == "log" and key.occurrence < logged.get(key.name, 0):
-                continue
-            reduce_fx = call.kwargs.get("reduce_fx")
 
-            def filled(
-                place: int | str, value: object, key: Key = key, reduce_fx: object = reduce_fx
-            ) -> Any:
-                if key.at(place) in self._logged_metric_values:
-                    return values[self._logged_metric_values[key.at(place)]]
-                return whole(key.at(place), reduce_fx) if value is _HELD else value
+        def filled(place: Key, value: object, reduce_fx: object) -> object:
+            if place in self._logged_metric_values:
+                return values[self._logged_metric_values[place]]
+            return whole(place, reduce_fx) if value is _HELD else value
 
-            args = [filled(index, value) for index, value in enumerate(call.args)]
-            call.function(*args, **{name: filled(name, v) for name, v in call.kwargs.items()})
+        for key in sorted(self._held, key=lambda key: key.kind == "log"):
+            if key.kind != "log" or key.occurrence >= logged.get(key.name, 0):
+                function, args, kwargs = self._held[key]
+                reduce_fx = kwargs.get("reduce_fx")
+                function(
+                    *(filled(key.at(at), value, reduce_fx) for at, value in enumerate(args)),
+                    **{name: filled(key.at(name), v, reduce_fx) for name, v in kwargs.items()},
+                )
 
     def _log(self, log: Callable[..., None], name: str, value: Nest, *args: Any, **kw: Any) -> None:
         if torch.is_tensor(value) and value.numel() == 1 and value.ndim:
@@ -182,11 +181,9 @@ class DeferredLogs:
             self.records[-1].scalars[key.at(place)] = self._tracer.formula(value)
             return _HELD
 
-        self._held[key] = _HeldCall(
-            function,
-            tuple(held(index, value) for index, value in enumerate(args)),
-            {keyword: held(keyword, value) for keyword, value in kwargs.items()},
-        )
+        args = tuple(held(index, value) for index, value in enumerate(args))
+        kwargs = {keyword: held(keyword, value) for keyword, value in kwargs.items()}
+        self._held[key] = function, args, kwargs
         return key
 
     def _call_metric(
@@ -201,10 +198,8 @@ class DeferredLogs:
         if self._in_metric:
             return original(*args, **kwargs)
         value = args[0] if args else kwargs.get("value")
-        if isinstance(metric, loaded("torchmetrics").aggregation.BaseAggregator) and is_scalar(
-            value
-        ):
-            # One number a batch.
+        is_aggregator = isinstance(metric, loaded("torchmetrics").aggregation.BaseAggregator)
+        if is_aggregator and is_scalar(value):  # One number a batch.
             self._hold(name, method, original, args, kwargs)
             return value
         self._in_metric = True
@@ -285,10 +280,6 @@ def _objective(loss: Formula | None, weight: Weight) -> Any:
     # Straight from the reductions: the user's own division is 0/0 for a microbatch with no target.
     terms = [leaf.value * w for leaf, w in zip(loss.leaves, weight, strict=False) if w]
     return sum(terms[1:], terms[0]) if terms else None
-
-
-def losses_of(logs: DeferredLogs) -> list[Formula | None]:
-    return [record.scalars.get(LOSS) for record in logs.records]
 
 
 def already_weighted(

@@ -6,7 +6,6 @@ may be split, which is the user's choice.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,24 +20,17 @@ from memguard_callbacks.recovery.microbatching.batches import (
     CuttableBatch,
     FailsOnFewRows,
 )
-from memguard_callbacks.recovery.microbatching.weights import (
-    Rule,
-    distance,
-    gap,
-    shares,
-    weighted_sum,
-)
+from memguard_callbacks.recovery.microbatching.weights import Rule, distance, shares, weighted_sum
 from memguard_callbacks.torch_engine.arrays import TorchArrays
 from memguard_callbacks.torch_engine.microbatching.formulas import Combiner
 from memguard_callbacks.torch_engine.microbatching.passes import (
     LOSS,
     DeferredLogs,
     Key,
-    losses_of,
     run_microbatch,
 )
-from memguard_callbacks.torch_engine.microbatching.step import TorchStep
-from memguard_callbacks.torch_engine.randomness import RngState
+from memguard_callbacks.torch_engine.undo.snapshot import RngState
+from memguard_callbacks.torch_engine.undo.step import TorchStep
 
 _ARRAYS = TorchArrays(has_row_lists=True)
 # Unequal parts tell `/ len(x)` from `/ 2`, and a mean over rows from a mean over microbatches.
@@ -46,21 +38,10 @@ _SIZES = [(2, 3), (1, 2), (1, 1)]
 _SIZES_FOR_BATCH_NORM = [(2, 3), (2, 2)]
 # The relative differences that rounding explains. A card may compute float32 as TensorFloat-32.
 _ROUNDING = {"cpu": 1e-4, "card": 5e-3, "float16": 1e-2, "bfloat16": 5e-2}
+_NOT_ON_AXIS_0 = "the rows of the predictions are not on axis 0. Pass MemGuard(join_outputs=...)."
 
-
-@dataclass
-class Reductions:
-    """How a step's scalars follow from those of its microbatches.
-
-    Attributes:
-        combiners: One for each scalar that the step returns or logs.
-        loss_rule: How whole losses are weighted: always, or as a first try if `follows_formula`.
-        follows_formula: The loss's traced formula gives the whole batch's loss.
-    """
-
-    combiners: dict[Key, Combiner] = field(default_factory=dict)
-    loss_rule: Rule = Rule.MEAN
-    follows_formula: bool = False
+Reductions = dict[Key, Combiner]
+"""How each scalar that a step returns or logs follows from those of its microbatches."""
 
 
 class ReductionProbe:
@@ -97,7 +78,7 @@ class ReductionProbe:
             try:
                 found, error = step.attempts.attempt(self._compare, step, batch, pair, gradients)
             except FailsOnFewRows as failure:
-                if self.found:  # Not the cut, then. The microbatches will raise it as it is.
+                if self.found is not None:  # Not the cut, then. The microbatches will raise it.
                     return
                 if gradients == step.training and min(pair) >= least:
                     raise
@@ -123,19 +104,17 @@ class ReductionProbe:
                 parts = self._run_and_undo(step, batch, [rows[: sizes[0]], rows[sizes[0] :]])
         if whole_shapes and part_shapes and not settings.take_rows:
             _refuse_if_time_was_cut(whole_shapes[0], part_shapes[0], sizes)
-        found = Reductions()
+        found: Reductions = {}
         for key, formula in whole.scalars.items():
             if all(key in record.scalars for record in parts.records):
                 formulas = [record.scalars[key] for record in parts.records]
-                found.combiners[key] = Combiner.learn(key.name, formula, formulas, sizes, tolerance)
+                found[key] = Combiner.learn(key.name, formula, formulas, sizes, tolerance)
         if step.training and LOSS in whole.scalars and not settings.loss_weight:
-            _choose_loss_rule(found, whole.scalars[LOSS].value, parts, tolerance)
-        if step.phase == "prediction" and _shapes(whole.output) != _shapes(
-            self._join(parts, found)
-        ):
-            raise Obstacle(
-                "the rows of the predictions are not on axis 0. Pass MemGuard(join_outputs=...)."
-            )
+            rule = _nearest_rule(whole.scalars[LOSS].value, parts)
+            found.setdefault(LOSS, Combiner()).rule = rule
+        predicts = step.phase == "prediction"
+        if predicts and _shapes(whole.output) != _shapes(self._join(parts, found)):
+            raise Obstacle(_NOT_ON_AXIS_0)
         return found
 
     def _run_and_undo(
@@ -170,18 +149,11 @@ class ReductionProbe:
             state.restore()
 
 
-def _choose_loss_rule(
-    found: Reductions, whole: float, parts: DeferredLogs, tolerance: float
-) -> None:
-    """Settle on the weighting of the parts' losses that comes nearest to the whole loss."""
-    losses, rows = losses_of(parts), [record.rows for record in parts.records]
-    values = [loss.value if loss else 0.0 for loss in losses]
-    as_mean, as_sum = (weighted_sum(values, shares(rule, rows)) for rule in (Rule.MEAN, Rule.SUM))
-    is_sum = distance(whole, as_sum) < distance(whole, as_mean) / 2
-    found.loss_rule = Rule.SUM if is_sum else Rule.MEAN
-    if (combiner := found.combiners.get(LOSS)) and combiner.structure is not None:
-        by_rule = gap(whole, as_sum if is_sum else as_mean)
-        found.follows_formula = gap(whole, combiner.value(losses, rows)) <= max(by_rule, tolerance)
+def _nearest_rule(whole: float, parts: DeferredLogs) -> Rule:
+    """Return the weighting of the parts' losses that comes nearest to the whole loss."""
+    values = [loss.value if loss else 0.0 for loss in parts.values_of(LOSS)]
+    as_mean, as_sum = (weighted_sum(values, shares(r, parts.rows)) for r in (Rule.MEAN, Rule.SUM))
+    return Rule.SUM if distance(whole, as_sum) < distance(whole, as_mean) / 2 else Rule.MEAN
 
 
 def _shapes(output: Output) -> list[tuple[object, ...]]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
-from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -11,7 +9,14 @@ import torch
 from memguard_callbacks.recovery.errors import Refusal, unsupported
 from memguard_callbacks.torch_engine.undo.snapshot import version
 
-_GRAD = attrgetter("grad")
+_IN_ONE_BUFFER = (
+    "that failed in backward while adding to gradients that are views of one buffer; let zero_grad"
+    " set them to None"
+)
+_IN_INSTALMENTS = (
+    "that failed in backward while accumulating gradients for weights shared across reentrant"
+    " checkpoints; use checkpoint(..., use_reentrant=False)"
+)
 
 
 def summed(total: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
@@ -40,10 +45,8 @@ class Gradients:
         self.is_collecting = False
 
     def note_before_backward(self) -> None:
-        self._before = {}
-        if any(map(is_not, map(_GRAD, self.parameters), repeat(None))):  # Usually none has one.
-            pairs = zip(self.parameters, map(_GRAD, self.parameters), strict=True)
-            self._before = {id(p): (grad, version(grad)) for p, grad in pairs if grad is not None}
+        held = (parameter for parameter in self.parameters if parameter.grad is not None)
+        self._before = {id(p): (p.grad, version(p.grad)) for p in held}
 
     def note_after_backward(self) -> None:
         self._before = {}
@@ -58,12 +61,7 @@ class Gradients:
         storages = [g.untyped_storage().data_ptr() for g, _ in before.values() if not g.is_sparse]
         if self._finished and len(set(filter(None, storages))) < sum(map(bool, storages)):
             # Views of one tensor share their count of changes.
-            raise Refusal(
-                unsupported(
-                    "that failed in backward while adding to gradients that are views of one "
-                    "buffer; let zero_grad set them to None"
-                )
-            )
+            raise Refusal(unsupported(_IN_ONE_BUFFER))
         for parameter in self.parameters:
             earlier = before.get(id(parameter), (None,))[0]
             if not keep_all:
@@ -80,7 +78,8 @@ class Gradients:
         """Send the backward passes within this block to a sum of their own."""
         self._collected = []
         earlier = [parameter.grad for parameter in self.parameters]
-        self.clear()
+        for parameter in self.parameters:
+            parameter.grad = None
         self.is_collecting = True
         try:
             yield
@@ -99,19 +98,10 @@ class Gradients:
         finally:
             self._before = {}
 
-    def clear(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
-
     def check_finished_are_whole(self) -> None:
         """Refuse if a kept gradient may be one instalment of several, as reentrant passes give."""
         if any(self._instalments.get(key, n) != n for key, n in self._finished.items()):
-            raise Refusal(
-                unsupported(
-                    "that failed in backward while accumulating gradients for weights shared "
-                    "across reentrant checkpoints; use checkpoint(..., use_reentrant=False)"
-                )
-            )
+            raise Refusal(unsupported(_IN_INSTALMENTS))
 
     def deliver(self) -> Container[int]:
         """Add the collected gradients, and return the ids of parameters that had theirs already."""

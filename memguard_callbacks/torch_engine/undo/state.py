@@ -10,7 +10,7 @@ import torch
 from memguard_callbacks import nests
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.recovery.errors import Refusal, unsupported
-from memguard_callbacks.torch_engine.undo.graphs import free_graph
+from memguard_callbacks.torch_engine.graphs import free_graph
 from memguard_callbacks.torch_engine.undo.snapshot import TensorSnapshot, is_small
 
 if TYPE_CHECKING:
@@ -143,9 +143,6 @@ class LoggedValues:
     def shared_since(self) -> dict[str, int]:
         """Return how often each name has since been logged to all ranks, which can't be undone."""
         return {}
-
-
-NO_LOGS = LoggedValues()
 
 
 class MetricState:

@@ -35,6 +35,7 @@ from memguard_callbacks.recovery.errors import (
 )
 from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, went_back
+from memguard_callbacks.torch_engine.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.microbatching.passes import uncompiled
 from memguard_callbacks.torch_engine.microbatching.probe import (
     FixedRandomness,
@@ -42,11 +43,15 @@ from memguard_callbacks.torch_engine.microbatching.probe import (
     evaluating,
 )
 from memguard_callbacks.torch_engine.protection import Protection
-from memguard_callbacks.torch_engine.randomness import RngState, TorchRngState
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo.gradients import summed
-from memguard_callbacks.torch_engine.undo.graphs import free_graphs_in
-from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup, TensorSnapshot, VersionWatch
+from memguard_callbacks.torch_engine.undo.snapshot import (
+    BatchBackup,
+    RngState,
+    TensorSnapshot,
+    TorchRngState,
+    VersionWatch,
+)
 
 _VALUE = attrgetter("_value")
 _AFTER_AN_UPDATE = (

@@ -14,10 +14,9 @@ from memguard_callbacks.torch_engine.distributed import (
     IN_COMMUNICATION,
     collectives_so_far,
 )
-from memguard_callbacks.torch_engine.randomness import TorchRngState
+from memguard_callbacks.torch_engine.graphs import free_graph
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
-from memguard_callbacks.torch_engine.undo.graphs import free_graph
-from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup
+from memguard_callbacks.torch_engine.undo.snapshot import BatchBackup, TorchRngState
 from memguard_callbacks.torch_engine.undo.state import StepState
 
 _UNRECORDED = "whose state it could not record beforehand"

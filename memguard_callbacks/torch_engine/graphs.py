@@ -31,6 +31,11 @@ def leaf_of(node: Node) -> torch.Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
+    """List the tensors that a loss's backward pass gives gradients to."""
+    return [leaf for leaf in map(leaf_of, nodes_from([loss.grad_fn])) if leaf is not None]
+
+
 def is_reentrant(node: Node) -> bool:
     """Return whether a node is a reentrant checkpoint, whose own backward the graph hides."""
     return type(node).__name__ == "CheckpointFunctionBackward"
