@@ -3,17 +3,25 @@
 import math
 import numbers
 import os
+import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal, get_args
 
 from memguard_callbacks.aliases import Array, Batch, Output
-from memguard_callbacks.durations import parse_duration
 from memguard_callbacks.paths import local_path
 from memguard_callbacks.sizes import parse_size
 
 SplitOrder = Literal["first", "last", "never"]
 _FOR_SPLITTING = ("loss_weight", "count_rows", "take_rows", "join_outputs")
+_UNITS = {"d(?:ays?)?": 86400, "h(?:ours?|rs?)?": 3600, "m(?:inutes?|ins?)?": 60}
+_UNITS["s(?:econds?|ecs?)?"] = 1
+_NUMBER = r"(\d+\.?\d*|\.\d+)"
+_WITH_UNITS = re.compile("".join(rf"(?:{_NUMBER}\s*{u}(?:[\s,]|and)*)?" for u in _UNITS))
+# As Slurm and Lightning write them: 8:30:00, 1-08:30:00 and 01:08:30:00.
+_WITH_COLONS = re.compile(r"(?:(\d+)[-:])?(\d+):([0-5]\d):([0-5]\d)")
 
 
 @dataclass(frozen=True)
@@ -124,8 +132,35 @@ def _limit(value: object, name: str) -> int | None:
     return size
 
 
-def _duration(value: object, name: str) -> float | None:
-    return None if value is None else parse_duration(value, name)
+def _duration(duration: object, name: str) -> float | None:
+    """Return the seconds in a number, a `timedelta`, or text such as "8h30m" or "08:30:00"."""
+    if duration is None:
+        return None
+    expected = (
+        f'{name} must be a number of seconds above 0, a timedelta, or text such as "8h30m",'
+        f' "90 min" or "08:30:00", with a unit for each number. Received: {duration!r}'
+    )
+    if isinstance(duration, timedelta):
+        seconds = duration.total_seconds()
+    elif isinstance(duration, str):
+        seconds = _seconds_in(unicodedata.normalize("NFKC", duration).strip().lower())
+    elif isinstance(duration, numbers.Real) and not isinstance(duration, bool):
+        # NumPy's timedelta64 passes for an integer, whatever its unit.
+        is_numpys = type(duration).__name__ == "timedelta64"
+        seconds = math.nan if is_numpys else float(duration)
+    else:
+        raise TypeError(expected)
+    if not 0 < seconds < math.inf:
+        raise ValueError(expected)
+    return seconds
+
+
+def _seconds_in(text: str) -> float:
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if match := _WITH_UNITS.fullmatch(text) or _WITH_COLONS.fullmatch(text):
+        return sum(float(n or 0) * s for n, s in zip(match.groups(), _UNITS.values(), strict=True))
+    return math.nan
 
 
 def _reserve(value: object, name: str) -> int:

@@ -10,7 +10,7 @@ PACKAGE = "memguard_callbacks"
 # Lowest first. A module may import from its own layer and from those before it. A name stands for
 # a module and all below it, and the longest name that fits a module counts.
 LAYERS = [
-    "aliases durations escaping name_table nests paths patching sizes tracebacks trainer_view",
+    "aliases escaping name_table nests paths patching sizes tracebacks trainer_view",
     "argument_warnings events interrupts reasons settings",
     "frameworks",
     "dual_callback",
