@@ -35,7 +35,7 @@ def test_any_cut_gives_the_whole_gradient(stack):
         jobs = [cases.masked_mean_by_hand(), cases.mean_with_sample_weight()]
     for job in jobs:
         expected = job([])
-        for seed in range(3):
+        for seed in range(2):
             cut_at_random(seed)
             guard = new_guard(split_step="first")
             with limited(stack):

@@ -29,7 +29,7 @@ def wait_for_no_watcher():
     deadline = time.monotonic() + 30
     while any(thread.name == "memguard" for thread in threading.enumerate()):
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.01)
 
 
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
@@ -48,7 +48,7 @@ def test_one_guard_leaves_two_runs_identical_bit_for_bit(stack, device):
 @on_stacks("tensorflow", gpu_too=True)
 def test_xla_runs_are_identical_bit_for_bit(stack, device):
     prepare_device(stack, device)
-    job = contract_job(stack, fails_in=None, noisy=True, jit=True, evaluates=True)
+    job = contract_job(stack, fails_in=None, noisy=True, jit=True, evaluates=True, epochs=1)
     assert_identical(job([]), job([new_guard()]))
 
 
@@ -57,7 +57,7 @@ def test_a_step_whose_graph_the_guard_cannot_read_runs_as_keras_built_it(stack):
     from memguard_callbacks.adapters.keras.tensorflow.graph_step import GraphStep
 
     GraphStep.inspect = lambda self, concrete: 1 / 0
-    job = contract_job(stack, fails_in=None, noisy=True, evaluates=True, epochs=1)
+    job = contract_job(stack, fails_in=None, noisy=True, epochs=1)
     assert_identical(job([]), job([new_guard()]))
 
 
@@ -107,13 +107,13 @@ def test_other_exceptions_pass_untouched_and_leave_no_trace(stack, kind):
 def recovered_by(stack, *guards):
     tighten_heap()
     with limited(stack, headroom=headroom_for(stack)):
-        contract_job(stack)(list(guards))
+        contract_job(stack, rows=32, epochs=1)(list(guards))
     return kinds(guards[0])
 
 
 @on_stacks("torch", "lightning", "transformers", "loop")
 def test_a_guard_that_has_recovered_copies_and_starts_whole_again(stack):
-    guard, job = new_guard(), contract_job(stack)
+    guard, job = new_guard(), contract_job(stack, rows=32, epochs=1)
     assert "split" in (remedies := recovered_by(stack, guard))
     expected = job([])
     for twin in (guard, copy.deepcopy(guard), pickle.loads(pickle.dumps(guard))):

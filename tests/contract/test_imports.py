@@ -1,6 +1,7 @@
 """One name serves every framework, whatever the order of imports."""
 
 import copy
+import importlib.util
 import pickle
 import subprocess
 import sys
@@ -30,46 +31,44 @@ assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """)
 
 
-def test_a_guard_made_before_any_framework_serves_them_all():
-    run("""
-import sys
-sys.modules["tensorflow"] = None
-from memguard_callbacks import MemGuard
-guard = MemGuard(log_dir=None)
-import torch
+@on_stacks("loop")
+def test_a_guard_made_before_any_trainer_serves_them_all(stack):
+    import torch
 
-def fit(pl):
-    class Module(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(2, 1)
-        def training_step(self, batch):
-            return self.layer(batch).mean()
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-    trainer = pl.Trainer(max_epochs=1, callbacks=guard, logger=False, enable_checkpointing=False)
-    trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(4, 2)))
-    assert trainer.callback_metrics["memguard/host_used_gib"] > 0
+    assert not {"keras", "lightning", "pytorch_lightning"} & sys.modules.keys()
+    guard = MemGuard(log_dir=None)
 
-class Mine(MemGuard):
-    pass
+    class Mine(MemGuard):
+        pass
 
-import pytorch_lightning
-assert issubclass(Mine, pytorch_lightning.Callback)
-fit(pytorch_lightning)
-import keras
-assert issubclass(Mine, keras.callbacks.Callback)
-model = keras.Sequential([keras.layers.Dense(2)])
-model.compile("sgd", "mse")
-x = torch.ones(4, 2).numpy()
-assert model.fit(x, x, callbacks=[guard]).history["memguard/host_used_gib"][0] > 0
-import importlib.util
-if importlib.util.find_spec("lightning"):
-    import lightning.pytorch
-    assert issubclass(Mine, lightning.pytorch.Callback)
-    fit(lightning.pytorch)
-assert type(guard) is MemGuard
-""")
+    def fit(pl):
+        class Module(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 1)
+
+            def training_step(self, batch):
+                return self.layer(batch).mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        assert issubclass(Mine, pl.Callback)
+        trainer = pl.Trainer(max_epochs=1, callbacks=guard, logger=False)
+        trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(4, 2)))
+        assert trainer.callback_metrics["memguard/host_used_gib"] > 0
+
+    fit(importlib.import_module("pytorch_lightning"))
+    import keras
+
+    assert issubclass(Mine, keras.callbacks.Callback)
+    model = keras.Sequential([keras.layers.Dense(2)])
+    model.compile("sgd", "mse")
+    x = torch.ones(4, 2).numpy()
+    assert model.fit(x, x, callbacks=[guard]).history["memguard/host_used_gib"][0] > 0
+    if importlib.util.find_spec("lightning"):
+        fit(importlib.import_module("lightning.pytorch"))
+    assert type(guard) is MemGuard
 
 
 def test_each_public_name_loads_only_with_its_first_use():

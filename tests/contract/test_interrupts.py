@@ -3,7 +3,6 @@
 import gc
 import signal
 import sys
-import traceback
 
 import pytest
 
@@ -14,19 +13,21 @@ from tests.support.jobs import contract_job, headroom_for
 from tests.support.limits import HEADROOM, limited
 from tests.support.outcomes import new_guard
 
+PACKAGE = "memguard_callbacks."
+
 
 def interrupt_in_a_collection_under(function):
     """Press Ctrl-C once, in a callback of the collector such as JAX has."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     presses = [signal.SIGINT]
 
-    def press(*_):
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        ours = (
-            f for f in frames if f.f_globals.get("__name__", "").startswith("memguard_callbacks.")
-        )
-        if presses and any(frame.f_code.co_name == function for frame in ours):
-            signal.raise_signal(presses.pop())
+    def press(phase, _):
+        frame = sys._getframe() if presses and phase == "start" else None
+        while frame:
+            if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith(PACKAGE):
+                return signal.raise_signal(presses.pop())
+            frame = frame.f_back
+        return None
 
     gc.callbacks.append(press)
 

@@ -13,9 +13,10 @@ import types
 import pytest
 
 from memguard_callbacks import MemGuard, explain
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.contract.test_harmless import assert_identical
 from tests.support.children import run_in_child
-from tests.support.jobs import contract_job
+from tests.support.jobs import contract_job, headroom_for
 from tests.support.limits import limited
 from tests.support.outcomes import KEPT_ALIVE, assert_same, full_text
 
@@ -58,16 +59,25 @@ def hide(seam):
     return hide_attribute(functools.reduce(getattr, owners, importlib.import_module(module)), name)
 
 
+def forget_the_torch_engine():
+    """Undo the parent's import of it, so that it is imported with the name missing."""
+    vars(sys.modules["memguard_callbacks"]).pop("torch_engine", None)
+    for name in [n for n in sys.modules if n.startswith("memguard_callbacks.torch_engine")]:
+        del sys.modules[name]
+
+
 def train_without(stack, seam):
-    job = contract_job(stack, evaluates=True, epochs=1)
+    tighten_heap()
+    job = contract_job(stack, evaluates=True, rows=32, epochs=1)
     expected, warnings = job([]), logging.handlers.BufferingHandler(99)
     logging.getLogger("memguard_callbacks").addHandler(warnings)
+    forget_the_torch_engine()
     hide(seam)
     healthy = job([MemGuard()])
     assert_identical(expected, healthy)
     assert healthy.logs["memguard/host_used_gib"]
     try:
-        with limited(stack):
+        with limited(stack, headroom=headroom_for(stack)):
             found = job([MemGuard()])
     except Exception as error:
         KEPT_ALIVE.append(failure := error)
@@ -87,9 +97,9 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("stack", "seam"),
     [
-        ("tensorflow", "keras.src"),
+        slow("tensorflow", "keras.src"),
         slow("tensorflow", "keras:Model._flatten_layers"),
-        ("jax", "keras.src"),
+        slow("jax", "keras.src"),
         slow("jax", "keras.src.trainers.data_adapters"),
         slow("jax", "keras:Model._flatten_layers"),
         slow("jax", "keras:Model._jax_state"),

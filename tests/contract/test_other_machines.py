@@ -5,6 +5,7 @@ import resource
 import pytest
 
 from memguard_callbacks.frameworks import torch as torch_devices
+from memguard_callbacks.recovery import host_limit
 from tests.support.children import on_stacks
 from tests.support.jobs import contract_job
 from tests.support.limits import BALLAST_PER_ROW
@@ -62,7 +63,8 @@ def test_a_cudnn_rnn_may_set_up_its_dropout_in_a_probe(stack):
 def test_a_host_limit_that_the_system_does_not_enforce_is_told(stack, is_enforced):
     before = resource.getrlimit(resource.RLIMIT_DATA)
     if not is_enforced:
-        resource.setrlimit = lambda *_: None  # gVisor accepts it, and maps whatever is asked.
+        # gVisor accepts it, and maps whatever is asked.
+        resource.setrlimit = host_limit.setrlimit = lambda *_: None
     guard = new_guard(host_limit="64GiB")
     contract_job(stack, fails_in=None)([guard])
     assert ("host_limit is ignored" in message(guard, "no_retry")) != is_enforced

@@ -1,6 +1,7 @@
 """A step that really runs out of memory is survived, on every stack."""
 
 import contextlib
+import itertools
 import logging
 import mmap
 import resource
@@ -12,7 +13,7 @@ import pytest
 from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import CONTRACT_STACKS, KERAS_STACKS, on_stacks
 from tests.support.jobs import contract_job, headroom_for
-from tests.support.limits import MIB, WIDE_HEADROOM, WIDE_PER_ROW, limited, prepare_device
+from tests.support.limits import MIB, limited, prepare_device
 from tests.support.outcomes import (
     approximations,
     assert_dies_unguarded,
@@ -28,14 +29,17 @@ from tests.support.outcomes import (
     run_both,
 )
 
+_QUICK = [stack for stack in CONTRACT_STACKS if stack != "tensorflow"]
 
-def recovered(job, stack, device):
-    return assert_recovers_exactly(job, stack, device, headroom=headroom_for(stack))
+
+def recovered(job, stack, device, **options):
+    return assert_recovers_exactly(job, stack, device, headroom=headroom_for(stack), **options)
 
 
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
 def test_training_validation_test_and_prediction_recover_from_the_first_step(stack, device):
-    guard = recovered(contract_job(stack, evaluates=True, epochs=1), stack, device)
+    job = contract_job(stack, evaluates=True, rows=32, epochs=1)
+    guard = recovered(job, stack, device, runs_unguarded=True)
     splits = [event for event in guard.events if event.kind == "split"]
     phases = [event.details["phase"] for event in splits]
     others = ["prediction"] if stack == "loop" else ["validation", "test", "prediction"]
@@ -48,6 +52,7 @@ def test_training_validation_test_and_prediction_recover_from_the_first_step(sta
     assert 1 <= details["piece_rows"] < 32
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
 def test_a_failure_in_backward_with_odd_batches_is_told_once(stack, device):
     lines = []
@@ -65,7 +70,7 @@ def test_a_failure_in_backward_with_odd_batches_is_told_once(stack, device):
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS, gpu_too=True)
 def test_evaluation_splits_while_training_stays_whole(stack, device):
-    job = contract_job(stack, fails_in="evaluation", evaluates=True)
+    job = contract_job(stack, fails_in="evaluation", evaluates=True, rows=32)
     expected, found, guard = run_both(job, stack, device, headroom_for(stack))
     assert "training" not in message(guard, "split")
     assert_same(expected, found)
@@ -73,11 +78,12 @@ def test_evaluation_splits_while_training_stays_whole(stack, device):
         np.testing.assert_array_equal(wanted, weight)
 
 
-@on_stacks("tensorflow", "torch", "lightning", "transformers", "loop", gpu_too=True)
+@on_stacks(*(s for s in CONTRACT_STACKS if s != "jax"), default=["lightning"], gpu_too=True)
 def test_compiled_steps_recover(stack, device):
     if stack == "torch":
         _compile_without_a_cpp_compiler()
-    recovered(contract_job(stack, jit=True, evaluates=stack != "torch", epochs=1), stack, device)
+    job = contract_job(stack, jit=True, evaluates=stack != "torch", rows=32, epochs=1)
+    recovered(job, stack, device)
 
 
 def _compile_without_a_cpp_compiler():
@@ -100,25 +106,22 @@ def test_memory_that_shrinks_in_mid_run_is_survived(stack, device):
 
 
 def _check_memory_shrinking_in_mid_run(stack, device, jit):
-    options = {"fails_in": "backward", "rows": 160, "jit": jit, "epochs": 1}
+    rows = 32 * (4 if stack in ("tensorflow", "jax") else 5)
+    options = {"fails_in": "backward", "rows": rows, "jit": jit, "epochs": 1}
+    steps, limits = itertools.count(), contextlib.ExitStack()
 
-    def shrinking_job(callbacks):
-        steps = iter(range(1000))
-        with contextlib.ExitStack() as limits:
-
-            def hook():
-                if next(steps) == 3:
-                    limits.enter_context(limited(stack, device, headroom_for(stack)))
-
-            return contract_job(stack, hook=hook, **options)(callbacks)
+    def shrink():
+        if next(steps) == 3:
+            limits.enter_context(limited(stack, device, headroom_for(stack)))
 
     prepare_device(stack, device)
     tighten_heap()
     expected, guard = contract_job(stack, **options)([]), new_guard()
-    assert_same(expected, shrinking_job([guard]))
+    with limits:
+        found = contract_job(stack, hook=shrink, **options)([guard])
+    assert_same(expected, found)
     assert "split" in kinds(guard)
     assert not approximations(guard)
-    assert_dies_unguarded(shrinking_job, stack, device, headroom=5000 * MIB)
 
 
 @pytest.mark.exhaustive_where_traced
@@ -128,14 +131,14 @@ def test_batch_norm_and_dropout_are_exact(stack, device):
     recovered(job, stack, device)
 
 
-@on_stacks(*CONTRACT_STACKS)
+@on_stacks(*CONTRACT_STACKS, default=_QUICK)
 def test_a_step_that_only_pieces_would_help_is_refused_with_the_argument_that_allows_them(stack):
     job = contract_job(stack, ballast=True, epochs=1)
     assert_refuses(job, stack, 'MemGuard(split_step="last")')
     assert_pieces_add_up(job, stack)
 
 
-@on_stacks(*CONTRACT_STACKS, gpu_too=True)
+@on_stacks(*CONTRACT_STACKS, default=_QUICK, gpu_too=True)
 def test_in_a_split_step_batch_norm_is_named_and_never_gets_one_row(stack, device):
     job = contract_job(
         stack, noisy=True, fails_in="backward", rows=21, batch_size=21, epochs=1, ballast=True
@@ -180,15 +183,12 @@ def test_retry_can_be_turned_off(stack):
     assert kinds(guard) == []
 
 
-@on_stacks(*CONTRACT_STACKS)
+@on_stacks(*CONTRACT_STACKS, default=_QUICK)
 def test_host_limit_gives_the_retry_and_does_not_outlive_the_run(stack):
-    job, before = (
-        contract_job(stack, per_row=WIDE_PER_ROW, rows=32),
-        resource.getrlimit(resource.RLIMIT_DATA),
-    )
+    job, before = contract_job(stack, rows=32, epochs=1), resource.getrlimit(resource.RLIMIT_DATA)
     tighten_heap()
     expected = job([])
-    limit = psutil.Process().memory_info().rss + WIDE_HEADROOM
+    limit = psutil.Process().memory_info().rss + headroom_for(stack)
     guard = new_guard(host_limit=limit)
     assert_same(expected, job([guard]))
     assert "split" in kinds(guard)

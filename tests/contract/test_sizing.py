@@ -43,7 +43,9 @@ def with_ballast(stack, **options):
     return recovered(stack, contract_job(stack, ballast=True, **options), reference=reference)
 
 
-@pytest.mark.parametrize("fails_in", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "fails_in", [pytest.param("forward", marks=pytest.mark.exhaustive_where_traced), "backward"]
+)
 @on_stacks(*CONTRACT_STACKS)
 def test_three_pieces_are_found_at_once(stack, fails_in):
     size = {"rows": 96, "batch_size": 48, "per_row": ROOM // 21}
@@ -58,6 +60,7 @@ def test_a_batch_sixteen_times_too_large_fails_once(stack):
     assert (failures, piece_rows(guard)) == (1, 8)
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*CONTRACT_STACKS)
 def test_a_smaller_batch_that_is_sure_not_to_fit_does_not_fail(stack):
     _, failures = with_ballast(stack, rows=84, batch_size=48, per_row=ROOM // 14, epochs=1)

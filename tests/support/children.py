@@ -19,6 +19,7 @@ import importlib.metadata
 import inspect
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -42,6 +43,8 @@ _MODULES = {
     "loop": "torch",
     "sim": "tests.sim.trainers",  # Any torch trainer, on the stand-in accelerator.
 }
+# What every guarded run loads. The adapters are left for the guard to find, as it must for users.
+_PRELOADED = ("probes", "diagnosis", "causes", "journal", "recovery", "storage", "watch", "rescue")
 ROOT = Path(__file__).parents[2]
 
 _parents = {}
@@ -128,9 +131,10 @@ def run_in_child(stack, function, kwargs, folder, timeout=180, gpu=False):
     return value
 
 
-def on_stacks(*stacks, gpu_too=False, timeout=180):
-    """Run a test in a child on each stack (default: `STACKS`). It takes `stack`, no fixtures.
+def on_stacks(*stacks, default=None, gpu_too=False, timeout=180):
+    """Run a test in a child on each stack, or on all `STACKS`. It takes `stack`, no fixtures.
 
+    If `default` names some of the stacks, the test is `exhaustive` on the others.
     With `gpu_too` it also takes `device`, "cpu" or "gpu"; the latter is skipped without a GPU.
     """
 
@@ -149,7 +153,13 @@ def on_stacks(*stacks, gpu_too=False, timeout=180):
         if gpu_too:
             devices = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
             in_parent = pytest.mark.parametrize("device", devices)(in_parent)
-        return pytest.mark.parametrize("stack", stacks or STACKS)(in_parent)
+        cases = [
+            pytest.param(stack, marks=pytest.mark.exhaustive)
+            if default and stack not in default
+            else stack
+            for stack in stacks or STACKS
+        ]
+        return pytest.mark.parametrize("stack", cases)(in_parent)
 
     return decorate
 
@@ -189,6 +199,7 @@ def _serve(stack):
         importlib.import_module("torch._dynamo")
     if stack == "transformers":
         importlib.import_module("tests.transformers.models")
+    _preload_guard()
     gc.freeze()  # Collecting would walk, and so copy, all that the import made.
     while True:
         try:
@@ -200,6 +211,16 @@ def _serve(stack):
             _be_child(framework, call, work, result, output)
         pickle.dump(_wait_for(child, timeout), replies)
         replies.flush()
+
+
+def _preload_guard():
+    """Import the guard's core once, which would take longer than most tests do."""
+    for name in (*_PRELOADED, "folds", *["torch_engine"] * ("torch" in sys.modules)):
+        package = importlib.import_module(f"memguard_callbacks.{name}")
+        for found in pkgutil.iter_modules(getattr(package, "__path__", ()), f"{package.__name__}."):
+            with contextlib.suppress(ModuleNotFoundError):  # It needs an optional library.
+                importlib.import_module(found.name)
+    importlib.import_module("tests.support.outcomes")
 
 
 def _be_child(framework, call, work, result, output):
@@ -234,7 +255,7 @@ def _wait_for(child, timeout):
         finished, status = os.waitpid(child, os.WNOHANG)
         if finished:
             return f"ended with status {os.waitstatus_to_exitcode(status)}"
-        time.sleep(0.02)
+        time.sleep(0.005)
     os.killpg(child, signal.SIGKILL)
     os.waitpid(child, 0)
     return f"was killed after {timeout} s"

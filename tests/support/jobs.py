@@ -3,7 +3,7 @@
 from tests.support.limits import BALLAST_PER_ROW, MIB, WIDE_HEADROOM
 
 # torch needs no room to compile, so its runs can be smaller and quicker.
-_ON_TORCH = 96 * MIB
+_ON_TORCH = 56 * MIB
 
 
 def headroom_for(stack):

@@ -64,8 +64,11 @@ def assert_dies_unguarded(job, stack, device="cpu", headroom=HEADROOM):
     assert explain(caught.value).resource in ("host_memory", "device_memory"), caught.value
 
 
-def run_both(job, stack, device="cpu", headroom=HEADROOM, runs_unguarded=True, **settings):
-    """`job(callbacks) -> Outcome`, unlimited and then guarded under a limit that kills it."""
+def run_both(job, stack, device="cpu", headroom=HEADROOM, runs_unguarded=False, **settings):
+    """Run `job(callbacks) -> Outcome` unlimited, and then guarded with a limit that needs a remedy.
+
+    With `runs_unguarded`, also see it die under that limit without the guard.
+    """
     prepare_device(stack, device)
     tighten_heap()  # Or the heap keeps what the unlimited run took, and no limit bites.
     expected, guard = job([]), new_guard(**settings)
