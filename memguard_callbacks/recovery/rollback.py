@@ -56,6 +56,7 @@ class Risk:
         self._now = (0.0, 0)
 
     def threatens(self, signature: Hashable) -> bool:
+        """Return whether the next step, which has this signature, is at risk."""
         try:
             headroom = self._limit.headroom()
             if not self.has_devices and self.passed.get(signature) == (headroom, 0):
@@ -71,7 +72,7 @@ class Risk:
         return not self._covering(signature)
 
     def note_passed(self, signature: Hashable) -> None:
-        """Call after a step that `threatens` flagged has finished."""
+        """Note that a step which `threatens` has flagged has finished."""
         headroom, used = self.passed.get(signature, self._now)
         if covers := self._covers:
             self.passed = {k: v for k, v in self.passed.items() if not covers(signature, k)}
@@ -155,16 +156,16 @@ class RollbackCopy:
                 self._spool.close()
 
 
-class State(NamedTuple):
-    """What to copy. `layout` is whatever its owner needs to put the copy back."""
+class ToCopy(NamedTuple):
+    """A step's state. `layout` is whatever its owner needs to put a copy of it back."""
 
     arrays: Iterable[Array]
     size: int
     layout: Any
 
 
-class Kept(NamedTuple):
-    """The state after this many training steps."""
+class Backup(NamedTuple):
+    """A copy of the state after this many training steps."""
 
     copy: RollbackCopy
     layout: Any
@@ -178,6 +179,9 @@ class Rollback:
         last: The latest copy, as a way back from a failure that nothing foretold.
 
     Args:
+        backend: The framework whose devices are read.
+        limit: The run's limit on host memory.
+        covers: See `Risk`.
         steps: Gives the number of training steps so far. Without it, no copy outlasts its step.
     """
 
@@ -188,11 +192,11 @@ class Rollback:
         covers: Covers | None = None,
         steps: Callable[[], int] | None = None,
     ) -> None:
-        self.last: Kept | None = None
+        self.last: Backup | None = None
         self._risk = Risk(backend, limit, covers)
         self._limit = limit
         self._steps = steps
-        self._fresh: Kept | None = None
+        self._fresh: Backup | None = None
         self._signature: Hashable = None
         self._renewal_due = 0.0 if steps else math.inf
 
@@ -204,10 +208,11 @@ class Rollback:
         is_safe = not risk.threatens(signature) if risk.has_devices else signature in risk.passed
         return is_safe and time.monotonic() < self._renewal_due
 
-    def protect(self, signature: Hashable, state: Callable[[], State | None]) -> bool:
+    def protect(self, signature: Hashable, state: Callable[[], ToCopy | None]) -> bool:
         """Copy the state if the next step is at risk, and tell so. Then wait, and `note_passed`.
 
         Args:
+            signature: A key for the step's size, such as its batch's shapes.
             state: Gives None if no copy is needed.
         """
         self._fresh, self._signature = None, signature
@@ -217,19 +222,19 @@ class Rollback:
             self.renew_if_due(state)
         return at_risk
 
-    def renew_if_due(self, state: Callable[[], State | None]) -> None:
+    def renew_if_due(self, state: Callable[[], ToCopy | None]) -> None:
         self._fresh = None
         if time.monotonic() >= self._renewal_due:
             self._take(state, to_stand=True)
             self._fresh = None  # Nobody waits to see whether the next step is the one that fails.
 
-    def _take(self, state: Callable[[], State | None], to_stand: bool) -> None:
+    def _take(self, state: Callable[[], ToCopy | None], to_stand: bool) -> None:
         started, copy = time.monotonic(), None
         if wanted := state():
             on_device = self._risk.has_devices
             copy = RollbackCopy.take(wanted.arrays, wanted.size, self._limit, on_device, to_stand)
             if copy:
-                self._fresh = Kept(copy, wanted.layout, self._steps() if self._steps else 0)
+                self._fresh = Backup(copy, wanted.layout, self._steps() if self._steps else 0)
         if self._steps and (to_stand or (copy and copy.may_stand)):
             now, self.last = time.monotonic(), self._fresh
             self._renewal_due = now + max(_RENEWAL_FACTOR * (now - started), _LEAST_RENEWAL_SECONDS)
@@ -239,22 +244,37 @@ class Rollback:
         self._fresh = None
         self._risk.note_passed(self._signature)
 
-    def hand_over(self) -> Kept | None:
-        """Call when the step has failed. Gives the copy from just before it, if one was taken."""
+    def hand_over(self) -> Backup | None:
+        """Note that the step has failed, and return the copy from just before it, if any."""
         self._risk.note_failed(self._signature)
         fresh, self._fresh = self._fresh, None
         return fresh
 
+    def put_back(self, assign: Callable[[Any, RollbackCopy], None]) -> bool:
+        """Undo a failed step by calling `assign(layout, copy)`. Return False if there is no copy.
 
-def went_back(kept: Kept, steps: int) -> str:
-    """Return the reason to give once `kept` has been put in place of a wrecked state."""
-    since = f"after training step {kept.steps:,}" if kept.steps else "the start of this run"
-    lost = steps - kept.steps
-    return (
-        "save the model now, and lower the batch size or free memory. A step that had fitted "
-        "before failed, and destroyed the model's state, as compiled steps do. The guard has put "
-        f"back its last copy, from {since}: {lost:,} step{' was' if lost == 1 else 's were'} lost."
-    )
+        Raises:
+            Refusal: There was only an older copy, so steps are lost.
+        """
+        fresh = self.hand_over()
+        if backup := fresh or self.last:
+            assign(backup.layout, backup.copy)
+            if not fresh:
+                raise Refusal(self.reason_for_going_back())
+        return backup is not None
+
+    def reason_for_going_back(self) -> str:
+        """Return the reason to give once `last` has been put in place of a wrecked state."""
+        assert self.last
+        assert self._steps
+        kept, lost = self.last.steps, self._steps() - self.last.steps
+        since = f"after training step {kept:,}" if kept else "the start of this run"
+        return (
+            "save the model now, and lower the batch size or free memory. A step that had fitted "
+            "before failed, and destroyed the model's state, as compiled steps do. The guard has "
+            f"put back its last copy, from {since}: "
+            f"{lost:,} step{' was' if lost == 1 else 's were'} lost."
+        )
 
 
 def _room_on_disk(size: int) -> float:

@@ -21,15 +21,13 @@ def small_job(**options):
     return job(lambda: mlp(fails_in=None), **options)
 
 
-@on_stacks("tensorflow")
+@on_stacks("torch")
 def test_a_moved_private_name_is_announced(stack):
-    import tensorflow as tf
+    from keras.src.losses import loss
 
-    from memguard_callbacks.adapters.keras.tensorflow import replicas
-
-    replicas._keras_reduction = lambda: tf.moved_away
-    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
-        assert_announces(small_job(), "with this version of Keras")
+    del loss.apply_mask  # As if Keras had moved it.
+    loss.reduce_weighted_values = lambda values, **_: values.mean()
+    assert_announces(small_job(), "with this Keras and its torch backend")
 
 
 @pytest.mark.exhaustive

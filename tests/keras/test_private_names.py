@@ -34,20 +34,20 @@ def test_private_names_mean_what_the_adapter_expects(stack):
 def _check_tensorflow(model):
     import keras
     import tensorflow as tf
+    from keras.src.backend.tensorflow.trainer import reduce_per_replica
 
-    from memguard_callbacks.adapters.keras.tensorflow.engine import (
-        _compiled_step,
-        _fetches_inside_graph,
-    )
     from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
         _joint_read,
         writes_of,
     )
-    from memguard_callbacks.adapters.keras.tensorflow.replicas import _keras_reduction
+    from memguard_callbacks.adapters.keras.tensorflow.steps import (
+        _compiled_step,
+        _fetches_inside_graph,
+    )
     from memguard_callbacks.graph_engine.tensorflow.program import is_xla_call
     from memguard_callbacks.graph_engine.tensorflow.stages import _cancelled_calls_do_nothing
 
-    assert list(inspect.signature(_keras_reduction()).parameters)[1:] == ["strategy", "reduction"]
+    assert list(inspect.signature(reduce_per_replica).parameters)[1:] == ["strategy", "reduction"]
     error = tf.errors.ResourceExhaustedError(None, None, "first")
     error._message += " second"
     assert str(error) == "first second"
@@ -80,8 +80,8 @@ def _check_jax(model):
 
     import jax
 
-    from memguard_callbacks.adapters.keras.jax.engine import compiled_cells
-    from memguard_callbacks.adapters.keras.jax.microbatch import _NESTED_TRACES
+    from memguard_callbacks.adapters.keras.jax.attempts import compiled_cells
+    from memguard_callbacks.adapters.keras.jax.microbatches import _NESTED_TRACES
 
     model.make_predict_function()
     assert compiled_cells(model.predict_function)

@@ -185,7 +185,7 @@ def test_a_short_batch_that_passed_with_less_headroom_does_not_vouch_for_a_long_
 def test_a_long_batch_within_a_fused_execution_is_recovered_and_none_is_skipped(stack):
     import keras
 
-    from memguard_callbacks.adapters.keras.tensorflow.runner import TensorFlowRunner
+    from memguard_callbacks.adapters.keras.tensorflow.steps import TensorFlowRunner
     from tests.support.keras_jobs import Ballast, job
 
     def build():

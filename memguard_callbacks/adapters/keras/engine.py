@@ -3,10 +3,9 @@
 import abc
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from memguard_callbacks import nests
-from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.graph_engine.stages import Schedule, TracedStep
 from memguard_callbacks.patching import Function
@@ -16,11 +15,19 @@ from memguard_callbacks.recovery.attempts import Attempts
 if TYPE_CHECKING:
     import keras
 
+StepKind: TypeAlias = Literal["train", "test", "predict"]
+"""As in `test_step` and `test_function`. A "test" step within `fit` has the phase "validation"."""
+
 
 class Engine(abc.ABC):
-    """Runs one kind of step for one model."""
+    """Runs and undoes one kind of step for one model. Each backend has its own.
 
-    can_split = False
+    Args:
+        model: The model whose steps it runs.
+        kind: Which of Keras's three steps they are.
+        attempts: Tells an OOM from other errors, and has the run and its `host_limit`.
+        arrays: Measures, cuts and joins the backend's arrays.
+    """
 
     def __init__(
         self, model: "keras.Model", kind: StepKind, attempts: Attempts, arrays: Arrays
@@ -59,6 +66,7 @@ class Engine(abc.ABC):
         """Restore the state from before a failed attempt, or raise `Refusal`."""
 
     def shapes(self, batch: Batch) -> Hashable:
+        """Return the shapes and dtypes of each replica's shard of a batch, as a key."""
         return signature(self.arrays.shards(batch))
 
     def traced(self, function: Function, batch: Batch) -> TracedStep:
@@ -83,6 +91,8 @@ class Engine(abc.ABC):
 
 @dataclass(slots=True)
 class KerasStep:
+    """One batch's step, as `Recovery` and the remedies take it."""
+
     phase: Phase
     batch: Batch
     engine: Engine

@@ -1,21 +1,35 @@
-"""Sees how Keras's own loop ends where no callback does: by an error of its own, or in the join
-that follows `predict`'s last hook.
+"""Follows Keras's own loop where no callback does: out by an error, or through `predict`'s join.
+
+Keras's way of joining would need the predictions' memory twice.
 """
 
 import functools
+import shutil
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
 
-from memguard_callbacks.adapters.keras import predictions
+import numpy as np
+
+from memguard_callbacks.aliases import Array, Nest
 from memguard_callbacks.causes.stack import Call, callers
+from memguard_callbacks.events import contained
+from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.patching import Function, patch
+from memguard_callbacks.probes.heap import trim_heap
+from memguard_callbacks.probes.host import available
+from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.run import Run
+from memguard_callbacks.sizes import MIB, format_size
+
+_TRIM_BYTES = 32 * MIB
 
 
 def is_keras_own(loop: FrameType) -> bool:
+    """Return whether a frame is that of Keras's own `fit`, `evaluate` or `predict`."""
     call = Call(loop)
     return call.package in ("keras", "tf_keras") and call.name in ("fit", "evaluate", "predict")
 
@@ -34,26 +48,35 @@ def watch_for_errors(run: Run, loop: FrameType) -> None:
 
 
 def follow_join(run: Run, loop: FrameType, then: Callable[[BaseException | None], object]) -> None:
-    """Make `predict` join its outputs in little memory, then call `then` with any error."""
-    patches = ExitStack()
+    """Make `predict` join its outputs in little memory, which it does after its last hook.
 
-    def joining(name: str, is_last: bool, original: Function, *args: Any, **kwargs: Any) -> Any:
+    Args:
+        run: The prediction, or the fit within which it runs.
+        loop: The frame of Keras's `predict`.
+        then: Is called after the join, with its error if it has failed.
+    """
+    patches, calls = ExitStack(), _joining_calls(loop, run.backend)
+
+    def joining(name: str, original: Function, *args: Any, **kwargs: Any) -> Nest:
         if _calling_frame() is not loop:
             return original(*args, **kwargs)
+        if name == "map_structure_up_to":
+            args = args[0], functools.partial(_joined, run, args[1]), *args[2:]
+        elif name == "map_structure":
+            args = functools.partial(_as_numpy, run.backend, args[0]), *args[1:]
         try:
-            joined = original(*predictions.frugal(run, name, args), **kwargs)
+            joined = original(*args, **kwargs)
         except BaseException as error:
             patches.close()
             then(error)
             raise
-        if is_last:
+        if name == calls[-1][1]:
             patches.close()
             then(None)
         return joined
 
-    calls = _joining_calls(loop, run.backend)
-    for call in calls:
-        patches.enter_context(patch(*call, functools.partial(joining, call[1], call is calls[-1])))
+    for owner, name in calls:
+        patches.enter_context(patch(owner, name, functools.partial(joining, name)))
     run.cleanup.enter_context(patches)
 
 
@@ -69,3 +92,79 @@ def _joining_calls(loop: FrameType, backend: str) -> list[tuple[object, str]]:
 
 def _calling_frame() -> FrameType | None:
     return next((frame for frame in callers(sys._getframe()) if not Call(frame).is_ours), None)
+
+
+def _as_numpy(backend: str, to_numpy: Function, array: Array) -> Array:
+    """Convert to NumPy without a copy where possible.
+
+    TensorFlow converts after the join, and torch before it.
+    """
+    if backend == "torch":
+        with suppress(TypeError, RuntimeError, AttributeError):  # NumPy can't share its memory.
+            return array.numpy()
+    return array if isinstance(array, np.ndarray) else to_numpy(array)
+
+
+def _joined(run: Run, concatenate: Function, batches: list[Array]) -> Array:
+    size = 0
+    with contained("measuring the predictions"):
+        size = _size_if_too_large(run, batches)
+    if not size:
+        return concatenate(batches)
+    shape = sum(batch.shape[0] for batch in batches), *batches[0].shape[1:]
+    dtype = np.asarray(batches[0][:0]).dtype
+    try:
+        joined = np.empty(shape, dtype)  # Its pages take memory only as they are filled.
+    except MemoryError:  # A limit counts them all the same.
+        if shutil.disk_usage(tempfile.gettempdir()).free < size:
+            raise
+        joined = _through_a_file(batches, shape, dtype)
+        message = f"{format_size(size)} of predictions didn't fit twice, so a file joined them."
+        run.record_once("join", "offload", message, phase="prediction", resource="host_memory")
+        return joined
+    start = 0
+    for batch in _emptying(batches):
+        joined[start : (start := start + len(batch))] = batch
+    return joined
+
+
+def _size_if_too_large(run: Run, batches: list[Array]) -> int:
+    """Return the joined bytes if Keras's copies would not fit, or else 0."""
+    first = batches[0]
+    if not hasattr(first, "__array__") or hasattr(first, "row_splits") or not len(first.shape):
+        return 0
+    if len({(tuple(batch.shape[1:]), batch.dtype) for batch in batches}) > 1:
+        return 0
+    rows = sum(batch.shape[0] for batch in batches)
+    if (
+        rows * np.prod(tuple(first.shape[1:])) < MIB
+        or (row := np.asarray(first[:1])).dtype == object
+    ):
+        return 0
+    rooms = [available(), HostLimit(run.settings.host_limit).headroom()]
+    rooms += (d.limit - d.used for d in device_memory(run.backend) if d.limit)
+    # On TensorFlow and JAX, the way to NumPy is one more copy.
+    return rows * row.nbytes if 3 * rows * row.nbytes > min(rooms) else 0
+
+
+def _emptying(batches: list[Array]) -> Iterator[np.ndarray]:
+    """Yield the batches and drop them from the list, the only place where Keras holds them."""
+    batches.reverse()
+    freed = 0
+    while batches:
+        yield (batch := np.asarray(batches.pop()))
+        if (freed := freed + batch.nbytes) > _TRIM_BYTES or not batches:
+            freed = 0
+            trim_heap()
+
+
+def _through_a_file(batches: list[Array], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    with tempfile.TemporaryFile() as file:
+        for batch in _emptying(batches):
+            file.write(np.ascontiguousarray(batch).reshape(-1).view(np.uint8).data)
+        del batch
+        file.seek(0)
+        try:
+            return np.fromfile(file, dtype).reshape(shape)
+        except MemoryError:  # The freed memory is in holes of the heap. No limit counts a file's.
+            return np.asarray(np.memmap(file, dtype, "r+", shape=shape))

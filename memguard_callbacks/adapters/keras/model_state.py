@@ -127,11 +127,9 @@ def load_0_3_0(
     resumption: Resumption,
 ) -> None:
     notes = resumption.notes
-    rates = {} if notes["epoch_has_begun"] else dict(_small(model))
-    small = {
-        "rates": [v.numpy() for v in rates.get("rates", ())]
-    }  # As this epoch's hooks set them.
-    small["seeds"] = [np.array(value, "int64") for value in notes["seeds"]]
+    small = {"seeds": [np.array(value, "int64") for value in notes["seeds"]]}
+    if not notes["epoch_has_begun"]:  # They stay as this epoch's hooks have set them.
+        small["rates"] = [v.numpy() for v in dict(_small(model))["rates"]]
     trained_by: State = {"optimizer": []} if notes["optimizer"][1:] else {}
     load(
         model,

@@ -11,10 +11,9 @@ import importlib
 import sys
 import weakref
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from memguard_callbacks.adapters.keras import loop
-from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Logs
 from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.events import contained
@@ -25,7 +24,8 @@ from memguard_callbacks.run import Run
 if TYPE_CHECKING:
     import keras
 
-    from memguard_callbacks.adapters.keras.stand_ins import StandIns
+    from memguard_callbacks.adapters.keras.engine import StepKind
+    from memguard_callbacks.adapters.keras.runner import Runner
 
 _guards: weakref.WeakKeyDictionary[keras.Model, DualCallback] = weakref.WeakKeyDictionary()
 _lasting_patches = ExitStack()
@@ -41,6 +41,7 @@ def join_keras() -> None:
 
 
 def protect(model: keras.Model, guard: DualCallback) -> None:
+    """Add the guard to each later call of the model that is given none."""
     if (kind := library_of(model).callbacks.CallbackList) not in _patched_lists:
         _lasting_patches.enter_context(patch(kind, "set_model", _add_guard))
         _patched_lists.add(kind)
@@ -66,7 +67,7 @@ def _is_guarded(callbacks: keras.callbacks.CallbackList) -> bool:
     return has_guard or "_memguard_covered" in vars(callbacks)
 
 
-def cover_within(run: Run, model: keras.Model, runner: StandIns) -> None:
+def cover_within(run: Run, model: keras.Model, runner: Runner[Any]) -> None:
     """Guard the calls of the model that a fit's callbacks make, as steps of the same run."""
 
     def cover(
@@ -74,21 +75,21 @@ def cover_within(run: Run, model: keras.Model, runner: StandIns) -> None:
     ) -> None:
         if other is model and not _is_guarded(callbacks):
             with contained("guarding a callback's call"):
-                _arm_from(callbacks, run, runner)
+                _install_from(callbacks, run, runner)
         set_model(callbacks, other)
 
     kind = library_of(model).callbacks.CallbackList
     run.cleanup.enter_context(patch(kind, "set_model", cover, this_thread=True))
 
 
-def _arm_from(callbacks: keras.callbacks.CallbackList, run: Run, runner: StandIns) -> None:
+def _install_from(callbacks: keras.callbacks.CallbackList, run: Run, runner: Runner[Any]) -> None:
     def begin_batch(kind: StepKind, hook: Function, batch: int, logs: Logs | None = None) -> None:
         hook(batch, logs)
         if run.status == "running":
-            runner.arm(kind, ends_run=False)
+            runner.install(kind, ends_run=False)
 
     def end(kind: StepKind, hook: Function, logs: Logs | None = None) -> None:
-        runner.disarm()
+        runner.uninstall()
         runner.check_finished_steps()
         hook(logs)
         if kind == "predict" and run.status == "running" and loop.is_keras_own(sys._getframe(1)):

@@ -1,13 +1,13 @@
-"""Runs the steps of a Keras run through the ladder of remedies, or says why it can't."""
+"""Stands in for a model's step functions, and runs their steps through the ladder of remedies.
+
+It serves Keras 3 and tf-keras, and imports neither.
+"""
 
 import abc
 import functools
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from memguard_callbacks.adapters.keras.engine import Engine, KerasStep
-from memguard_callbacks.adapters.keras.ladder import ladder
-from memguard_callbacks.adapters.keras.stand_ins import StandIns
-from memguard_callbacks.adapters.keras.step_kind import StepKind
+from memguard_callbacks.adapters.keras.engine import Engine, KerasStep, StepKind
 from memguard_callbacks.aliases import Batch, Output, Phase
 from memguard_callbacks.frameworks.keras import loaded_keras
 from memguard_callbacks.patching import Function
@@ -28,8 +28,22 @@ INPUT_PIPELINE = (
 EngineT = TypeVar("EngineT", bound=Engine)
 
 
-class Runner(StandIns, Generic[EngineT]):
-    """Stands in for a model's step functions during one run. Each backend has its own."""
+class _Swap(NamedTuple):
+    name: str
+    function: Function
+    stand_in: Function
+
+
+class Runner(abc.ABC, Generic[EngineT]):
+    """Replaces a model's step functions during one run. Each backend has its own.
+
+    A stand-in serves one call and removes itself, so none outlives an error.
+
+    Args:
+        run: The fit, evaluation or prediction.
+        model: Its model.
+        arrays: Measures, cuts and joins the backend's arrays.
+    """
 
     damage = ""
     """What a failed training step that wasn't retried has done to the model."""
@@ -37,8 +51,12 @@ class Runner(StandIns, Generic[EngineT]):
     """The steps that may leave the weights half updated or dead, if they fail unprotected."""
 
     def __init__(self, run: Run, model: "keras.Model", arrays: Arrays) -> None:
-        super().__init__(run, model)
-        self.arrays = arrays
+        self.model, self.arrays, self._run = model, arrays, run
+        self._swaps: dict[StepKind, _Swap] = {}
+        self._installed: _Swap | None = None
+        self._error_ends_run = True
+        run.cleanup.callback(self._swaps.clear)  # They and this object hold each other.
+        run.cleanup.callback(self.uninstall)
         self.attempts = Attempts(run, self.oom_resource)
         self.attempts.limit.on_raised = lambda limit: run.sampler.host.set_host_limit(limit)
         self._recovery = Recovery(self.attempts, arrays, self._ladder)
@@ -53,24 +71,7 @@ class Runner(StandIns, Generic[EngineT]):
         if self._obstacle:
             announce_no_retry(run, self._obstacle)
 
-    def caller_of(self, kind: StepKind, function: Function) -> Function:
-        caller: Function = functools.partial(self.call, kind)
-        if obstacle := self._obstacle or self.obstacle_in(kind, function):
-            announce_no_retry(self._run, obstacle)
-            caller = functools.partial(self.call_without_retry, self.reason_for(obstacle, kind))
-        if not self._run.settings.retry_oom:
-            caller = self.attempts.limited
-        elif not obstacle:
-            return caller
-        return functools.partial(self._unprotected, caller) if kind in self.harmed_by else caller
-
-    def _unprotected(self, caller: Function, *args: Any) -> Output:
-        try:
-            return caller(*args)
-        except Exception as error:
-            if self.oom_resource(error):
-                self._run.has_torn_weights = True
-            raise
+    # What each backend provides
 
     @abc.abstractmethod
     def call(self, kind: StepKind, function: Function, *args: Any) -> Output:
@@ -90,11 +91,14 @@ class Runner(StandIns, Generic[EngineT]):
             kind: The kind of step that it is to run.
         """
 
-    def call_without_retry(self, reason: str, function: Function, *args: Any) -> Output:
-        return self.attempts.refusing(reason, self.attempts.limited, function, *args)
+    @abc.abstractmethod
+    def remedies(self, ooms: OomHistory, engine: EngineT) -> list[Remedy[KerasStep]]:
+        """Create the remedies for one phase: the exact one, and then `SplitStep` if it can serve.
 
-    def oom_resource(self, error: BaseException) -> str | None:
-        return oom_resource_of(error)
+        Args:
+            ooms: What is known of the phase's failures.
+            engine: The one that runs the phase's steps.
+        """
 
     def obstacle(self) -> str | None:
         """Return why no step of this run can be retried, to end "can't retry a step", or None."""
@@ -111,8 +115,84 @@ class Runner(StandIns, Generic[EngineT]):
             return None
         return "whose function is not Keras's own (make_train_function or its kin)"
 
-    def reason_for(self, obstacle: str, kind: StepKind) -> str:
-        return f"{unsupported(obstacle)} {self.damage if kind == 'train' else ''}".rstrip()
+    def oom_resource(self, error: BaseException) -> str | None:
+        """Name the memory that ran out, if the error is a refused allocation."""
+        return oom_resource_of(error)
+
+    def ends_epoch(self, error: BaseException) -> bool:
+        """Return whether Keras takes a step function's error as the end of the data."""
+        return isinstance(error, StopIteration)
+
+    def check_finished_steps(self) -> None:
+        """Raise the error of a step that failed in the background."""
+
+    # Standing in
+
+    def install(self, kind: StepKind, ends_run: bool = True) -> None:
+        """Replace one of the model's step functions, for its next call only.
+
+        Args:
+            kind: Which of the three to replace.
+            ends_run: False in a callback's own call, whose error the callback may catch.
+        """
+        self._error_ends_run = ends_run
+        if self._installed:
+            self.uninstall()
+        attributes, swap = self.model.__dict__, self._swaps.get(kind)
+        # A callback may compile the model again.
+        if swap is None or attributes.get(swap.name) is not swap.function:
+            if (function := attributes.get(name := f"{kind}_function")) is None:
+                return
+            swap = self._swaps[kind] = _Swap(name, function, self._stand_in(kind, function))
+        self._installed, attributes[swap.name] = swap, swap.stand_in
+
+    def uninstall(self) -> None:
+        if self._installed:
+            (name, function, stand_in), self._installed = self._installed, None
+            if (attributes := self.model.__dict__).get(name) is stand_in:
+                attributes[name] = function
+
+    def _stand_in(self, kind: StepKind, function: Function) -> Function:
+        caller = self.caller_of(kind, function)
+
+        def stand_in(*args: Any) -> Output:
+            self.uninstall()
+            try:
+                return caller(function, *args)
+            except BaseException as error:
+                if self._error_ends_run and not self.ends_epoch(error):
+                    self._run.close(error)  # Keras has no hook for it.
+                raise
+
+        return stand_in
+
+    def caller_of(self, kind: StepKind, function: Function) -> Function:
+        """Return what to call as `caller(function, *args)` in place of `function(*args)`."""
+        obstacle = self._obstacle or self.obstacle_in(kind, function)
+        caller: Function
+        if not self._run.settings.retry_oom:
+            caller = self.attempts.limited
+        elif obstacle:
+            announce_no_retry(self._run, obstacle)
+            reason = f"{unsupported(obstacle)} {self.damage * (kind == 'train')}".rstrip()
+            caller = functools.partial(self.call_without_retry, reason)
+        else:
+            return functools.partial(self.call, kind)
+        return functools.partial(self._unprotected, caller) if kind in self.harmed_by else caller
+
+    def call_without_retry(self, reason: str, function: Function, *args: Any) -> Output:
+        """Run a step as it is. If it runs out of memory, its error gets the reason."""
+        return self.attempts.refusing(reason, self.attempts.limited, function, *args)
+
+    def _unprotected(self, caller: Function, *args: Any) -> Output:
+        try:
+            return caller(*args)
+        except Exception as error:
+            if self.oom_resource(error):
+                self._run.has_torn_weights = True
+            raise
+
+    # Running steps
 
     def engine(self, kind: StepKind) -> EngineT:
         if kind not in self._engines:
@@ -121,9 +201,11 @@ class Runner(StandIns, Generic[EngineT]):
 
     def _ladder(self, ooms: OomHistory) -> list[Remedy[KerasStep]]:
         (kind,) = (kind for kind, phase in self._phases.items() if phase == ooms.phase)
-        return ladder(self.engine(kind), ooms)
+        remedies = self.remedies(ooms, self.engine(kind))
+        return remedies[::-1] if self._run.settings.split_step == "first" else remedies
 
     def step(self, kind: StepKind, function: Function, batch: Batch) -> Output:
+        """Run one batch's step whole, or with remedies if that fails or is foreseen to."""
         engine = self.engine(kind)
         output = self._recovery.run(KerasStep(self._phases[kind], batch, engine, function))
         engine.steps_done += 1

@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 from memguard_callbacks.adapters.keras import causes, loggers, loop, other_calls
 from memguard_callbacks.adapters.keras.checkpoints.saves import KerasSaves
+from memguard_callbacks.adapters.keras.engine import StepKind
 from memguard_callbacks.adapters.keras.loggers import MemoryLogs
 from memguard_callbacks.adapters.keras.resume import KerasFit
-from memguard_callbacks.adapters.keras.stand_ins import StandIns
-from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.adapters.keras.view import KerasView
 from memguard_callbacks.aliases import Logs
 from memguard_callbacks.events import contained, tell
@@ -31,6 +30,8 @@ from memguard_callbacks.trainer_view import Task
 
 if TYPE_CHECKING:
     import keras
+
+    from memguard_callbacks.adapters.keras.runner import Runner
 
 _TASKS: dict[StepKind, Task] = {"train": "fit", "test": "evaluate", "predict": "predict"}
 
@@ -56,6 +57,13 @@ def _runs_a_list(frame: FrameType) -> bool:
 
 
 class KerasSession:
+    """Opens a run when a callback list begins one, and tells it of each step and epoch.
+
+    Args:
+        callbacks: The list, whose hooks are wrapped for as long as it lives.
+        new_run: Opens a run with the guard's settings.
+    """
+
     saves = KerasSaves
 
     def __init__(self, callbacks: keras.callbacks.CallbackList, new_run: NewRun) -> None:
@@ -63,7 +71,7 @@ class KerasSession:
         self._callbacks = callbacks
         self._new_run = new_run
         self._run: Run | None = None
-        self._runner: StandIns | None = None
+        self._runner: Runner[Any] | None = None
         self._fit: KerasFit | None = None
         self._outer_phase = ""
         self._wrap("on_epoch_begin", self._begin_epoch)
@@ -76,11 +84,11 @@ class KerasSession:
     def backend(self) -> str:
         return loaded_keras().backend.backend()
 
-    def new_runner(self, run: Run) -> StandIns:
+    def new_runner(self, run: Run) -> Runner[Any]:
         from memguard_callbacks.adapters.keras import private_names
 
         private_names.check(self.model, run.backend)
-        module = importlib.import_module(f"memguard_callbacks.adapters.keras.{run.backend}.runner")
+        module = importlib.import_module(f"memguard_callbacks.adapters.keras.{run.backend}.steps")
         return module.RUNNER(run, self.model)
 
     def _wrap(self, name: str, around: Callable[..., None], opens: bool = False) -> None:
@@ -126,7 +134,7 @@ class KerasSession:
                         self._logs.write_within_epoch(sample)
                 begin_hook(batch, logs)
                 if self._runner:
-                    self._runner.arm(phase)
+                    self._runner.install(phase)
             except BaseException as error:
                 run.close(error)
                 raise

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from memguard_callbacks.adapters.keras.step_kind import StepKind
+from memguard_callbacks.adapters.keras.engine import StepKind
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks import loaded, tensorflow, torch_xla
 from memguard_callbacks.frameworks.torch import in_process_group

@@ -6,11 +6,11 @@ It acts while the step's Python code runs, which for TensorFlow and JAX is once,
 import functools
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 from keras import ops
@@ -24,78 +24,56 @@ from memguard_callbacks.adapters.keras.microbatching.terms import (
     Kind,
     Terms,
 )
-from memguard_callbacks.adapters.keras.updates import intercepting_optimizers
 from memguard_callbacks.aliases import Array, Nest, Output
 from memguard_callbacks.patching import Around, Function, patch
 from memguard_callbacks.recovery.errors import Obstacle, unsupported
+from memguard_callbacks.recovery.microbatching.driver import Caveats
 
 _LIBRARIES = ("keras", "tensorflow", "jax", "torch", "memguard_callbacks")
-_DIVISIONS = ("divide", "true_divide", "divide_no_nan")
-
-Site = tuple[object, str, Around]
-"""A function's owner, its name, and what its calls go through."""
-
-
-@contextmanager
-def patched(sites: Iterable[Site]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for site in sites:
-            stack.enter_context(patch(*site, this_thread=True))
-        yield
-
-
-class Tracing(Protocol):
-    """What the tracer needs from a backend."""
-
-    def intercepting(self, divide: Around, average: Around) -> AbstractContextManager[object]:
-        """Send its own divisions and means through these. A mean may be of the valid targets."""
-
-    def reachable(self) -> bool:
-        """Tell whether values can leave here. Those in a nested graph, such as a loop's, can't."""
-
-    def export(self, slot: int, value: Array, count: Array) -> None:
-        """Hand two scalars to the host."""
+_DIVISIONS = [(ops, name) for name in ("divide", "true_divide", "divide_no_nan")]
 
 
 @dataclass
 class Facts:
-    """What running a step's code showed about it."""
+    """What running a step's code has shown about its logs and its update."""
 
-    batch_norms: set[str] = field(default_factory=set)
-    draws_random_numbers: bool = False
     stateful_logs: set[str] = field(default_factory=set)
-    assigned: set[int] = field(default_factory=set)
-    changed_state: set[str] = field(default_factory=set)
+    """The keys whose values are a metric's running result."""
     optimizer: keras.optimizers.Optimizer = None
     variables: list[keras.Variable] | None = None
     gradient_count: int = 0
 
 
 class LossTracer:
-    """Follows one run of the step's code.
+    """Follows one run of the step's code. Each backend has a subclass.
 
     Args:
+        model: The one whose step it is.
+        terms: Gives each number that reduces over rows its slot in `term_weights`.
+        caveats: Hears of each way in which microbatches differ from the whole batch.
         term_weights: This microbatch's row of `Terms.term_weights`, as a tensor.
         probe: Switch off dropout and BatchNorm's coupling, and export values as well as counts.
+
+    Attributes:
+        exported: Each term's value and count, by its slot.
+        assigned: The `id` of each variable that the step has assigned to.
         may_be_empty: The microbatch may have no rows, as on a replica whose shard is short.
     """
 
+    divisions: Sequence[tuple[object, str]] = ()
+    """The owners and names of the backend's own functions that divide."""
+    means: Sequence[tuple[object, str]] = ()
+    """Those of its means, which may be over only the valid targets."""
+
     def __init__(
-        self,
-        model: keras.Model,
-        terms: Terms,
-        tracing: Tracing,
-        term_weights: Array,
-        probe: bool,
-        may_be_empty: bool = False,
+        self, model: keras.Model, terms: Terms, caveats: Caveats, term_weights: Array, probe: bool
     ) -> None:
-        self._may_be_empty = may_be_empty
         self.facts = Facts()
-        self._model = model
-        self._terms = terms
-        self._tracing = tracing
-        self._term_weights = term_weights
-        self._probe = probe
+        self.exported: dict[int, tuple[Array, Array]] = {}
+        self.assigned: set[int] = set()
+        self.may_be_empty = False
+        self._model, self._terms, self._caveats = model, terms, caveats
+        self._term_weights, self._probe = term_weights, probe
         self._seen: Counter[tuple[Kind, str]] = Counter()
         self._gradients: list[Array] | None = None
         self._weighted = False
@@ -103,9 +81,18 @@ class LossTracer:
         self._results: list[Array] = []
         self._metric_variables: set[int] = set()
 
+    def is_reachable(self) -> bool:
+        """Return whether values can leave from here. Those in a nested graph or a loop can't."""
+        return True
+
+    def export(self, slot: int, value: Array, count: Array) -> None:
+        """Hand a term's two scalars to the host."""
+        self.exported[slot] = value, count
+
     @contextmanager
     def watching(self) -> Iterator[None]:
-        sites: list[Site] = [
+        """Trace the step that runs within the block."""
+        sites: list[tuple[object, str, Around]] = [
             (loss_module, "reduce_weighted_values", self._reduce_loss),
             (keras.layers.Layer, "add_loss", self._add_loss),
             (keras.layers.BatchNormalization, "call", self._normalise),
@@ -113,12 +100,12 @@ class LossTracer:
             (keras.metrics.Sum, "update_state", functools.partial(self._track, Kind.SUMMED)),
             (keras.Variable, "assign", self._assign),
             (backend.random, "dropout", self._dropout),
-            *((keras.ops, name, self._divide) for name in _DIVISIONS),
-            (keras.ops, "mean", self._average),
+            *((*site, self._divide) for site in (*_DIVISIONS, *self.divisions)),
+            *((*site, self._average) for site in ((ops, "mean"), *self.means)),
         ]
         with ExitStack() as stack:
-            stack.enter_context(patched(sites))
-            stack.enter_context(self._tracing.intercepting(self._divide, self._average))
+            for site in sites:
+                stack.enter_context(patch(*site, this_thread=True))
             for metric in {id(metric): metric for metric in self._model.metrics}.values():
                 stack.enter_context(patch(metric, "result", self._result))
             stack.enter_context(intercepting_optimizers("apply", self._apply))
@@ -159,7 +146,7 @@ class LossTracer:
     ) -> None:
         if self._gradients is not None:
             raise Obstacle(unsupported("that has several optimizers or updates, as a GAN does"))
-        if not self._tracing.reachable():
+        if not self.is_reachable():
             raise Obstacle(unsupported("whose update is inside a condition or a nested function"))
         if any(v.overwrite_with_gradient for v in self._model.trainable_variables):
             raise Obstacle(unsupported("whose gradients overwrite variables, as in float8"))
@@ -183,7 +170,7 @@ class LossTracer:
         self, original: Function, optimizer: keras.optimizers.Optimizer, loss: Array
     ) -> Array:
         # Weighting before the backward pass keeps float16 gradients in the whole batch's range.
-        if not self._tracing.reachable():
+        if not self.is_reachable():
             return original(optimizer, loss)
         self._weighted = True
         return original(optimizer, loss * ops.cast(self._term_weights[GRADIENT_WEIGHT], loss.dtype))
@@ -203,7 +190,7 @@ class LossTracer:
             loss_module.ops, "divide_no_nan", _divide_with_finite_gradient, this_thread=True
         ):
             loss = original(values, sample_weight, mask, reduction, dtype)
-        if reduction in (None, "none") or not self._tracing.reachable():
+        if reduction in (None, "none") or not self.is_reachable():
             return loss
         if _is_scalar(values):
             return self._weigh(Kind.OPAQUE_LOSS, "loss", loss)
@@ -219,9 +206,7 @@ class LossTracer:
                 return x
             return self._weigh(Kind.OPAQUE_LOSS, layer.name, ops.sum(x))  # As compute_loss does.
 
-        original(
-            layer, keras.tree.map_structure(weigh, loss) if self._tracing.reachable() else loss
-        )
+        original(layer, keras.tree.map_structure(weigh, loss) if self.is_reachable() else loss)
 
     def _divide(self, original: Function, *args: Any, **kwargs: Any) -> Array:
         """Weigh a quotient by its denominator, as for a masked mean written by hand."""
@@ -250,7 +235,7 @@ class LossTracer:
         while caller.f_back and _only_passes_on(caller):
             caller = caller.f_back
         in_library = caller.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
-        if in_library or not self._tracing.reachable():
+        if in_library or not self.is_reachable():
             return None
         return f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
@@ -264,12 +249,11 @@ class LossTracer:
         values: Array,
         sample_weight: Array = None,
     ) -> object:
-        if _is_scalar(values) and self._tracing.reachable():
+        if _is_scalar(values) and self.is_reachable():
             values = self._weigh(kind, metric.name, ops.cast(values, metric.dtype))
             if sample_weight is None and kind is Kind.TRACKED:
-                sample_weight = self._term_weights[
-                    ROW_SHARE
-                ]  # Together, the microbatches count once.
+                # Together, the microbatches count once.
+                sample_weight = self._term_weights[ROW_SHARE]
         return original(metric, values, sample_weight)
 
     def _result(self, original: Function) -> Nest:
@@ -291,7 +275,7 @@ class LossTracer:
         **kw: Any,
     ) -> Array:
         if training and layer.trainable:
-            self.facts.batch_norms.add(layer.name)
+            self._caveats.batch_norms.add(layer.name)
         self._in_batch_norm += 1
         try:
             return original(layer, inputs, training=training and not self._probe, **kw)
@@ -299,15 +283,15 @@ class LossTracer:
             self._in_batch_norm -= 1
 
     def _assign(self, original: Function, variable: keras.Variable, value: Array) -> object:
-        self.facts.assigned.add(id(variable))
+        self.assigned.add(id(variable))
         is_seed = variable.name == "seed_generator_state"
-        self.facts.draws_random_numbers |= is_seed
-        if self._in_batch_norm and self._may_be_empty:  # Statistics of no rows are NaN.
+        self._caveats.draws_random_numbers |= is_seed
+        if self._in_batch_norm and self.may_be_empty:  # Statistics of no rows are NaN.
             value = ops.where(ops.equal(self._term_weights[ROW_SHARE], 0), variable, value)
         if is_seed or self._in_batch_norm or self._belongs_to_metric(variable):
             return original(variable, value)
-        if not self._tracing.reachable():
-            self.facts.changed_state.add(variable.path)
+        if not self.is_reachable():
+            self._caveats.changed_state.add(variable.path)
             return original(variable, value)
         old, new = ops.cast(variable, variable.dtype), ops.cast(value, variable.dtype)
         change = ops.sum(ops.cast(new, "float32") - ops.cast(old, "float32"))
@@ -322,8 +306,10 @@ class LossTracer:
         return id(variable) in self._metric_variables
 
     def _dropout(self, original: Function, inputs: Array, *args: Any, **kwargs: Any) -> Array:
-        self.facts.draws_random_numbers = True
+        self._caveats.draws_random_numbers = True
         return inputs if self._probe else original(inputs, *args, **kwargs)
+
+    # Weights
 
     def _weigh(self, kind: Kind, name: str, value: Array, count: Array = None) -> Array:
         factor = ops.cast(self._factor(kind, name, value, count), value.dtype)
@@ -337,8 +323,37 @@ class LossTracer:
         self._seen[kind, name] += 1
         if self._probe or count is not None:
             pair = (value if self._probe else 0.0, 0.0 if count is None else count)
-            self._tracing.export(term.slot, *(_plain(x) for x in pair))
+            self.export(term.slot, *(_plain(x) for x in pair))
         return self._term_weights[term.slot]
+
+
+@contextmanager
+def intercepting_optimizers(method: str, around: Around) -> Iterator[None]:
+    """Call `around(original, optimizer, ...)` for a method of any Keras optimizer.
+
+    A custom step may use optimizers other than `model.optimizer`. Calls that one optimizer
+    makes to another, or to its base class, pass straight through.
+    """
+    depth = 0
+
+    def outermost(original: Function, *args: Any, **kwargs: Any) -> object:
+        nonlocal depth
+        depth += 1
+        try:
+            return around(original, *args, **kwargs) if depth == 1 else original(*args, **kwargs)
+        finally:
+            depth -= 1
+
+    classes = _subclasses(keras.optimizers.Optimizer)
+    owners = {base for cls in classes for base in cls.__mro__ if method in vars(base)}
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(patch(owner, method, outermost, this_thread=True))
+        yield
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
 
 
 def _only_passes_on(frame: FrameType) -> bool:

@@ -1,25 +1,26 @@
 """Runs a Keras step once for each microbatch, on any backend, for those who set `split_step`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import keras
 import numpy as np
 
-from memguard_callbacks.adapters.keras.engine import KerasStep
-from memguard_callbacks.adapters.keras.microbatching.engine import (
-    AnyMicrobatchEngine,
-    MicrobatchRun,
-    Mode,
-)
+from memguard_callbacks.adapters.keras.engine import Engine, KerasStep
+from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts
 from memguard_callbacks.adapters.keras.microbatching.terms import (
     GRADIENT_WEIGHT,
     TOLERANCE,
     Readings,
+    Terms,
 )
-from memguard_callbacks.adapters.keras.stock import users_layers, users_own
-from memguard_callbacks.aliases import Array, Output
-from memguard_callbacks.recovery.errors import Obstacle, Refusal, release
+from memguard_callbacks.adapters.keras.microbatching.users_code import users_layers, users_own
+from memguard_callbacks.aliases import Array, Batch, Nest, Output
+from memguard_callbacks.patching import Function
+from memguard_callbacks.recovery.arrays import sketch_stride
+from memguard_callbacks.recovery.errors import UPDATE_DOES_NOT_FIT, Obstacle, Refusal, release
 from memguard_callbacks.recovery.microbatching.batches import (
     CannotJoin,
     CuttableBatch,
@@ -27,7 +28,7 @@ from memguard_callbacks.recovery.microbatching.batches import (
     join,
     the_constant,
 )
-from memguard_callbacks.recovery.microbatching.driver import Microbatcher, Microbatches
+from memguard_callbacks.recovery.microbatching.driver import Microbatcher, Microbatches, Saved
 from memguard_callbacks.recovery.microbatching.weights import (
     Rule,
     distance,
@@ -41,6 +42,33 @@ from memguard_callbacks.recovery.microbatching.weights import (
 # A term's factor changes the terms computed from it: quotient, then loss, then metric.
 _MOST_ROUNDS = 5
 
+T = TypeVar("T")
+EngineT = TypeVar("EngineT", bound=Engine)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a microbatch runs.
+
+    Attributes:
+        probe: Only to tell sums from means, so without dropout or BatchNorm's statistics.
+        gradients: Its gradients are wanted.
+    """
+
+    probe: bool
+    gradients: bool
+
+
+@dataclass
+class MicrobatchRun:
+    """What one microbatch has given. `outputs` and `readings` have an item for each shard."""
+
+    outputs: list[Output]
+    gradients: list[Nest] | None
+    """The weighted sum over the microbatches so far."""
+    readings: list[Readings]
+    facts: Facts
+
 
 class _Probe(NamedTuple):
     """Some microbatches, run in turn and then undone."""
@@ -49,132 +77,168 @@ class _Probe(NamedTuple):
     gradients: np.ndarray
 
 
-class KerasMicrobatcher(Microbatcher[KerasStep, object, Array, list[MicrobatchRun]]):
-    """Runs a Keras step on microbatches, with each term weighted by its true share."""
+class KerasMicrobatcher(
+    Microbatcher[KerasStep, Saved, np.ndarray, list[MicrobatchRun]], Generic[EngineT, Saved]
+):
+    """Runs a Keras step on microbatches, with each term weighted by its true share.
 
-    def __init__(self, engine: AnyMicrobatchEngine) -> None:
+    Each backend has a subclass, which also provides `save` and `restore`.
+
+    Args:
+        engine: The one that runs the phase's whole steps.
+    """
+
+    def __init__(self, engine: EngineT) -> None:
         super().__init__()
-        model, self._training = engine.model, engine.kind == "train"
-        own = users_own(model, engine.kind)
-        own += users_layers(model)
-        self.caveats.users_code = own
-        layers = model._flatten_layers()
-        self._stateful = next((x.name for x in layers if getattr(x, "stateful", False)), None)
-        self.caveats.batch_norms.update(
-            layer.name
-            for layer in layers
-            if isinstance(layer, keras.layers.BatchNormalization)
-            and layer.trainable
-            and self._training
-        )
-        self._engine = engine
-        self._terms = engine.terms
+        self.engine, self.model, self.kind = engine, engine.model, engine.kind
+        self.terms = Terms()
         self._settings = engine.attempts.run.settings
         self._gradient_rule = Rule.MEAN
         self._log_rules: dict[str, Rule] = {}
-        self._probe_is_due = engine.kind != "predict"
+        self._probe_is_due = self.kind != "predict"
+        self._function: Function | None = None
+        self._cache: dict[Hashable, Any] = {}
+        layers = self.model._flatten_layers()
+        self._stateful = next((x.name for x in layers if getattr(x, "stateful", False)), None)
+        self.caveats.users_code = users_own(self.model, self.kind) + users_layers(self.model)
+        if self.kind == "train":
+            norms = (x for x in layers if isinstance(x, keras.layers.BatchNormalization))
+            self.caveats.batch_norms.update(norm.name for norm in norms if norm.trainable)
+
+    # What each backend provides or uses
+
+    @abc.abstractmethod
+    def run_microbatch(
+        self, shards: list[Batch], term_weights: np.ndarray, mode: Mode, total: list[Nest] | None
+    ) -> MicrobatchRun:
+        """Run the step on one microbatch, under a `LossTracer`.
+
+        Args:
+            shards: One for each of TensorFlow's replicas. Other backends have a single one.
+            term_weights: A row for each shard.
+            mode: Whether it is a probe, and whether gradients are wanted.
+            total: The gradients so far, to which its own are added.
+        """
+
+    @abc.abstractmethod
+    def update(self, gradients: list[Nest], facts: Facts) -> None:
+        """Apply the gradients. After an OOM, the engine must be able to undo that or refuse.
+
+        Args:
+            gradients: The weighted sum over all microbatches.
+            facts: They have the optimizer and the variables that the step has named.
+        """
+
+    def rows_of(self, batch: Batch) -> CuttableBatch:
+        """Find a batch's rows, or raise `Obstacle`."""
+        return CuttableBatch(batch, self.engine.arrays, self._settings)
+
+    def merge_shards(self, outputs: list[Output]) -> Output:
+        """Combine the shards' outputs as Keras does."""
+        return outputs[0]
+
+    def to_numpy(self, tensor: Array) -> np.ndarray:
+        return keras.ops.convert_to_numpy(tensor)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` has given for this key since the model was last compiled."""
+        if self.step and self.step.function is not self._function:
+            self._function, self._cache = self.step.function, {}
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def skips_backward(self, mode: Mode) -> bool:
+        """Return whether backward can be left out. The user's own step may need its gradients."""
+        if mode.gradients or self.kind != "train":
+            return False
+        return all(
+            getattr(getattr(self.model, name), "__func__", None) is getattr(keras.Model, name)
+            for name in ("train_step", "compute_loss")
+        )
+
+    # What `SplitStep` calls
 
     def cuttable(self, step: KerasStep) -> CuttableBatch:
         if self._stateful:
             raise Obstacle(f"{self._stateful} is stateful, and so needs all the rows.")
-        return self._engine.cuttable(step.batch)
-
-    def save(self) -> object:
-        return self._engine.save()
-
-    def restore(self, saved: object) -> None:
-        self._engine.restore(saved)
+        return self.rows_of(step.batch)
 
     def run_microbatches(
-        self, batch: CuttableBatch, microbatches: Microbatches, weights: Array
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: np.ndarray
     ) -> list[MicrobatchRun]:
-        return self._run_all(
-            batch, microbatches, weights, Mode(probe=False, gradients=self._training)
-        )
+        mode = Mode(probe=False, gradients=self.kind == "train")
+        return self._run_all(batch, microbatches, weights, mode)
 
     def count(
-        self, batch: CuttableBatch, microbatches: Microbatches, weights: Array, saved: object
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: np.ndarray, saved: Saved
     ) -> list[MicrobatchRun]:
-        counting = Mode(probe=False, gradients=False)
-        return self._run_all(batch, microbatches, self._terms.without_writes(weights), counting)
+        mode = Mode(probe=False, gradients=False)
+        return self._run_all(batch, microbatches, self.terms.without_writes(weights), mode)
 
-    def is_weighted(self, done: list[MicrobatchRun], used: Array, right: Array) -> bool:
+    def is_weighted(self, done: list[MicrobatchRun], used: np.ndarray, right: np.ndarray) -> bool:
         return np.allclose(used, right, rtol=1e-6, atol=0)
 
     def join(
         self, batch: CuttableBatch, microbatches: Microbatches, done: list[MicrobatchRun]
     ) -> Output:
-        return self._engine.merged(self._outputs(done, _shard_rows(batch, microbatches)))
+        shards = enumerate(_shard_rows(batch, microbatches))
+        return self.merge_shards([self._shards_output(done, *shard) for shard in shards])
 
     def commit(self, done: list[MicrobatchRun]) -> None:
         # A loss that has been 0 so far, as in a warm-up, has yet to show its reduction.
-        self._probe_is_due = self._terms.has_undecided_loss()
-        self._terms.report(self.caveats)
-        if gradients := done[-1].gradients:
-            self._engine.update(gradients, done[-1].facts)
-
-    def _run_all(
-        self, batch: CuttableBatch, microbatches: Microbatches, term_weights: np.ndarray, mode: Mode
-    ) -> list[MicrobatchRun]:
-        runs, total = [], None
-        for rows, vectors in zip(microbatches, term_weights.swapaxes(0, 1), strict=True):
-            # A microbatch without weight still counts in the metrics, but its gradient may be NaN.
-            has_weight = vectors[:, GRADIENT_WEIGHT].any()
-            microbatch_mode = mode if has_weight else Mode(mode.probe, gradients=False)
-            run = self._engine.run_microbatch(
-                batch.take_shards(rows), vectors, microbatch_mode, total
-            )
-            total, run.gradients = run.gradients or total, None
-            runs.append(run)
-            self.caveats.batch_norms |= run.facts.batch_norms
-            self.caveats.changed_state |= run.facts.changed_state
-            self.caveats.draws_random_numbers |= run.facts.draws_random_numbers
-        runs[-1].gradients = total
-        return runs
-
-    def find_reductions(self, batch: CuttableBatch) -> None:
-        if self._probe_is_due:
-            self._find_reductions(batch.evened())
-            self._probe_is_due = False
+        self._probe_is_due = self.terms.has_undecided_loss()
+        self.terms.report(self.caveats)
+        if not (gradients := done[-1].gradients):
+            return
+        try:
+            self.update(gradients, done[-1].facts)
+        except Exception as error:
+            if isinstance(error, Refusal) or not self.engine.attempts.oom_resource(error):
+                raise
+            self.engine.undo_attempt()
+            raise Refusal(UPDATE_DOES_NOT_FIT) from None
 
     def weights(
         self, batch: CuttableBatch, microbatches: Microbatches, counted: list[MicrobatchRun] | None
     ) -> np.ndarray:
         """Return weights by shard, then by microbatch. Each replica reduces over its own shard."""
-        loss_weight = self._settings.loss_weight if self._engine.kind != "predict" else None
-        taken = (
-            [batch.take_shards(microbatch) for microbatch in microbatches] if loss_weight else []
-        )
-        return np.stack(
-            [
-                self._terms.term_weights(
-                    rows,
-                    self._gradient_rule,
-                    _readings(counted, shard) if counted else None,
-                    users_shares(loss_weight, (t[shard] for t in taken)) if loss_weight else None,
-                )
-                for shard, rows in enumerate(_shard_rows(batch, microbatches))
-            ]
-        )
+        loss_weight = self._settings.loss_weight if self.kind != "predict" else None
+        taken = list(map(batch.take_shards, microbatches)) if loss_weight else []
+        weights = []
+        for shard, rows in enumerate(_shard_rows(batch, microbatches)):
+            readings = [run.readings[shard] for run in counted or ()]
+            given = users_shares(loss_weight, (t[shard] for t in taken)) if loss_weight else None
+            weights.append(self.terms.term_weights(rows, self._gradient_rule, readings, given))
+        return np.stack(weights)
 
-    def _outputs(self, runs: list[MicrobatchRun], shard_rows: list[list[int]]) -> list[Output]:
-        return [self._shards_output(runs, shard, rows) for shard, rows in enumerate(shard_rows)]
+    def _run_all(
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: np.ndarray, mode: Mode
+    ) -> list[MicrobatchRun]:
+        runs, total = [], None
+        for rows, term_weights in zip(microbatches, weights.swapaxes(0, 1), strict=True):
+            # A microbatch without weight still counts in the metrics, but its gradient may be NaN.
+            has_weight = term_weights[:, GRADIENT_WEIGHT].any()
+            own_mode = mode if has_weight else Mode(mode.probe, gradients=False)
+            run = self.run_microbatch(batch.take_shards(rows), term_weights, own_mode, total)
+            total, run.gradients = run.gradients or total, None
+            runs.append(run)
+        runs[-1].gradients = total
+        return runs
 
     def _shards_output(self, runs: list[MicrobatchRun], shard: int, rows: list[int]) -> Output:
         outputs = [run.outputs[shard] for run in runs]
-        if self._engine.kind == "predict":
-            return self.join_predictions(outputs, rows)
+        if self.kind == "predict":
+            return self._join_predictions(outputs, rows)
         if not isinstance(outputs[-1], dict):
             return outputs[-1]
         logs, rows = dict(outputs[-1]), rows if any(rows) else [1] * len(rows)
         for key in _plain_logs(runs[-1]):
             weights = shares(self._log_rules.get(key, Rule.MEAN), rows)
-            logs[key] = weighted_sum(
-                (self._number(microbatch[key]) for microbatch in outputs), weights
-            )
+            logs[key] = weighted_sum((self._number(output[key]) for output in outputs), weights)
         return logs
 
-    def join_predictions(self, outputs: list[Output], rows: list[int]) -> Output:
+    def _join_predictions(self, outputs: list[Output], rows: list[int]) -> Output:
         if self._settings.join_outputs:
             return self._settings.join_outputs(outputs)
         if not all(map(_has_rows_first, outputs, rows)):
@@ -182,29 +246,36 @@ class KerasMicrobatcher(Microbatcher[KerasStep, object, Array, list[MicrobatchRu
                 "the rows of the predictions are not on axis 0. Pass MemGuard(join_outputs=...)."
             )
         try:
-            return join(outputs, rows, self._engine.arrays, lambda _, values: the_constant(values))
+            return join(outputs, rows, self.engine.arrays, lambda _, values: the_constant(values))
         except CannotJoin as error:
             raise Obstacle(f"{error}. Pass MemGuard(join_outputs=...).") from None
 
     def _number(self, value: Array) -> np.ndarray:
-        return np.asarray(self._engine.to_numpy(value), np.float64)
+        return np.asarray(self.to_numpy(value), np.float64)
 
-    def _find_reductions(self, batch: CuttableBatch) -> None:
+    # Telling sums from means
+
+    def find_reductions(self, batch: CuttableBatch) -> None:
         """Tell which of the user's own numbers are sums over the rows, and which are means.
 
         Nothing declares that, so a few rows run together and then in halves.
         """
-        attempts = self._engine.attempts
+        if self._probe_is_due:
+            self.caveats.unchecked |= not self._compare_what_fits(batch.evened())
+            self._probe_is_due = False
+
+    def _compare_what_fits(self, batch: CuttableBatch) -> bool:
+        attempts = self.engine.attempts
         least = -(-self._settings.min_batch_size // batch.replicas)
         for half in (2, 1) if least < 2 else (least,):
             # The whole batch has just failed. Without gradients, it may still fit.
-            for gradients in (True, False) if self._training else (False,):
+            for gradients in (True, False) if self.kind == "train" else (False,):
                 if 2 * half + gradients <= batch.rows:
                     _, error = attempts.attempt(self._compare_halves, batch, half, gradients)
                     if error is None:
-                        return
+                        return True
                     release(error)
-        self.caveats.unchecked = True
+        return False
 
     def _compare_halves(self, batch: CuttableBatch, half: int, gradients: bool) -> None:
         rows, mode = batch.spread(2 * half), Mode(True, gradients)
@@ -220,24 +291,32 @@ class KerasMicrobatcher(Microbatcher[KerasStep, object, Array, list[MicrobatchRu
         self._learn_logs(whole, parts, (half, half))
 
     def _probe(
-        self, batch: CuttableBatch, microbatches: Microbatches, weights: Array, mode: Mode
+        self, batch: CuttableBatch, microbatches: Microbatches, weights: np.ndarray, mode: Mode
     ) -> _Probe:
-        engine, saved = self._engine, self._engine.save()
+        saved = self.save()
         try:
             runs = self._run_all(batch, microbatches, weights, mode)
         except Exception as error:
-            if isinstance(error, Refusal) or engine.attempts.oom_resource(error):
+            if isinstance(error, Refusal) or self.engine.attempts.oom_resource(error):
                 raise
             raise FailsOnFewRows(error) from None
         finally:
-            engine.restore(saved)
-        sketch, runs[-1].gradients = engine.sketch(runs[-1].gradients), None
+            self.restore(saved)
+        sketch, runs[-1].gradients = self._sketch(runs[-1].gradients), None
         return _Probe(runs, sketch)
+
+    def _sketch(self, tensors: Nest) -> np.ndarray:
+        """Sample a few hundred elements of each tensor, as one vector."""
+        picked = [np.zeros(0)]
+        for tensor in keras.tree.flatten(tensors):
+            if tensor is not None and (flat := np.ravel(self.to_numpy(tensor))).dtype != object:
+                picked.append(flat[:: sketch_stride(flat.size)].real.astype(np.float64))
+        return np.concatenate(picked)
 
     def _learn(self, whole: _Probe, parts: _Probe, rows: Sequence[int]) -> None:
         # All replicas run the same code, so the first one's readings give the rules.
         expected = whole.runs[0].readings[0]
-        changed = self._terms.learn(expected, _readings(parts.runs, 0), rows)
+        changed = self.terms.learn(expected, [run.readings[0] for run in parts.runs], rows)
         if changed or self._settings.loss_weight:
             return
         # A loss the tracer can't see may be a sum. With equal parts, that is twice their mean.
@@ -252,11 +331,8 @@ class KerasMicrobatcher(Microbatcher[KerasStep, object, Array, list[MicrobatchRu
             values = [self._number(run.outputs[0][key]) for run in parts.runs]
             expected = self._number(whole.runs[0].outputs[0][key])
             rules = rules_for(key, float(np.max(expected, initial=0)))
-            fits = (
-                r
-                for r in rules
-                if gap(expected, weighted_sum(values, shares(r, rows))) <= TOLERANCE
-            )
+            found = {rule: weighted_sum(values, shares(rule, rows)) for rule in rules}
+            fits = (rule for rule in rules if gap(expected, found[rule]) <= TOLERANCE)
             self._log_rules[key] = rule = next(fits, Rule.MEAN)
             if rule is Rule.MEAN and "loss" not in key:
                 self.caveats.averaged_logs.add(key)
@@ -265,10 +341,6 @@ class KerasMicrobatcher(Microbatcher[KerasStep, object, Array, list[MicrobatchRu
 def _shard_rows(batch: CuttableBatch, microbatches: Microbatches) -> list[list[int]]:
     """Count, for each shard, its rows in each microbatch."""
     return [list(rows) for rows in zip(*map(batch.shard_rows, microbatches), strict=True)]
-
-
-def _readings(runs: list[MicrobatchRun], shard: int) -> list[Readings]:
-    return [run.readings[shard] for run in runs]
 
 
 def _has_rows_first(output: Output, rows: int) -> bool:

@@ -5,11 +5,12 @@ factor, its true share over its share of the rows, so gradients and logged losse
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from memguard_callbacks.aliases import Array
 from memguard_callbacks.recovery.errors import Refusal
 from memguard_callbacks.recovery.microbatching.driver import Caveats
 from memguard_callbacks.recovery.microbatching.weights import (
@@ -29,6 +30,7 @@ TOLERANCE = 0.02
 """Wide enough for 16 bits. A mean and a sum differ by a factor of two."""
 
 Readings = dict[int, Reading]
+"""What one shard of a microbatch has shown of each term, by its slot."""
 _ABSENT = Reading(0.0, 0.0)
 
 
@@ -56,6 +58,11 @@ class Term:
     has_been_nonzero: bool = False
 
 
+def readings_of(exported: Mapping[int, Sequence[Array]]) -> Readings:
+    """Read on the host the value and the count that each term has exported."""
+    return {slot: Reading(*map(float, pair)) for slot, pair in exported.items()}
+
+
 class Terms:
     """One phase's terms. Each keeps its slot from trace to trace."""
 
@@ -76,10 +83,17 @@ class Terms:
         self,
         rows: Sequence[int],
         gradient_rule: Rule,
-        readings: Sequence[Readings] | None = None,
-        users_shares: Sequence[float] | None = None,
+        readings: Sequence[Readings],
+        users_shares: Sequence[float] | None,
     ) -> np.ndarray:
-        """Return a vector for each microbatch. Without readings, counts follow the rows."""
+        """Return for each microbatch a vector with a factor in each term's slot.
+
+        Args:
+            rows: How many each microbatch has.
+            gradient_rule: How the gradients add up.
+            readings: One for each microbatch. If there are none, counts follow the rows.
+            users_shares: The microbatches' weights by the user's `loss_weight`, if there is one.
+        """
         # A replica without any row still has its share of the regularisers.
         rows = rows if any(rows) else [1] * len(rows)
         by_rows = np.array(shares(Rule.MEAN, rows))

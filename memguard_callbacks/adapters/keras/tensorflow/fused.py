@@ -10,16 +10,19 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from memguard_callbacks.adapters.keras.tensorflow.arrays import without_optionals
-from memguard_callbacks.adapters.keras.tensorflow.graph_attempts import GraphEngine
+from memguard_callbacks.adapters.keras.tensorflow.graph_mode import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import TracedFunction
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
 from memguard_callbacks.aliases import Batch, Nest, Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function
+from memguard_callbacks.recovery.errors import Refusal
 from memguard_callbacks.recovery.rollback import Risk
 
 
 class FusedSteps:
+    """Runs together the steps of Keras's `function` whose batches are known to fit."""
+
     def __init__(self, engine: GraphEngine, function: Function) -> None:
         self.function = function
         self._engine = engine
@@ -56,11 +59,29 @@ class FusedSteps:
             graph.loop = tf.function(loop, reduce_retracing=True, autograph=False)
         call = functools.partial(graph.loop, source, tf.constant(most), self._fitted, self._outputs)
         lifted = engine.attempts.limit.lifted()(call)  # Its first call traces and compiles.
-        done, outputs, waiting = engine.without_risk(lifted if is_new else call)
+        done, outputs, waiting = self._run_without_retry(lifted if is_new else call)
         engine.steps_done += (done := int(done))
         if done == most or not waiting.has_value():
             return done, outputs, None
         return done, outputs, without_optionals(waiting.get_value())
+
+    def _run_without_retry(self, steps: Function) -> Nest:
+        """Call the loop. An OOM in it is refused, since its batches are gone."""
+        engine, graph = self._engine, self._engine.graph
+        assert graph
+        results, error = engine.attempts.attempt(
+            engine.run_protected, None, graph.written, graph.uses_xla, steps
+        )
+
+        def undo() -> None:
+            try:
+                engine.undo_attempt()
+            except Refusal as refusal:
+                raise Refusal(f"{refusal} Its execution's earlier steps are lost too.") from None
+
+        if error is not None:
+            engine.attempts.undo(error, undo)
+        return results
 
 
 def _loop(

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.optimizer_state import variables_of
-from memguard_callbacks.adapters.keras.step_kind import StepKind
+from memguard_callbacks.adapters.keras.engine import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas, copies_of
-from memguard_callbacks.adapters.keras.tensorflow.rollback import size_of
+from memguard_callbacks.adapters.keras.tensorflow.rollback import optimizer_variables, size_of
 from memguard_callbacks.events import contained
 from memguard_callbacks.graph_engine.tensorflow.program import READS, is_xla_call
 from memguard_callbacks.graph_engine.tensorflow.stages import ConcreteFunction
@@ -111,7 +110,7 @@ def state_of(model: "keras.Model", training: bool) -> list[tf.Variable]:
     """List the variables that a step may change, for a TPU, whose graph doesn't show them."""
     variables = [*model.variables, *(v for metric in model.metrics for v in metric.variables)]
     if training:
-        variables += variables_of(model.optimizer) if model.optimizer else []
+        variables += optimizer_variables(model)
     else:
         weights = set(map(id, model.weights))
         variables = [variable for variable in variables if id(variable) not in weights]

@@ -1,13 +1,11 @@
 """Running code on the replicas of a `tf.distribute` strategy. Without one, there is one replica."""
 
-import importlib
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.aliases import Array, Nest, Output
+from memguard_callbacks.aliases import Array, Nest
 from memguard_callbacks.patching import Function
 
 if TYPE_CHECKING:
@@ -23,6 +21,8 @@ _SYNCHRONOUS = (
 
 
 class Replicas:
+    """The replicas of the strategy under which a model was built."""
+
     def __init__(self, model: "keras.Model") -> None:
         self.strategy = strategy = model.distribute_strategy
         self.count: int = strategy.num_replicas_in_sync
@@ -32,6 +32,7 @@ class Replicas:
         )
 
     def obstacle(self) -> str | None:
+        """Return why no step can be retried under this strategy, or None."""
         if not self.is_distributed:
             return None
         name = type(self.strategy).__name__
@@ -43,13 +44,6 @@ class Replicas:
             return f"under {name}, whose other workers wait inside the step"
         return None
 
-    def lacks_keras_reduction(self) -> bool:
-        try:
-            _keras_reduction()
-        except (ImportError, AttributeError):
-            return self.is_distributed
-        return False
-
     def run(self, step: Function, *args: Any) -> Nest:
         """Call `step(patches, *args)` on each replica. `patches` is an `ExitStack`.
 
@@ -58,12 +52,10 @@ class Replicas:
         with ExitStack() as patches:
             return _run_as_keras_does(self.strategy, lambda *own: step(patches, *own), args)
 
-    def together(self, function: Function, value: Nest = None) -> Nest:
-        """Wait for the other replicas, then call `function(their values)` once."""
-        if self.count == 1:
-            return function([value])
-        context = tf.distribute.get_replica_context()
-        return context.merge_call(lambda _, values: function(self.split(values)), (value,))
+    def wait_for_all(self) -> None:
+        """Wait, on one replica, until the others have come as far."""
+        if self.count > 1:
+            tf.distribute.get_replica_context().merge_call(lambda _: None)
 
     def split(self, values: Nest) -> list[Nest]:
         """Split a distributed structure into one plain structure for each replica."""
@@ -91,12 +83,6 @@ class Replicas:
 
         return tf.nest.map_structure(per_replica, *structures)
 
-    def reduced(self, outputs: Output, kind: StepKind) -> Output:
-        if not self.is_distributed:
-            return outputs
-        reduction = "concat" if kind == "predict" else "auto"
-        return _keras_reduction()(outputs, self.strategy, reduction)
-
     def device(self, replica: int) -> AbstractContextManager[None]:
         """Return a context that puts eager operations on the replica's device."""
         return tf.device(self.strategy.extended.worker_devices[replica] if self.count > 1 else None)
@@ -116,7 +102,3 @@ def _run_as_keras_does(
     strategy: tf.distribute.Strategy, step: Function, args: tuple[Nest, ...]
 ) -> Nest:
     return strategy.run(step, args=args)
-
-
-def _keras_reduction() -> Function:
-    return importlib.import_module("keras.src.backend.tensorflow.trainer").reduce_per_replica

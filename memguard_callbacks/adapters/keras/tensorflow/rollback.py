@@ -4,7 +4,7 @@ import ctypes
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,9 +15,9 @@ from memguard_callbacks.aliases import Array, Batch, Nest, Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.graph_engine.tensorflow.stages import pin
-from memguard_callbacks.recovery.errors import TORN_WEIGHTS, Refusal
+from memguard_callbacks.recovery.errors import TORN_WEIGHTS
 from memguard_callbacks.recovery.host_limit import HostLimit
-from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, WeightsLost, went_back
+from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, ToCopy, WeightsLost
 from memguard_callbacks.sizes import MIB
 
 if TYPE_CHECKING:
@@ -30,6 +30,15 @@ _NO_COPY = (
 
 
 class VariableRollback:
+    """Backs up the variables that a step writes, while it is at risk.
+
+    Args:
+        model: The one whose step it is.
+        limit: The run's limit on host memory, under which the step runs.
+        on_tpu: A step's error surfaces only when a result is read.
+        steps: See `Rollback`.
+    """
+
     def __init__(
         self,
         model: "keras.Model",
@@ -37,10 +46,7 @@ class VariableRollback:
         on_tpu: bool,
         steps: Callable[[], int] | None = None,
     ) -> None:
-        self._model = model
-        self._limit = limit
-        self._on_tpu = on_tpu
-        self._steps = steps
+        self._model, self._limit, self._on_tpu = model, limit, on_tpu
         self._rollback = Rollback("tensorflow", limit, _covers, steps)
         self._variables: list[tf.Variable] = []
         self._uses_xla = False
@@ -75,40 +81,67 @@ class VariableRollback:
         return outputs
 
     def undo(self) -> None:
-        fresh = self._rollback.hand_over()
+        """Restore the variables after a failed step, or raise `Refusal`."""
         if self._uses_xla:
             # Seen only with the launcher for CPUs and GPUs. A TPU has its own.
             exposed = [v for v in self._variables if "device:TPU:" not in v.device]
             _abandon_freed_buffers(exposed, self._device_used)
-        if kept := fresh or self._rollback.last:
-            assign(kept.layout, kept.copy)
-            if not fresh:
-                raise Refusal(went_back(kept, self._steps() if self._steps else 0))
-        elif self._uses_xla:
-            groups = self._equal_groups()
-            assign(groups, (_lost(group[0]) for group in groups))
-            raise WeightsLost(STATE_LOST)
-        else:
+        if self._rollback.put_back(assign):
+            return
+        if not self._uses_xla:
             raise WeightsLost(f"{_NO_COPY} {TORN_WEIGHTS}")
+        groups = self._equal_groups()
+        assign(groups, (_lost(group[0]) for group in groups))
+        raise WeightsLost(STATE_LOST)
 
-    def _to_copy(self) -> State:
+    def _to_copy(self) -> ToCopy:
         self._device_used = _device_used()
         groups = self._equal_groups()
         firsts = [group[0] for group in groups]
-        return State((variable.numpy() for variable in firsts), size_of(firsts), groups)
+        return ToCopy((variable.numpy() for variable in firsts), size_of(firsts), groups)
 
     def _equal_groups(self) -> list[list[tf.Variable]]:
         """Group the replicas of each weight and optimizer variable, so that one copy serves."""
-        optimizer = getattr(self._model, "optimizer", None)
-        mirrored = [
-            *self._model.trainable_variables,
-            *(variables_of(optimizer) if optimizer else ()),
-        ]
+        mirrored = [*self._model.trainable_variables, *optimizer_variables(self._model)]
         owners = {id(copy): id(v) for v in mirrored for copy in copies_of(v)}
         groups: dict[int, list[tf.Variable]] = {}
         for variable in self._variables:
             groups.setdefault(owners.get(id(variable), id(variable)), []).append(variable)
         return list(groups.values())
+
+
+class Snapshot:
+    """The values of some variables, by their references.
+
+    It copies nothing: TensorFlow leaves alone a buffer that someone else holds.
+
+    Args:
+        model: If given, the snapshot starts with all but its trainable variables.
+    """
+
+    def __init__(self, model: "keras.Model | None") -> None:
+        self._values: dict[Any, tf.Tensor] = {}
+        if model is not None:
+            others = (*model.non_trainable_variables, *model.metrics_variables)
+            self.add(copy for variable in others for copy in copies_of(variable))
+
+    def add(self, variables: Iterable[tf.Variable]) -> None:
+        held = self._values
+        held.update({v.ref(): v.read_value() for v in variables if v.ref() not in held})
+
+    def restore(self, eager_metrics: "Iterable[keras.Metric]") -> None:
+        """Assign the values, and reset those of the metrics that have been built since."""
+        for reference, value in self._values.items():
+            reference.deref().assign(value)
+        for metric in eager_metrics:
+            references = [copies_of(variable)[0].ref() for variable in metric.variables]
+            if references and self._values.keys().isdisjoint(references):
+                metric.reset_state()
+
+
+def optimizer_variables(model: "keras.Model") -> "list[keras.Variable]":
+    optimizer = getattr(model, "optimizer", None)
+    return variables_of(optimizer) if optimizer else []
 
 
 def assign(groups: list[list[tf.Variable]], values: Iterable[Array]) -> None:

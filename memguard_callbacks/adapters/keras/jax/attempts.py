@@ -12,34 +12,35 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from memguard_callbacks.adapters.keras.engine import signature
+from memguard_callbacks.adapters.keras.engine import Engine, StepKind, signature
 from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, BatchList, State, quick_signature
-from memguard_callbacks.adapters.keras.jax.microbatch import CompiledMicrobatch
-from memguard_callbacks.adapters.keras.microbatching.engine import (
-    MicrobatchEngine,
-    MicrobatchRun,
-    Mode,
-)
-from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts
-from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.aliases import Array, Batch, Nest, Output
+from memguard_callbacks.aliases import Batch, Nest, Output
 from memguard_callbacks.events import contained
 from memguard_callbacks.graph_engine.jax import devices
 from memguard_callbacks.graph_engine.jax.program import program_of
 from memguard_callbacks.graph_engine.jax.stages import TracedJaxStep
 from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
 from memguard_callbacks.patching import Function
-from memguard_callbacks.recovery import rollback
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
-from memguard_callbacks.recovery.errors import UPDATE_DOES_NOT_FIT, Obstacle, Refusal
-from memguard_callbacks.recovery.microbatching.batches import CuttableBatch, SpreadBatch
+from memguard_callbacks.recovery.errors import Obstacle, Refusal
+from memguard_callbacks.recovery.rollback import Rollback, ToCopy
 
 _SLOW_TO_COMPILE = 1000
 """Operations."""
 
 
-class JaxEngine(MicrobatchEngine[State]):
+class JaxEngine(Engine):
+    """Runs one kind of step on JAX.
+
+    Args:
+        go_back: Restores the state that a model has lost, and returns why to stop.
+
+    Attributes:
+        state: That of the step under way, which replaces it. Empty between steps.
+        function: Keras's step function in the latest attempt.
+    """
+
     def __init__(
         self,
         model: keras.Model,
@@ -48,51 +49,43 @@ class JaxEngine(MicrobatchEngine[State]):
         arrays: Arrays,
         go_back: Callable[[], str],
     ) -> None:
-        """Set up the engine. `go_back` restores a model's lost state, and returns why to stop."""
         super().__init__(model, kind, attempts, arrays)
         self._go_back = go_back
         self.state: State = ()
         self.reservations = devices.Reservations(attempts.limit)
-        self.rollback = rollback.Rollback("jax", attempts.limit, steps=self.step_counter())
+        self.rollback = Rollback("jax", attempts.limit, steps=self.step_counter())
         self._is_spread = False
         self._needs: dict[Hashable, devices.Need | None] = {}
-        self._microbatches: dict[Hashable, CompiledMicrobatch] = {}
-        self._update: Function | None = None
-        self._zeros: Function | None = None
         self.function: Function | None = None
 
     @property
     def is_eager(self) -> bool:
         return self.model.run_eagerly or not self.model.jit_compile
 
-    def cuttable(self, batch: Batch) -> CuttableBatch:
-        return SpreadBatch(
-            batch, self.arrays, self.attempts.run.settings, devices.replicas_of(batch)
-        )
-
     def attempt(self, function: Function, batch: Batch) -> Output:
         is_listed = BatchList and self.model.steps_per_execution > 1
         return self.attempt_fused(function, [BatchList([batch]) if is_listed else batch])  # type: ignore[misc]
 
     def attempt_fused(self, function: Function, fetched: list[Batch]) -> Output:
+        """Run the steps of one execution together, given what Keras's iterator has yielded."""
         if function is not self.function:  # A callback may compile the model again.
-            self.function, self._microbatches, self._update, self._zeros = function, {}, None, None
+            self.function = function
             self._is_spread = any(map(devices.is_spread, jax.tree.leaves((self.state, fetched))))
         shapes = quick_signature(fetched)
-        return self._protected(shapes, function, iter(fetched), self._step_reserving)
+        return self.run_protected(shapes, function, iter(fetched), self._step_reserving)
 
     def _step_reserving(self, function: Function, state: State, batches: Iterator[Batch]) -> Output:
         """Call Keras's step function, checking first that each jitted program in it fits."""
         cells = [(cell, cell.cell_contents) for cell in compiled_cells(function)]
         for cell, jitted in cells:
-            cell.cell_contents = partial(self._reserving, jitted)
+            cell.cell_contents = partial(self.call_reserving, jitted)
         try:
             return function(state, batches)
         finally:
             for cell, jitted in cells:
                 cell.cell_contents = jitted
 
-    def _reserving(self, jitted: jax.stages.Wrapped, *arguments: Nest) -> Output:
+    def call_reserving(self, jitted: jax.stages.Wrapped, *arguments: Nest) -> Output:
         """Call a jitted function, if the compiler's plan for it fits."""
         if (key := (jitted, signature(arguments[1:] or arguments))) not in self._needs:
             self._needs[key] = self._need(jitted, arguments)
@@ -135,9 +128,9 @@ class JaxEngine(MicrobatchEngine[State]):
 
     def run_scheduled(self, traced: TracedStep, schedule: Schedule, batch: Batch) -> Output:
         assert isinstance(traced, TracedJaxStep)
-        return self._protected(schedule, partial(traced.run, schedule), batch)
+        return self.run_protected(schedule, partial(traced.run, schedule), batch)
 
-    def _protected(
+    def run_protected(
         self, shapes: Hashable, function: Function, data: Nest, reserve: Function | None = None
     ) -> Output:
         """Run `function(state, data)`, which consumes the state, with a backup if it is at risk.
@@ -162,7 +155,7 @@ class JaxEngine(MicrobatchEngine[State]):
         self.state = state
         return outputs
 
-    def _to_copy(self) -> rollback.State | None:
+    def _to_copy(self) -> ToCopy | None:
         if self.is_eager:
             return None
         arrays, structure = jax.tree.flatten(self.state)
@@ -171,7 +164,7 @@ class JaxEngine(MicrobatchEngine[State]):
         # Placing an array that JAX was free to place would make the step compile again.
         places = [array.sharding if array.committed else None for array in arrays]
         size = sum(array.nbytes for array in arrays)
-        return rollback.State(map(devices.on_host, arrays), size, (structure, places))
+        return ToCopy(map(devices.on_host, arrays), size, (structure, places))
 
     def undo_attempt(self) -> None:
         fresh = self.rollback.hand_over()
@@ -198,7 +191,7 @@ class JaxEngine(MicrobatchEngine[State]):
             return None
         structure, places = kept.layout
         self._give_model(structure.unflatten(map(jax.device_put, kept.copy, places)))
-        return rollback.went_back(kept, self.steps_done * (self.kind == "train"))
+        return self.rollback.reason_for_going_back()
 
     def mark_as_lost(self) -> None:
         self._give_model(jax.tree.map(_not_a_number, self.state))
@@ -209,65 +202,6 @@ class JaxEngine(MicrobatchEngine[State]):
             self.model._jax_state = dict(zip(names, state, strict=True))
             self.model._jax_state_synced = False
             self.model.jax_state_sync()
-
-    def save(self) -> State:
-        return self.state
-
-    def restore(self, saved: State) -> None:
-        self.state = saved
-
-    def run_microbatch(
-        self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[jax.Array] | None
-    ) -> MicrobatchRun:
-        (microbatch,), (term_weights,) = shards, term_weights
-        if mode.gradients and total is None:
-            total = self._no_gradients()
-        arguments = (total if mode.gradients else None, self.state, microbatch, term_weights)
-        key = mode, signature(microbatch)
-        if key not in self._microbatches:
-            self._microbatches[key] = CompiledMicrobatch(self, self.reservations, mode, arguments)
-        compiled = self._microbatches[key]
-        with self.reservations.until_freed(), self._limit:
-            outputs, total, changes, readings = compiled(arguments)
-        self.state = tuple(
-            [changes.get((g, i), array) for i, array in enumerate(group)]
-            for g, group in enumerate(self.state)
-        )
-        return MicrobatchRun([outputs], total, [readings], compiled.facts)
-
-    def _no_gradients(self) -> list[jax.Array]:
-        """Return zero gradients, made by one program so that each shape isn't compiled apart."""
-        weights = list(self.state[0])
-        if self._zeros is None:
-            places = devices.places_of(weights)
-            self._zeros = jax.jit(_zeros_like, out_shardings=places, keep_unused=True)
-        return self._zeros(weights)
-
-    def update(self, gradients: list[jax.Array], facts: Facts) -> None:
-        def apply(state: State, gradients: list[jax.Array]) -> tuple[None, State]:
-            trainable, others, slots, metrics = state
-            trainable, slots = facts.optimizer.stateless_apply(slots, gradients, trainable)
-            return None, (trainable, others, slots, metrics)
-
-        if self._update is None:
-            self._update = apply
-            if self.model.jit_compile:
-                places = None, devices.places_of(self.state)
-                self._update = jax.jit(apply, donate_argnums=0, out_shardings=places)
-        try:
-            self._protected("update", self._update, gradients, self._update_reserving)
-        except Exception as error:
-            if not self.attempts.oom_resource(error):
-                raise
-            self.undo_attempt()
-            raise Refusal(UPDATE_DOES_NOT_FIT) from None
-
-    def _update_reserving(
-        self, update: Function, state: State, gradients: list[jax.Array]
-    ) -> Output:
-        if not self.model.jit_compile:
-            return update(state, gradients)
-        return self._reserving(update, state, gradients)
 
 
 def compiled_cells(function: Function, depth: int = 2) -> list[CellType]:
@@ -280,10 +214,6 @@ def compiled_cells(function: Function, depth: int = 2) -> list[CellType]:
             elif depth:
                 found += compiled_cells(cell.cell_contents, depth - 1)
     return found
-
-
-def _zeros_like(arrays: list[jax.Array]) -> list[jax.Array]:
-    return [jnp.zeros_like(array) for array in arrays]
 
 
 def _not_a_number(array: jax.Array) -> jax.Array:

@@ -4,14 +4,18 @@ import abc
 import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from memguard_callbacks.adapters.keras.engine import Engine, signature
-from memguard_callbacks.adapters.keras.optimizer_state import variables_of
-from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.adapters.keras.tensorflow.arrays import is_dense, without_optionals
+from memguard_callbacks.adapters.keras.engine import Engine, KerasStep, StepKind, signature
+from memguard_callbacks.adapters.keras.reschedule import Reschedule
+from memguard_callbacks.adapters.keras.runner import INPUT_PIPELINE, Runner
+from memguard_callbacks.adapters.keras.tensorflow.arrays import (
+    TensorFlowArrays,
+    is_dense,
+    without_optionals,
+)
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import (
     MOST_BYTES_HELD,
     GraphStep,
@@ -22,6 +26,7 @@ from memguard_callbacks.adapters.keras.tensorflow.rollback import (
     BatchSizes,
     VariableRollback,
     assign,
+    optimizer_variables,
     size_of,
 )
 from memguard_callbacks.aliases import Batch, Output
@@ -44,7 +49,9 @@ from memguard_callbacks.recovery.errors import (
     announce_no_retry,
     unsupported,
 )
+from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.rollback import WeightsLost
+from memguard_callbacks.run import Run
 
 if TYPE_CHECKING:
     import keras
@@ -58,6 +65,8 @@ class GraphEngine(Engine):
     Attributes:
         graph: Of the latest attempt, if it could be read.
         source: The iterator that the batch at hand came from.
+        function: Keras's step function in the latest attempt.
+        undo: Undoes what is running, should that fail, or raises `Refusal`.
     """
 
     def __init__(
@@ -70,14 +79,14 @@ class GraphEngine(Engine):
         self._rollback = VariableRollback(
             model, attempts.limit, self.replicas.on_tpu, self.step_counter()
         )
-        self._function: Function | None = None
+        self.function: Function | None = None
         self._shapes: Hashable = None
         self._on_cpu = is_on_cpu()
         self._sizes: BatchSizes | None = None
         self._fitted: set[Hashable] = set()
         self._estimated = 1, math.inf
-        """The load and the need of the latest batch that was estimated."""
-        self._undo: Callable[[], None] = _nothing_to_undo
+        """The `numel` and the need of the latest batch that was estimated."""
+        self.undo: Callable[[], None] = _nothing_to_undo
 
     @abc.abstractmethod
     def find_graph(self, function: Function) -> GraphStep:
@@ -99,16 +108,16 @@ class GraphEngine(Engine):
         return function(self.argument(batch))
 
     def attempt(self, function: Function, batch: Batch) -> Output:
-        if function is not self._function:  # A callback may compile the model again.
-            self._function, self._shapes = function, None
+        if function is not self.function:  # A callback may compile the model again.
+            self.function, self._shapes = function, None
         shards = self.replicas.split(batch)
         if (shapes := signature(shards)) != self._shapes:
-            self._undo = _refuse_building
+            self.undo = _refuse_building
             self.graph, self._shapes = self._traced_step(function, batch), shapes
             self._sizes = BatchSizes.of(shards) if is_dense(shards) else None
         call: Function = partial(self.call, function, batch)
         if (step := self.graph) is None:
-            self._undo = _refuse_untraced
+            self.undo = _refuse_untraced
             return self.attempts.limited(call)
         key = shapes if step.uses_xla else self._sizes or BatchSizes.of(shards)
         if is_new := shapes not in self._fitted:
@@ -116,13 +125,13 @@ class GraphEngine(Engine):
         elif (self._on_cpu or not step.read_written) and self._rollback.is_routine(
             key, step.written, step.uses_xla
         ):
-            self._undo = self._rollback.undo
+            self.undo = self._rollback.undo
             return call()
         if step.read_written and (not self._on_cpu or self._limit.headroom() < math.inf):
             outputs = self._holding(step.written, step.read_written, call)
         else:  # A call that compiles is not bound by `host_limit`, and so vouches for no other.
             key = (key, "compiling") if is_new and step.uses_xla and self._limit.is_set else key
-            outputs = self._protected(key, step.written, step.uses_xla, call)
+            outputs = self.run_protected(key, step.written, step.uses_xla, call)
         if is_new:
             self._fitted.add(shapes)  # What it took may be in an allocator's pool by now.
         return outputs
@@ -134,7 +143,7 @@ class GraphEngine(Engine):
         process if the last bit is a kernel's scratch space, and one that fills the machine gets it
         killed. XLA asks for all at once.
         """
-        limit, self._undo = self._limit, _nothing_to_undo
+        limit, self.undo = self._limit, _nothing_to_undo
         is_limited = limit.headroom() < math.inf
         if self._on_cpu and not (step.uses_xla and is_limited and not limit.is_set):
             with contained("estimating a step's memory"), limit.lifted():
@@ -156,15 +165,15 @@ class GraphEngine(Engine):
         return call
 
     def _estimate(self, step: GraphStep, batch: Batch) -> None:
-        load, (known_load, known_need) = numel_of(batch, self.arrays), self._estimated
-        at_most = known_need * max(load / known_load, 1) ** 2  # As in attention.
+        numel, (known_numel, known_need) = numel_of(batch, self.arrays), self._estimated
+        at_most = known_need * max(numel / known_numel, 1) ** 2  # As in attention.
         if self._shapes not in step.needs and at_most > self._limit.room():
             program = program_for(step.concrete, self.argument(batch)).pruned()
             sizes = (value.size for node in program.nodes for value in node.outputs)
             largest = 0 if step.uses_xla else max(sizes, default=0)
             step.needs[self._shapes] = program.peak(), largest, program.largest_patches()
         if self._shapes in step.needs:
-            self._estimated = load, step.needs[self._shapes][0]
+            self._estimated = numel, step.needs[self._shapes][0]
 
     def _traced_step(self, function: Function, batch: Batch) -> GraphStep | None:
         """Trace the step as Keras would, and inspect its graph; None if that can't be read.
@@ -175,18 +184,13 @@ class GraphEngine(Engine):
             spec = getattr(self.source, "element_spec", None)
             traced_for = without_optionals(spec) if step.traces_spec and spec else batch
             # This also builds the optimizer's and the metrics' variables.
-            with self._limit.lifted(self._optimizer_bytes):
+            with self._limit.lifted(lambda: _optimizer_bytes(self.model)):
                 concrete = step.compiled.get_concrete_function(self.argument(traced_for))
             with contained("reading Keras's graph"):
                 step.inspect(concrete)
                 return step
         announce_no_retry(self.attempts.run, _UNTRACED)
         return None
-
-    def _optimizer_bytes(self) -> int:
-        optimizer = getattr(self.model, "optimizer", None)
-        variables = variables_of(optimizer) if optimizer else []
-        return size_of([copy for variable in variables for copy in copies_of(variable)])
 
     def _graph_step(self, function: Function) -> GraphStep | None:
         with contained("finding Keras's graph"):
@@ -221,38 +225,21 @@ class GraphEngine(Engine):
         # It runs near the limit, so any call may fail. Up to the update, little needs undoing.
         held = _values_of(early) if size_of(early) <= MOST_BYTES_HELD else None
         try:  # No stage lends XLA a variable. The first call compiles, so the second may fail.
-            return self._protected((schedule, schedule.runs > 0), written, False, step)
+            return self.run_protected((schedule, schedule.runs > 0), written, False, step)
         except BaseException:
             if held is not None and not traced.has_reached_update:
-                self._undo = partial(_put_back, early, held)
+                self.undo = partial(_put_back, early, held)
             raise
-
-    def without_risk(self, steps: Callable[[], Output]) -> Output:
-        """Run fused steps that are known to fit. An OOM in them is refused, not retried."""
-        assert self.graph
-        outputs, error = self.attempts.attempt(
-            self._protected, None, self.graph.written, self.graph.uses_xla, steps
-        )
-
-        def undo() -> None:
-            try:
-                self.undo_attempt()
-            except Refusal as refusal:
-                raise Refusal(f"{refusal} Its execution's earlier steps are lost too.") from None
-
-        if error is not None:
-            self.attempts.undo(error, undo)
-        return outputs
 
     def _holding(
         self, variables: list[tf.Variable], read: Reader, step: Callable[[], Output]
     ) -> Output:
-        self._undo = _nothing_to_undo
+        self.undo = _nothing_to_undo
         values = read()
-        self._undo = partial(_put_back, variables, values)
+        self.undo = partial(_put_back, variables, values)
         with self._limit:
             outputs = step()
-        self._undo = _nothing_to_undo
+        self.undo = _nothing_to_undo
         return outputs
 
     @property
@@ -260,7 +247,7 @@ class GraphEngine(Engine):
         return self.model.run_eagerly or tf.config.functions_run_eagerly()
 
     def undo_attempt(self) -> None:
-        undo, self._undo = self._undo, _nothing_to_undo
+        undo, self.undo = self.undo, _nothing_to_undo
         try:
             undo()
         except Exception as error:
@@ -268,17 +255,77 @@ class GraphEngine(Engine):
                 self.attempts.run.has_torn_weights = True
             raise
 
-    def _protected(
+    def run_protected(
         self,
         shapes: Hashable,
         variables: list[tf.Variable],
         uses_xla: bool,
         step: Callable[[], Output],
     ) -> Output:
-        self._undo = self._rollback.undo
+        """Call `step` as `VariableRollback.run` does, and have `undo_attempt` go by that."""
+        self.undo = self._rollback.undo
         outputs = self._rollback.run(shapes, variables, uses_xla, step)
-        self._undo = _nothing_to_undo
+        self.undo = _nothing_to_undo
         return outputs
+
+
+class GraphRunner(Runner[GraphEngine]):
+    """Fetches each step's batch itself, so that the batch outlives a failure."""
+
+    damage = TORN_WEIGHTS
+
+    def __init__(self, run: Run, model: "keras.Model") -> None:
+        self._replicas = Replicas(model)
+        self._spec_without_optionals: object = None
+        super().__init__(run, model, TensorFlowArrays(self._replicas))
+
+    def remedies(self, ooms: OomHistory, engine: GraphEngine) -> list[Remedy[KerasStep]]:
+        return [Reschedule(ooms)]
+
+    def obstacle(self) -> str | None:
+        return self._replicas.obstacle()
+
+    def oom_resource(self, error: BaseException) -> str | None:
+        resource = super().oom_resource(error)
+        if resource and is_on_cpu():
+            return "host_memory"  # XLA calls the CPU a device.
+        return resource
+
+    def ends_epoch(self, error: BaseException) -> bool:
+        return isinstance(error, (StopIteration, tf.errors.OutOfRangeError))
+
+    def call(self, kind: StepKind, function: Function, *args: Any) -> Output:
+        engine = self.engine(kind)
+        (engine.source,) = args
+        try:
+            return self.execute(kind, function, *args)
+        finally:
+            engine.source = None
+
+    def execute(self, kind: StepKind, function: Function, source: Iterator[Batch]) -> Output:
+        """Run what one call of Keras's function would, on the next of `source`'s batches."""
+        return self.step(kind, function, self._next(source))
+
+    def _next(self, source: Iterator[Batch]) -> Batch:
+        batch = self.attempts.refusing(INPUT_PIPELINE, self._fetch, source)
+        spec = getattr(source, "element_spec", batch)
+        if spec is not self._spec_without_optionals:
+            if without_optionals(spec) is not spec or spec is batch:
+                return without_optionals(batch)
+            self._spec_without_optionals = spec
+        return batch
+
+    def _fetch(self, iterator: Iterator[Batch]) -> Batch:
+        if self._replicas.count == 1 or not isinstance(iterator, tf.distribute.DistributedIterator):
+            return next(iterator)
+        # As Keras does: `next` may drop a last batch that has nothing for some replicas.
+        if not (optional := iterator.get_next_as_optional()).has_value():
+            raise StopIteration
+        return optional.get_value()
+
+
+def _optimizer_bytes(model: "keras.Model") -> int:
+    return size_of([copy for v in optimizer_variables(model) for copy in copies_of(v)])
 
 
 def _values_of(variables: list[tf.Variable]) -> list[tf.Tensor]:

@@ -11,13 +11,19 @@ import torch
 from keras.src import backend
 from keras.src.backend.torch.trainer import TorchEpochIterator
 
+from memguard_callbacks.adapters.keras.engine import KerasStep, StepKind
 from memguard_callbacks.adapters.keras.runner import Runner
-from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.adapters.keras.torch.engine import TorchEngine
+from memguard_callbacks.adapters.keras.torch.split_step import (
+    KerasTorchMicrobatcher,
+    Restart,
+    TorchEngine,
+)
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Array, Batch, Output
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch, replaced
+from memguard_callbacks.recovery.ladder import OomHistory, Remedy
+from memguard_callbacks.recovery.microbatching.driver import SplitStep
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.arrays import TorchArrays
 from memguard_callbacks.torch_engine.protection import Protection
@@ -83,6 +89,9 @@ class TorchRunner(Runner[TorchEngine]):
         return TorchEngine(
             self._trainer, kind, self._phases[kind], protection, self.attempts, self.arrays
         )
+
+    def remedies(self, ooms: OomHistory, engine: TorchEngine) -> list[Remedy[KerasStep]]:
+        return [Restart(ooms, engine), SplitStep(ooms, KerasTorchMicrobatcher(engine))]
 
     def obstacle(self) -> str | None:
         # Keras wraps the model in DDP, and reduces its metrics over the ranks in every step.

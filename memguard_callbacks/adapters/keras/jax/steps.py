@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ import jax
 import keras
 from keras.src.backend.jax import trainer
 
+from memguard_callbacks.adapters.keras.engine import KerasStep, StepKind
 from memguard_callbacks.adapters.keras.jax.arrays import (
     GROUPS,
     BatchList,
@@ -22,14 +24,17 @@ from memguard_callbacks.adapters.keras.jax.arrays import (
     quick_signature,
     unstacked,
 )
-from memguard_callbacks.adapters.keras.jax.engine import JaxEngine
+from memguard_callbacks.adapters.keras.jax.attempts import JaxEngine
+from memguard_callbacks.adapters.keras.jax.microbatches import JaxMicrobatcher
+from memguard_callbacks.adapters.keras.reschedule import Reschedule
 from memguard_callbacks.adapters.keras.runner import INPUT_PIPELINE, Runner
-from memguard_callbacks.adapters.keras.step_kind import StepKind
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.arrays import numel_of
 from memguard_callbacks.recovery.errors import unsupported
+from memguard_callbacks.recovery.ladder import OomHistory, Remedy
+from memguard_callbacks.recovery.microbatching.driver import SplitStep
 from memguard_callbacks.recovery.rollback import STATE_LOST
 from memguard_callbacks.recovery.sizing import TriedSizes
 from memguard_callbacks.run import Run
@@ -50,16 +55,19 @@ class JaxRunner(Runner[JaxEngine]):
         # An output of the oldest step that has not been seen to finish, and one of the latest.
         self._unfinished: jax.Array | None = None
         self._latest: jax.Array | None = None
-        self._is_fetching = False
+        self._fetching_thread: int | None = None
         if jax.process_count() > 1:
             run.cleanup.callback(lambda: _leave_promptly_after(run.error))
         for name in filter(functools.partial(hasattr, type(model)), _AFTER_THE_LAST_STEP):
             run.cleanup.enter_context(patch(type(model), name, self._after_last_step))
         for name in filter(functools.partial(hasattr, trainer), _PLACING_A_BATCH):
-            run.cleanup.enter_context(patch(trainer, name, self._place_or_keep, this_thread=True))
+            run.cleanup.enter_context(patch(trainer, name, self._place_or_keep))
 
     def new_engine(self, kind: StepKind) -> JaxEngine:
         return JaxEngine(self.model, kind, self.attempts, self.arrays, self._go_back)
+
+    def remedies(self, ooms: OomHistory, engine: JaxEngine) -> list[Remedy[KerasStep]]:
+        return [Reschedule(ooms), SplitStep(ooms, JaxMicrobatcher(engine))]
 
     def obstacle(self) -> str | None:
         if getattr(keras.config, "is_nnx_enabled", bool)():
@@ -172,12 +180,13 @@ class JaxRunner(Runner[JaxEngine]):
             return place(batch, *args, **kwargs)
         except Exception as error:  # It would end Keras's generator, and the epoch with it.
             is_spread = keras.distribution.distribution() is not None  # Microbatches wouldn't.
-            if is_spread or not self._is_fetching or not self.oom_resource(error):
+            is_fetching = self._fetching_thread == threading.get_ident()
+            if is_spread or not is_fetching or not self.oom_resource(error):
                 raise
             return batch
 
     def _fetch(self, iterator: Iterator[Batch]) -> list[Batch]:
-        self._is_fetching = True
+        self._fetching_thread = threading.get_ident()
         try:
             if BatchList:
                 return [next(iterator)]
@@ -186,12 +195,12 @@ class JaxRunner(Runner[JaxEngine]):
             self.attempts.refuse_if_oom(error, INPUT_PIPELINE)
             raise
         finally:
-            self._is_fetching = False
+            self._fetching_thread = None
 
     def _execution(self, kind: StepKind, function: Function, fetched: list[Batch]) -> Output:
         """Run `steps_per_execution` steps: fused if they fit, else one by one."""
-        engine, sizer = self.engine(kind), self._fused[kind]
-        if not (sizer.has_failures and sizer.should_avoid(numel_of(fetched, self.arrays))):
+        engine, sizes = self.engine(kind), self._fused[kind]
+        if not (sizes.has_failures and sizes.should_avoid(numel_of(fetched, self.arrays))):
             outputs, failure = self.attempts.attempt(engine.attempt_fused, function, fetched)
             if failure is None:
                 is_stacked = BatchList and not isinstance(fetched[0], BatchList)
@@ -200,7 +209,7 @@ class JaxRunner(Runner[JaxEngine]):
                 )
                 return outputs
             self.attempts.undo(failure, engine.undo_attempt)
-            sizer.note_failure(numel_of(fetched, self.arrays))
+            sizes.note_failure(numel_of(fetched, self.arrays))
         return self.steps(kind, function, unstacked(fetched))
 
 

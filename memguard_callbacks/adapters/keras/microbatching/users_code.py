@@ -1,25 +1,19 @@
-"""Whether a step, its losses and its metrics are all Keras's own."""
+"""Naming the parts of a step that are not Keras's own, which may not bear being run again."""
 
 import inspect
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+
+import keras
 
 from memguard_callbacks import nests
-from memguard_callbacks.adapters.keras.step_kind import StepKind
-
-if TYPE_CHECKING:
-    import keras
+from memguard_callbacks.adapters.keras.engine import StepKind
 
 # Keras's own that score the batch as a whole count as the user's.
 _OVER_THE_BATCH = re.compile("dice|tversky|circle|pearson|concordance", re.IGNORECASE)
 
 
-def is_stock(model: "keras.Model", kind: StepKind) -> bool:
-    return not users_own(model, kind)
-
-
-def users_own(model: "keras.Model", kind: StepKind) -> list[str]:
+def users_own(model: keras.Model, kind: StepKind) -> list[str]:
     """Name the user's code around the network, as in "the metric f1"."""
     methods = [f"{kind}_step", *(() if kind == "predict" else ("compute_loss", "compute_metrics"))]
     found = [name for name in methods if not _is_keras_own(getattr(model, name))]
@@ -34,7 +28,8 @@ def users_own(model: "keras.Model", kind: StepKind) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def users_layers(model: "keras.Model") -> list[str]:
+def users_layers(model: keras.Model) -> list[str]:
+    """Name the layers whose `call` or function the user has written."""
     layers = model._flatten_layers()
     return [
         f"the layer {x.name}"
@@ -43,12 +38,12 @@ def users_layers(model: "keras.Model") -> list[str]:
     ]
 
 
-def _adds_loss(layer: "keras.Layer") -> bool:
+def _adds_loss(layer: keras.Layer) -> bool:
     code = getattr(inspect.unwrap(type(layer).call), "__code__", None)
     return code is not None and "add_loss" in code.co_names
 
 
-def _metrics(metrics: "list[keras.Metric]") -> "Iterator[keras.Metric]":
+def _metrics(metrics: list[keras.Metric]) -> Iterator[keras.Metric]:
     for metric in metrics:
         yield metric
         yield from _metrics(getattr(metric, "metrics", []))

@@ -1,28 +1,32 @@
-"""Running and undoing Keras steps on torch, for `split_step`."""
+"""Keras on torch under `split_step`, where a failed step is undone and run again."""
 
+import sys
+import traceback
+from collections.abc import Mapping
 from contextlib import ExitStack
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any
 
 import keras
 import torch
+import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from memguard_callbacks import nests
-from memguard_callbacks.adapters.keras.engine import KerasStep, signature
-from memguard_callbacks.adapters.keras.microbatching.engine import (
-    MicrobatchEngine,
+from memguard_callbacks.adapters.keras.engine import Engine, KerasStep, StepKind, signature
+from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer
+from memguard_callbacks.adapters.keras.microbatching.microbatcher import (
+    KerasMicrobatcher,
     MicrobatchRun,
     Mode,
 )
-from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer
-from memguard_callbacks.adapters.keras.step_kind import StepKind
-from memguard_callbacks.adapters.keras.stock import is_stock
-from memguard_callbacks.adapters.keras.torch.tracing import TorchTracing
+from memguard_callbacks.adapters.keras.microbatching.terms import readings_of
+from memguard_callbacks.adapters.keras.microbatching.users_code import users_own
 from memguard_callbacks.adapters.torch_shared.repeats import EXACT_REMEDIES, announce_restart
 from memguard_callbacks.aliases import Array, Batch, Output, Phase
 from memguard_callbacks.events import contained
-from memguard_callbacks.patching import Function
+from memguard_callbacks.patching import Around, Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import (
@@ -34,7 +38,7 @@ from memguard_callbacks.recovery.errors import (
     unsupported,
 )
 from memguard_callbacks.recovery.ladder import OomHistory, Remedy
-from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, State, went_back
+from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, RollbackCopy, ToCopy
 from memguard_callbacks.torch_engine.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.microbatching.passes import uncompiled
 from memguard_callbacks.torch_engine.microbatching.probe import (
@@ -59,12 +63,9 @@ _AFTER_AN_UPDATE = (
 )
 
 
-class _Saved(NamedTuple):
-    tensors: TensorSnapshot
-    random: RngState
+class TorchEngine(Engine):
+    """Runs one kind of step so that it can be undone. One at risk gets the exact remedies."""
 
-
-class TorchEngine(MicrobatchEngine[_Saved]):
     def __init__(
         self,
         trainer: TorchTrainer,
@@ -77,14 +78,10 @@ class TorchEngine(MicrobatchEngine[_Saved]):
         super().__init__(trainer.module, kind, attempts, arrays)
         self.shortfall: str | None = None
         """Why the latest attempt failed in spite of the exact remedies, if it had them."""
-        self._trainer, self._phase, self._protection = trainer, phase, protection
+        self.device, self._phase, self._protection = trainer.device, phase, protection
         self._rollback = Rollback("torch", attempts.limit, steps=self.step_counter())
         self._function: Function | None = None
         self._list_state()
-
-    @property
-    def is_eager(self) -> bool:
-        return True  # Even a compiled step runs its Python each time.
 
     def _list_state(self) -> None:
         model = self.model
@@ -99,7 +96,9 @@ class TorchEngine(MicrobatchEngine[_Saved]):
         moving = [v for v in model.non_trainable_variables if id(v) not in frozen]
         self._small = [*moving, *model.metrics_variables]
         self._buffers = list(model.buffers())
-        self._is_stock = is_stock(model, self.kind)
+        self._is_stock = not users_own(model, self.kind)
+        # A compiled step changes weights without counting it until it has finished.
+        self._is_opaque = self.kind == "train" and model.jit_compile
         self._weights = []
         if self.kind == "train":
             self._weights = [*model.trainable_variables, *steady]
@@ -117,6 +116,7 @@ class TorchEngine(MicrobatchEngine[_Saved]):
     def attempt_after_failure(
         self, function: Function, batch: Batch, error: BaseException
     ) -> Output:
+        """Run a step that has failed with `error` again, under the exact remedies."""
         self._protection.begin_after_failure(self._phase, batch, error)
         outputs = self._run(function, batch)
         self._protection.finish(counts=False)
@@ -124,13 +124,11 @@ class TorchEngine(MicrobatchEngine[_Saved]):
 
     def _run(self, function: Function, batch: Batch) -> Output:
         try:
-            self._before, self._random = self._snapshot(), TorchRngState(self._trainer.device)
-            self._watch = VersionWatch(map(_VALUE, self._weights))
+            self._before, self._random = self.snapshot(), TorchRngState(self.device)
+            self._watch = self.watch_weights()
             self._inputs, self.shortfall = BatchBackup(batch), None
-            # A compiled step changes weights without counting it until it has finished.
-            self._is_opaque = self.kind == "train" and self.model.jit_compile
             at_risk = self._is_opaque and self._rollback.protect(signature(batch), self._to_copy)
-            outputs = self._limited(function, [self._inputs.batch])
+            outputs = self.call_limited(function, [self._inputs.batch])
         except BaseException as error:
             if self._protection.is_active and self.attempts.oom_resource(error):
                 self.shortfall = self._protection.shortfall()
@@ -142,7 +140,8 @@ class TorchEngine(MicrobatchEngine[_Saved]):
         self._inputs = None  # type: ignore[assignment]
         return outputs
 
-    def _limited(self, step: Function, data: Batch) -> Output:
+    def call_limited(self, step: Function, data: Batch) -> Output:
+        """Call a step under `host_limit`, and free its graph if it runs out of memory."""
         try:
             with self._limit:
                 return step(data)
@@ -152,89 +151,32 @@ class TorchEngine(MicrobatchEngine[_Saved]):
                     free_graphs_in(error)  # A layer may still point to it.
             raise
 
-    def _to_copy(self) -> State:
+    def _to_copy(self) -> ToCopy:
         size = sum(variable.value.nbytes for variable in self._weights)
-        return State(map(self.to_numpy, self._weights), size, self._weights)
+        return ToCopy(map(keras.ops.convert_to_numpy, self._weights), size, self._weights)
 
     def undo_attempt(self) -> None:
-        fresh = self._rollback.hand_over()
         self.model.zero_grad()
-        if kept := fresh or (self._rollback.last if self._is_opaque else None):
-            for variable, value in zip(kept.layout, kept.copy, strict=True):
-                variable.assign(value)
-            if not fresh:
-                raise Refusal(went_back(kept, self.steps_done))
-        elif self._is_opaque:
+        if not self._rollback.put_back(_assign) and (self._is_opaque or self._watch.changed()):
             self.attempts.run.has_torn_weights = True
-            raise Refusal(STATE_LOST)
-        elif self._watch.changed():
-            self.attempts.run.has_torn_weights = True
-            raise Refusal(
-                f"{UPDATE_DOES_NOT_FIT if self._is_stock else _AFTER_AN_UPDATE} {TORN_WEIGHTS}"
-            )
+            where = UPDATE_DOES_NOT_FIT if self._is_stock else _AFTER_AN_UPDATE
+            raise Refusal(STATE_LOST if self._is_opaque else f"{where} {TORN_WEIGHTS}")
         self._random.restore()
-        self._restore_tensors(self._before)
+        self.restore(self._before)
         self._inputs.check()
 
-    def save(self) -> _Saved:
-        return _Saved(self._snapshot(), RngState(self._trainer.device))
+    def watch_weights(self) -> VersionWatch:
+        return VersionWatch(map(_VALUE, self._weights))
 
-    def restore(self, saved: _Saved) -> None:
-        saved.random.restore()
-        self._restore_tensors(saved.tensors)
-
-    def _snapshot(self) -> TensorSnapshot:
+    def snapshot(self) -> TensorSnapshot:
+        """Copy the small state that a forward pass changes, such as statistics and metrics."""
         return TensorSnapshot([*map(_VALUE, self._small), *self._buffers])
 
-    def _restore_tensors(self, saved: TensorSnapshot) -> None:
+    def restore(self, saved: TensorSnapshot) -> None:
         saved.restore()
         self.model.zero_grad()
         if saved.lost():
             raise Refusal(unsupported("that changes a large non-trainable variable"))
-
-    def run_microbatch(
-        self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[torch.Tensor] | None
-    ) -> MicrobatchRun:
-        tracing = TorchTracing(self.skips_backward(mode))
-        tracer = LossTracer(
-            self.model,
-            self.terms,
-            tracing,
-            keras.ops.convert_to_tensor(term_weights[0]),
-            mode.probe,
-        )
-        training = self.kind == "train"
-        torch_norms = batch_norms_in_training(self.model)
-        with ExitStack() as stack:
-            stack.enter_context(uncompiled())
-            stack.enter_context(register_optimizer_step_pre_hook(_refuse_torch_optimizer))
-            if mode.probe:
-                randomness = stack.enter_context(FixedRandomness())
-                stack.enter_context(evaluating(torch_norms.values()))
-            if not training or self.skips_backward(mode):
-                stack.enter_context(torch.no_grad())
-            stack.enter_context(tracer.watching())
-            outputs = self._limited(getattr(self.model, f"{self.kind}_step"), shards[0])
-        tracer.note_logs(outputs)
-        tracer.facts.batch_norms.update(torch_norms)
-        tracer.facts.draws_random_numbers |= mode.probe and randomness.drew
-        if training:
-            gradients, weight = tracer.gradients()
-            total = _added(total, gradients, weight) if mode.gradients else None
-            self.model.zero_grad()
-        outputs = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, outputs)
-        return MicrobatchRun([outputs], total, [tracing.readings()], tracer.facts)
-
-    def update(self, gradients: list[torch.Tensor], facts: Facts) -> None:
-        watch = VersionWatch(map(_VALUE, self._weights))
-        try:
-            with torch.no_grad(), self._limit:
-                facts.optimizer.apply(gradients, facts.variables)
-        except Exception as error:
-            if not self.attempts.oom_resource(error):
-                raise
-            is_torn = self.attempts.run.has_torn_weights = bool(watch.changed())
-            raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS * is_torn}") from None
 
 
 class Restart(Remedy[KerasStep]):
@@ -257,6 +199,95 @@ class Restart(Remedy[KerasStep]):
                 return output
             attempts.undo(error, step.undo)
         raise Obstacle(engine.shortfall)
+
+
+class KerasTorchMicrobatcher(KerasMicrobatcher[TorchEngine, tuple[TensorSnapshot, RngState]]):
+    def save(self) -> tuple[TensorSnapshot, RngState]:
+        return self.engine.snapshot(), RngState(self.engine.device)
+
+    def restore(self, saved: tuple[TensorSnapshot, RngState]) -> None:
+        tensors, random = saved
+        random.restore()
+        self.engine.restore(tensors)
+
+    def run_microbatch(
+        self, shards: list[Batch], term_weights: Array, mode: Mode, total: list[torch.Tensor] | None
+    ) -> MicrobatchRun:
+        term_weights = keras.ops.convert_to_tensor(term_weights[0])
+        tracer = _TorchTracer(self.model, self.terms, self.caveats, term_weights, mode.probe)
+        torch_norms, skips_backward = batch_norms_in_training(self.model), self.skips_backward(mode)
+        with ExitStack() as stack:
+            stack.enter_context(uncompiled())
+            stack.enter_context(register_optimizer_step_pre_hook(_refuse_torch_optimizer))
+            if mode.probe:
+                randomness = stack.enter_context(FixedRandomness())
+                stack.enter_context(evaluating(torch_norms.values()))
+            if self.kind != "train" or skips_backward:
+                stack.enter_context(torch.no_grad())
+            stack.enter_context(tracer.watching())
+            stack.enter_context(tracer.function_mode(skips_backward))
+            outputs = self.engine.call_limited(getattr(self.model, f"{self.kind}_step"), shards[0])
+        tracer.note_logs(outputs)
+        self.caveats.batch_norms.update(torch_norms)
+        self.caveats.draws_random_numbers |= mode.probe and randomness.drew
+        if self.kind == "train":
+            gradients, weight = tracer.gradients()
+            total = _added(total, gradients, weight) if mode.gradients else None
+            self.model.zero_grad()
+        outputs = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, outputs)
+        return MicrobatchRun([outputs], total, [readings_of(tracer.exported)], tracer.facts)
+
+    def update(self, gradients: list[torch.Tensor], facts: Facts) -> None:
+        attempts, watch = self.engine.attempts, self.engine.watch_weights()
+        try:
+            with torch.no_grad(), attempts.limit:
+                facts.optimizer.apply(gradients, facts.variables)
+        except Exception as error:
+            if not attempts.oom_resource(error):
+                raise
+            is_torn = attempts.run.has_torn_weights = bool(watch.changed())
+            raise Refusal(f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS * is_torn}") from None
+
+
+class _TorchTracer(LossTracer):
+    def function_mode(self, skips_backward: bool) -> TorchFunctionMode:
+        """Return a mode that traces torch's own functions, on this thread and with no patch."""
+        arounds = {"div": self._divide, "__truediv__": self._divide, "mean": self._average}
+        return _Intercepting(arounds, skips_backward)
+
+
+class _Intercepting(TorchFunctionMode):
+    def __init__(self, arounds: Mapping[str, Around], skips_backward: bool) -> None:
+        super().__init__()
+        self._arounds, self._skips_backward = arounds, skips_backward
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "backward" and self._skips_backward:
+            return None
+        if name in self._arounds and not _is_checkpointed():
+            return self._arounds[name](func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _is_checkpointed() -> bool:
+    """Return whether the caller is inside `torch.utils.checkpoint`.
+
+    Backward runs such code again without this mode, and must meet the same operations.
+    """
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in frames)
+
+
+def _assign(variables: list[keras.Variable], values: RollbackCopy) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
 
 
 def _refuse_torch_optimizer(*_: object) -> None:
