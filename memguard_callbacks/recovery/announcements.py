@@ -39,6 +39,8 @@ class Announcer:
     """Speaks of one phase's steps, or of the optimizer's updates. Each thing is said once a run.
 
     Args:
+        run: Its log gets the events.
+        phase: That of the steps.
         rows: Those of the step's batch, or None if they are unknown.
         resource: The memory that ran out.
         is_update: It is the optimizer's update, and no step.
@@ -61,6 +63,7 @@ class Announcer:
                 self._run.log.say(f"{self._failure}. Trying to run it in less.{wait}")
 
     def announce_no_remedy(self) -> None:
+        """Say that freeing garbage and caches was enough."""
         if self._run.is_first(("collected", self._topic)) and self.is_news:
             self._run.log.say(f"{self._topic} fits after all, with garbage and caches freed.")
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence, Sized
 
+import numpy as np
+
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Array, Batch
 
@@ -22,15 +24,13 @@ class Arrays:
         return math.prod(size or 0 for size in self.shape(array))
 
     def take(self, array: Array, rows: Sequence[int]) -> Array:
-        import numpy as np
-
+        """Return the rows with these numbers."""
         if isinstance(rows, range):
             return array[rows.start : rows.stop]
         return array[np.asarray(rows)]
 
     def join(self, arrays: list[Array]) -> Array:
-        import numpy as np
-
+        """Concatenate arrays along their rows."""
         return np.concatenate(arrays)
 
     def copy(self, array: Array) -> Array:

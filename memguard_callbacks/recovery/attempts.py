@@ -85,6 +85,8 @@ class Attempts:
         """Raise the error of a step that can't be helped, with the reason, figures and advice.
 
         Args:
+            error: The framework's own OOM.
+            reason: Why nothing has helped.
             could_split: Nothing known would keep `split_step` from serving the step.
         """
         causes = self.run.causes
@@ -106,5 +108,6 @@ class Attempts:
             raise
 
     def refuse_if_oom(self, error: BaseException, reason: str) -> None:
+        """Raise an OOM that has no reason yet with this one. Leave other errors alone."""
         if self.oom_resource(error) and not has_reason(error):
             self.refuse(error, reason)

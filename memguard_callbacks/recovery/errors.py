@@ -60,6 +60,7 @@ class Collector:
         self._promotions: int | None = None
 
     def make_next_full(self) -> None:
+        """Have the next `collect` look at garbage of any age."""
         self._promotions = None
 
     def begin_attempt(self) -> None:
@@ -98,6 +99,6 @@ def release(error: BaseException) -> None:
 
 
 def empty_device_cache() -> None:
-    """cuBLAS, cuDNN and NCCL allocate outside torch's cache, so what it keeps is lost to them."""
+    """Empty torch's cache, whose memory is lost to cuBLAS, cuDNN and NCCL."""
     with contained("emptying torch's device cache"):
         torch.empty_cache()

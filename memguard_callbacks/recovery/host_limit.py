@@ -49,6 +49,9 @@ class HostLimit:
     """A context for one step. Between steps there is no limit, so it can't outlive the run,
     fail a checkpoint, or be inherited by data loader workers.
 
+    Args:
+        limit: The resident bytes that the user allows the process, or None.
+
     Attributes:
         ignored: What to tell the user if the limit that they asked for can't work here.
         on_raised: Is told the new limit when `lifted` has added to it.

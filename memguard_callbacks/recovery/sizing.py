@@ -128,6 +128,7 @@ def cut(rows: int, parts: int) -> list[range]:
 
 
 def largest_part(rows: int, parts: int) -> int:
+    """Return the rows of the first part that `cut` gives."""
     return -(-rows // parts)
 
 
@@ -142,6 +143,7 @@ def choices(rows: int, least_rows: int) -> list[int]:
 
 
 def can_be_finer(rows: int, parts: int, least_rows: int) -> bool:
+    """Return whether a cut into more parts has smaller ones, and none below `least_rows`."""
     return largest_part(rows, max(rows // least_rows, 1)) < largest_part(rows, parts)
 
 

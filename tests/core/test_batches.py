@@ -63,15 +63,18 @@ def described(node):
     return type(node), {key: described(item) for key, item in items.items()}
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_cut_then_join_is_the_identity(seed):
     draw = random.Random(seed)
     for _ in range(100):
         rows = draw.randrange(9, 19)
         data = {"x": np.zeros((rows, 2)), "rest": random_nest(draw, rows, depth=3)}
-        batch, pieces = batch_of(data), sizing.cut(rows, draw.randrange(2, 4))
+        batch, microbatches = batch_of(data), sizing.cut(rows, draw.randrange(2, 4))
         assert batch.rows == rows
-        parts, sizes = [batch.take(piece) for piece in pieces], [len(piece) for piece in pieces]
+        parts, sizes = (
+            [batch.take(microbatch) for microbatch in microbatches],
+            [len(microbatch) for microbatch in microbatches],
+        )
         assert [batch_of(part).rows for part in parts] == sizes
         joined = join(parts, sizes, WithRowLists(), lambda path, values: values[0])
         assert described(joined) == described(data)

@@ -1,4 +1,4 @@
-"""Seeded property tests: pieces of a batch that replicas share use each row once."""
+"""Seeded property tests: microbatches of a batch that replicas share use each row once."""
 
 import random
 
@@ -23,19 +23,22 @@ def test_each_replica_keeps_its_own_rows_however_short_its_shard():
         batch = ShardedBatch(shards, Numbers(), MemGuard().settings)
         cut = sizing.cut(batch.rows, draw.randint(2, batch.rows))
         odd_and_even = [list(range(start, batch.rows, 2)) for start in (0, 1)]
-        for pieces in (cut, odd_and_even):
-            taken = [batch.take_shards(piece) for piece in pieces]
+        for microbatches in (cut, odd_and_even):
+            taken = [batch.take_shards(microbatch) for microbatch in microbatches]
             for index, (shard,) in enumerate(shards):
-                own = [piece[index][0] for piece in taken]
+                own = [microbatch[index][0] for microbatch in taken]
                 assert sorted(np.concatenate(own)) == list(shard)
-                assert [len(x) for x in own] == [batch.shard_rows(p)[index] for p in pieces]
-                assert all(len(x) <= len(piece) for x, piece in zip(own, pieces, strict=True))
+                assert [len(x) for x in own] == [batch.shard_rows(p)[index] for p in microbatches]
+                assert all(
+                    len(x) <= len(microbatch)
+                    for x, microbatch in zip(own, microbatches, strict=True)
+                )
         assert batch.evened().shard_rows(range(2)) == [2] * 4
 
 
-def test_pieces_of_a_spread_batch_divide_among_the_replicas():
+def test_microbatches_of_a_spread_batch_divide_among_the_replicas():
     batch = SpreadBatch(np.arange(40), Numbers(), MemGuard().settings, replicas=8)
-    pieces = [batch.take(piece) for piece in sizing.cut(batch.rows, 2)]
-    assert [len(piece) for piece in pieces] == [24, 16]
-    assert list(np.concatenate(pieces)) == list(range(40))
+    microbatches = [batch.take(microbatch) for microbatch in sizing.cut(batch.rows, 2)]
+    assert [len(microbatch) for microbatch in microbatches] == [24, 16]
+    assert list(np.concatenate(microbatches)) == list(range(40))
     assert list(batch.take([4, 0])) == [*range(32, 40), *range(8)]

@@ -1,4 +1,4 @@
-"""The search for the number of pieces, against needs that are known."""
+"""The search for the number of microbatches, against needs that are known."""
 
 import itertools
 import math
@@ -35,9 +35,9 @@ def test_every_choice_uses_every_row_once_in_at_most_two_sizes_none_too_small():
         sizes = {sizing.largest_part(rows, n) for n in range(1, rows // least + 1)}
         assert [sizing.largest_part(rows, n) for n in choices] == sorted(sizes, reverse=True)
         for parts in choices:
-            pieces = sizing.cut(rows, parts)
-            assert [row for piece in pieces for row in piece] == list(range(rows))
-            assert min(map(len, pieces)) >= max(least, len(pieces[0]) - 1)
+            microbatches = sizing.cut(rows, parts)
+            assert [row for microbatch in microbatches for row in microbatch] == list(range(rows))
+            assert min(map(len, microbatches)) >= max(least, len(microbatches[0]) - 1)
             assert sizing.can_be_finer(rows, parts, least) == (parts != choices[-1])
 
 
@@ -46,7 +46,7 @@ def test_a_failure_that_shows_the_need_is_the_only_one(fitting, parts):
     assert search(48, lambda rows: rows / fitting, 9) == [[1, parts], *[[parts]] * 8]
 
 
-def test_pieces_that_leave_little_to_spare_are_tried_from_the_second_step():
+def test_microbatches_that_leave_little_to_spare_are_tried_from_the_second_step():
     assert search(48, lambda rows: rows / 16.5, 3) == [[1, 4], [3], [3]]
 
 
@@ -61,7 +61,7 @@ def test_failures_that_show_nothing_settle_near_the_fewest_parts(rows):
         assert tried[7][0] <= math.ceil(fewest * 1.1)
 
 
-def test_tries_at_larger_pieces_need_no_new_size():
+def test_tries_at_larger_microbatches_need_no_new_size():
     tried = search(48, lambda rows: rows / 20, 300)
     assert {parts for step in tried for parts in step} == {1, 3}
 
@@ -87,7 +87,7 @@ def test_a_smaller_batch_is_avoided_only_if_it_is_sure_not_to_fit():
     assert not sizes.should_avoid(399)  # With a quarter of the length, attention would fit.
 
 
-def test_larger_pieces_are_tried_at_growing_intervals():
+def test_larger_microbatches_are_tried_at_growing_intervals():
     sizes, tried_at = TriedSizes(), []
     for step in range(300):
         if not sizes.should_avoid(100):

@@ -6,7 +6,7 @@ from keras import layers, ops
 
 from tests.support.keras_jobs import BACKEND, Ballast, crossentropy, job, mlp, table
 
-# Halves fit, which saves compiling smaller pieces.
+# Halves fit, which saves compiling smaller microbatches.
 PER_ROW = 32 << 20
 
 
@@ -216,6 +216,14 @@ def custom_step_with_a_mean():
 def custom_step_with_a_sum():
     cls = custom_model(lambda y, logits: 0.05 * ops.sum(per_row_loss(y, logits)))
     return job(net(cls=cls), lambda: table(40))
+
+
+def custom_step_with_a_masked_mean():
+    def loss_of(labels, logits):
+        mask = ops.cast(labels >= 0, "float32")
+        return ops.sum(per_row_loss(ops.maximum(labels, 0), logits) * mask) / ops.sum(mask)
+
+    return job(net(cls=custom_model(loss_of)), rarely_ignored, {"epochs": 1})
 
 
 def steps_per_execution():

@@ -100,12 +100,12 @@ class Batches(keras.utils.PyDataset):
         return x, x[:, :3] * x[:, 3:]
 
 
-def job_on(replicas, case, fused=1, evaluates=False):
-    """`fused` full batches and a shorter one, which is too large as well."""
+def job_on(replicas, case, fused=1, evaluates=False, ends_short=True):
+    """`fused` full batches, and then a shorter one which is too large as well."""
     build, loss = CASES[case]
     run = job(
         build,
-        lambda: Batches(fused * ROWS + LAST_ROWS[replicas]),
+        lambda: Batches(fused * ROWS + LAST_ROWS[replicas] * ends_short),
         {"epochs": 1},
         evaluates,
         loss=loss,

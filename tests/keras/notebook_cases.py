@@ -8,14 +8,16 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from tests.support.keras_jobs import BACKEND, job, table
 from tests.support.limits import MIB
 
-HEADROOM = 280 * MIB
+# torch needs no room to compile, so its runs can be smaller and quicker.
+SIZE = 7 if BACKEND == "torch" else 20
+HEADROOM = 14 * SIZE * MIB
 
 
 class Wide(layers.Layer):
-    """Takes 5 MiB a row for each activation, and saves some for backward."""
+    """Takes a quarter of `SIZE` MiB a row for each activation, and saves some for backward."""
 
     def build(self, shape):
-        self.scale = self.add_weight((5 << 12, 1), "random_normal")
+        self.scale = self.add_weight((SIZE << 10, 1), "random_normal")
         self.mix = self.add_weight((64, 4), "glorot_uniform")
 
     def compute_output_shape(self, shape):
@@ -92,7 +94,7 @@ def term_that_warms_up_from_zero():
 
 def stateful_lstm():
     """Its own activations are what doesn't fit."""
-    rows = 1 << 16
+    rows = 3 << 13 if BACKEND == "torch" else 1 << 16
 
     def build():
         inputs = keras.Input(batch_shape=(rows, 6, 1))
@@ -137,7 +139,11 @@ def deep_batch_norm(rows=32):
 
 def on_long_rows(build, rows):
     def data():
-        x = np.random.default_rng(0).normal(size=(2 * rows, (5 << 15) // rows, 2)).astype("float32")
+        x = (
+            np.random.default_rng(0)
+            .normal(size=(2 * rows, (SIZE << 13) // rows, 2))
+            .astype("float32")
+        )
         return x, x[:, 0, :1]
 
     # Larger steps through so many BatchNorms would amplify rounding past the tolerance.
@@ -149,7 +155,7 @@ def functional_with_skips_and_dropout():
     """A flat graph of layers, as `keras.applications` builds them."""
 
     def build():
-        inputs = keras.Input((5 << 10, 2))
+        inputs = keras.Input((SIZE << 8, 2))
         h, shared = layers.Dense(16)(inputs), layers.BatchNormalization()
         for depth in range(12):
             norm = shared if depth % 6 == 0 else layers.BatchNormalization()

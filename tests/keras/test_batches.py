@@ -20,7 +20,7 @@ def test_a_signature_changes_with_any_shape_or_type_and_with_no_value(stack):
 
 
 @on_stacks("jax")
-def test_a_piece_keeps_its_type_and_is_cut_without_compiling(stack):
+def test_a_microbatch_keeps_its_type_and_is_cut_without_compiling(stack):
     import jax
     import jax.numpy as jnp
     import numpy as np
@@ -34,9 +34,9 @@ def test_a_piece_keeps_its_type_and_is_cut_without_compiling(stack):
     )
     for array in arrays:
         for rows in (range(1, 4), [5, 0]):
-            piece = JaxArrays().take(array, rows)
-            assert isinstance(piece, jax.Array)
-            np.testing.assert_array_equal(piece, np.asarray(array)[list(rows)], strict=True)
+            microbatch = JaxArrays().take(array, rows)
+            assert isinstance(microbatch, jax.Array)
+            np.testing.assert_array_equal(microbatch, np.asarray(array)[list(rows)], strict=True)
     assert not compiled
 
     keys = jax.random.split(jax.random.key(0), 6)

@@ -25,8 +25,8 @@ def assert_recovers(name, stack):
     "name",
     [
         "loss_and_metric_of_the_whole_batch",
-        "batch_norm_and_dropout_after_the_large_layer",
         "deep_batch_norm",
+        pytest.param("batch_norm_and_dropout_after_the_large_layer", marks=slow),
         pytest.param("stock_step", marks=slow),
         pytest.param("term_that_warms_up_from_zero", marks=slow),
         pytest.param("masked_outputs_and_nested_dropout", marks=slow),

@@ -67,8 +67,18 @@ def uneven_job(stack, evaluates=True):
     )
 
 
-@on_stacks(*SPREAD)
+@on_stacks("tensorflow")
 def test_each_replica_takes_its_rows_in_chunks(stack):
+    assert_runs_in_chunks(rows=24)
+
+
+@pytest.mark.exhaustive
+@on_stacks(*SPREAD)
+def test_each_replica_takes_a_short_last_batch_in_chunks(stack):
+    assert_runs_in_chunks(rows=20)
+
+
+def assert_runs_in_chunks(rows):
     import keras
 
     from tests.keras.devices import under
@@ -76,7 +86,7 @@ def test_each_replica_takes_its_rows_in_chunks(stack):
     from tests.support.keras_jobs import job, mlp, table
 
     build = lambda: mlp(keras.layers.BatchNormalization(), fails_in=None)  # noqa: E731
-    run = under(data_parallel(2), job(build, lambda: table(20), {"batch_size": 12, "epochs": 1}))
+    run = under(data_parallel(2), job(build, lambda: table(rows), {"batch_size": 12, "epochs": 1}))
     found, plan, _ = run_with(run, looping(parts=2))
     assert_same(run([]), found)
     assert plan.parts == 2
@@ -165,7 +175,7 @@ def test_short_and_empty_shards(stack):
 
 @pytest.mark.exhaustive
 @on_stacks("tensorflow", timeout=400)
-def test_batch_norm_stays_finite_where_a_replicas_piece_is_empty(stack):
+def test_batch_norm_stays_finite_where_a_replicas_microbatch_is_empty(stack):
     """The last batch gives the replicas 8 rows and 1."""
     import keras
 

@@ -43,7 +43,8 @@ def variation(*values):
 @pytest.mark.parametrize(
     ("replicas", "case", "fused"),
     [
-        (8, "batch_norm_and_dropout", 2),
+        (8, "stock", 2),
+        variation(8, "batch_norm_and_dropout", 2),
         variation(2, "own_step", 1),
         variation(8, "large_dropout", 1),
         variation(8, "own_step", 2),
@@ -59,7 +60,7 @@ def test_training_recovers_with_each_row_on_its_replica(stack, replicas, case, f
     from tests.keras.meshes import job_on, watch_stages
 
     stages = watch_stages()
-    _, guard = recovers(job_on(replicas, case, fused), replicas)
+    _, guard = recovers(job_on(replicas, case, fused, ends_short=case != "stock"), replicas)
     assert scopes(guard) == {"training": "network"}
     assert stages
     if replicas == 8:  # Sharded kernels make even the whole step move activations.
@@ -124,5 +125,5 @@ def test_no_mask_or_gradient_is_made_whole_on_each_device(stack, remedy):
     choose = looping(parts=2) if remedy == "loops" else recomputing
     assert_same(run([]), run_with(run, choose)[0])
     assert meshes.shares_of(stages, (22, 8)) == {2}
-    if remedy == "recomputing":  # A piece's activations never leave its stage.
+    if remedy == "recomputing":  # A chunk's activations never leave its stage.
         assert meshes.shares_of(stages, (20, 24, 8)) == {4}

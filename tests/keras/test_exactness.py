@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.keras.limits import assert_microbatches_add_up
 from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.outcomes import (
     approximations,
-    assert_pieces_add_up,
     assert_refuses,
     kinds,
     largest_difference,
@@ -25,14 +25,7 @@ EXACT = [
     "custom_step_with_a_mean",
     "custom_step_with_a_sum",
 ]
-EXACT_ON_EVERY_STACK = ["masked_mean_by_hand", "custom_step_with_a_sum"]
 TENSORFLOW_ONLY = ["run_eagerly", "train_step_under_tf_function", "ragged_and_sparse_inputs"]
-
-
-def marked(names, on_every_stack):
-    slow = pytest.mark.exhaustive_where_traced
-    assert set(on_every_stack) <= set(names)
-    return [name if name in on_every_stack else pytest.param(name, marks=slow) for name in names]
 
 
 def case(name):
@@ -41,23 +34,44 @@ def case(name):
     return getattr(cases, name)()
 
 
-@pytest.mark.parametrize("name", marked(EXACT, EXACT_ON_EVERY_STACK))
+@pytest.mark.exhaustive_where_traced
+@pytest.mark.parametrize("name", EXACT)
 @on_stacks(*KERAS_STACKS, gpu_too=True)
 def test_exact(stack, device, name):
-    assert_pieces_add_up(case(name), stack, device, split_step="first")
+    assert_microbatches_add_up(case(name), stack, device, split_step="first")
+
+
+@on_stacks("tensorflow", "jax")
+def test_a_traced_step_of_the_users_own_with_a_masked_mean_is_exact(stack):
+    if stack == "jax":
+        hide_the_cpu_platform()
+    assert_microbatches_add_up(case("custom_step_with_a_masked_mean"), stack, split_step="first")
+
+
+def hide_the_cpu_platform():
+    """With JAX_PLATFORMS=cuda or tpu, asking for the CPU by name fails."""
+    import jax
+    from jax._src import xla_bridge
+
+    def without_cpu(*args, backend=None, listed=xla_bridge.local_devices, **kwargs):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return listed(*args, backend=backend, **kwargs)
+
+    xla_bridge.local_devices = jax.local_devices = without_cpu
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", TENSORFLOW_ONLY)
 @on_stacks("tensorflow", gpu_too=True)
 def test_exact_on_tensorflow(stack, device, name):
-    assert_pieces_add_up(case(name), stack, device)
+    assert_microbatches_add_up(case(name), stack, device)
 
 
 @pytest.mark.exhaustive_where_traced
 @on_stacks("tensorflow", "torch")
 def test_a_rare_mask_is_weighted_or_named(stack):
-    assert_pieces_add_up(case("mean_of_selected_rows"), stack, split_step="first")
+    assert_microbatches_add_up(case("mean_of_selected_rows"), stack, split_step="first")
     guard = run_both(case("mask_hidden_in_a_product"), stack, split_step="first")[2]
     assert any("the loss loss" in event.message for event in guard.events)
 
@@ -69,16 +83,17 @@ def test_steps_per_execution_recovers(stack, device):
 
     if stack == "torch" and keras.__version__.startswith("3.13."):
         pytest.skip("this Keras has no steps_per_execution on torch")
-    assert_pieces_add_up(case("steps_per_execution"), stack, device, split_step="first")
+    assert_microbatches_add_up(case("steps_per_execution"), stack, device, split_step="first")
 
 
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS, gpu_too=True)
 def test_mixed_precision_is_exact_to_its_rounding(stack, device):
     job = case("mixed_float16_with_loss_scaling")
-    assert_pieces_add_up(job, stack, device, tolerance=1e-3, split_step="first")
+    assert_microbatches_add_up(job, stack, device, tolerance=1e-3, split_step="first")
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_a_step_that_differs_in_microbatches_is_called_approximate(stack):
     expected, found, guard = run_both(case("contrastive_loss"), stack, split_step="first")
@@ -93,7 +108,7 @@ def test_a_step_that_differs_in_microbatches_is_called_approximate(stack):
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_a_summed_term_that_starts_at_zero_is_found_later(stack):
-    assert_pieces_add_up(case("summed_term_that_warms_up"), stack, split_step="first")
+    assert_microbatches_add_up(case("summed_term_that_warms_up"), stack, split_step="first")
 
 
 @on_stacks("jax")

@@ -15,11 +15,11 @@ import pytest
 
 from memguard_callbacks import MemGuard
 from memguard_callbacks.recovery.malloc import tighten_heap
+from tests.keras.limits import assert_microbatches_add_up
 from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.limits import MIB, limited, soon, wait_for_jax
 from tests.support.outcomes import (
     KEPT_ALIVE,
-    assert_pieces_add_up,
     assert_refuses,
     assert_same,
     full_text,
@@ -33,7 +33,7 @@ from tests.support.outcomes import (
 @pytest.mark.parametrize(
     "options", [{}, pytest.param({"run_eagerly": True}, marks=pytest.mark.exhaustive)]
 )
-@on_stacks("tensorflow", "jax")
+@on_stacks("tensorflow", pytest.param("jax", marks=pytest.mark.exhaustive))
 def test_by_default_the_users_step_runs_once_and_the_refusal_names_the_way_on(stack, options):
     import keras
 
@@ -121,7 +121,7 @@ def assert_dies_of_vanishing_memory(stack, guard, step, **options):
     return full_text(caught.value)
 
 
-@on_stacks("jax", "tensorflow")
+@on_stacks("jax", pytest.param("tensorflow", marks=pytest.mark.exhaustive))
 def test_a_failure_that_nothing_foretold_leaves_a_recent_step_to_save(stack):
     import keras
 
@@ -180,40 +180,32 @@ def test_an_error_that_surfaces_at_the_end_of_an_epoch_gets_the_reason(stack):
     assert keras.Model._get_metrics_result_or_logs is before
 
 
-@pytest.mark.parametrize("jit", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 @on_stacks("jax")
-def test_pieces_need_no_cpu_platform(stack, jit):
-    """With JAX_PLATFORMS=cuda or tpu, asking for the CPU by name fails."""
-    import jax
+def test_uncompiled_microbatches_need_no_cpu_platform(stack):
     import keras
-    from jax._src import xla_bridge
     from keras import ops
 
-    from tests.keras.cases import padded_tokens, per_row_loss, tagger
+    from tests.keras.cases import padded_tokens, per_row_loss
+    from tests.keras.test_exactness import hide_the_cpu_platform
     from tests.support.keras_jobs import in_symbolic_scope, job
-
-    def without_cpu(*args, backend=None, listed=xla_bridge.local_devices, **kwargs):
-        if backend == "cpu":
-            raise RuntimeError("Unknown backend cpu")
-        return listed(*args, backend=backend, **kwargs)
 
     def masked_mean(labels, logits):
         mask = ops.cast(labels > 0, "float32")
         return ops.sum(per_row_loss(labels, logits) * mask) / ops.maximum(ops.sum(mask), 1)
 
+    def costly(x):  # Uncompiled, JAX can crash when its own allocation fails.
+        bytes(0 if in_symbolic_scope() else len(x) * 64 * MIB)
+        return x
+
     def build():
-        if jit:
-            return tagger(False)()
-
-        def costly(x):  # Uncompiled, JAX can crash when its own allocation fails.
-            bytes(0 if in_symbolic_scope() else len(x) * 64 * MIB)
-            return x
-
         layers = [keras.layers.Embedding(99, 9), keras.layers.Lambda(costly, lambda shape: shape)]
         return keras.Sequential([keras.Input((None,)), *layers, keras.layers.Dense(99)])
 
-    xla_bridge.local_devices = jax.local_devices = without_cpu
-    assert_pieces_add_up(job(build, padded_tokens, loss=masked_mean, jit_compile=jit), stack)
+    hide_the_cpu_platform()
+    assert_microbatches_add_up(
+        job(build, padded_tokens, loss=masked_mean, jit_compile=False), stack
+    )
 
 
 @pytest.mark.exhaustive
@@ -226,10 +218,12 @@ def test_a_loss_that_is_mapped_over_the_rows_is_split(stack):
     def row_loss(label, logits):
         return jax.nn.logsumexp(logits) / (1 + label)
 
-    assert_pieces_add_up(job(loss=lambda *rows: jax.vmap(row_loss)(*rows)), stack)
+    assert_microbatches_add_up(job(loss=lambda *rows: jax.vmap(row_loss)(*rows)), stack)
 
 
-@pytest.mark.parametrize("layout", ["one device", "replicated", "sharded"])
+@pytest.mark.parametrize(
+    "layout", [pytest.param("one device", marks=pytest.mark.exhaustive), "replicated", "sharded"]
+)
 @on_stacks("jax")
 def test_a_rollback_copy_on_disk_leaves_none_in_host_memory(stack, layout):
     """The CPU fetches a packed type by copying it, as an accelerator does every type."""
@@ -256,7 +250,7 @@ def test_a_rollback_copy_on_disk_leaves_none_in_host_memory(stack, layout):
 
 
 @on_stacks("jax")
-def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
+def test_a_failed_copy_to_the_device_is_retried_in_microbatches(stack):
     from traceback import walk_stack
 
     import jax
@@ -273,7 +267,8 @@ def test_a_failed_copy_to_the_device_is_retried_in_pieces(stack):
         return plain_put(array, *args, **kwargs)
 
     jax.device_put = costly_put
-    assert_pieces_add_up(job(lambda: mlp(per_row=32 * MIB)), stack)
+    run = job(lambda: mlp(per_row=32 * MIB), fit={"epochs": 1})
+    assert_microbatches_add_up(run, stack, split_step="first")
 
 
 @on_stacks("torch")
@@ -293,7 +288,7 @@ def test_a_batch_that_keras_loader_cannot_copy_stays_on_the_host(stack):
         return plain(array, *args, **kwargs)
 
     torch.as_tensor = costly
-    assert_pieces_add_up(job(lambda: mlp(per_row=32 * MIB)), stack, split_step="first")
+    assert_microbatches_add_up(job(lambda: mlp(per_row=32 * MIB)), stack, split_step="first")
 
 
 @pytest.mark.exhaustive_where_traced
@@ -315,7 +310,7 @@ def test_the_last_resort_names_the_users_own_code(stack):
     assert "accuracy" not in event.message
 
 
-@pytest.mark.exhaustive_where_traced
+@pytest.mark.exhaustive
 @on_stacks(*KERAS_STACKS)
 def test_host_limit_catches_real_activations_with_default_flags(stack):
     os.environ["XLA_FLAGS"] = ""
@@ -332,20 +327,20 @@ def test_host_limit_catches_real_activations_with_default_flags(stack):
 
 
 @on_stacks("torch")
-def test_the_failed_attempts_activations_are_freed_before_the_pieces_run(stack):
+def test_the_failed_attempts_activations_are_freed_before_the_microbatches_run(stack):
     import weakref
 
     import keras
 
     from tests.support.keras_jobs import Ballast, job
 
-    whole, alive_in_pieces = queue.Queue(), queue.Queue()  # The guard would rewind a list.
+    whole, alive_in_microbatches = queue.Queue(), queue.Queue()  # The guard would rewind a list.
 
     def spy(x):
         if len(x) == 32 and x.device.type != "meta":
             whole.put(weakref.ref(x))
         elif whole.queue:
-            alive_in_pieces.put(whole.queue[-1]() is not None)
+            alive_in_microbatches.put(whole.queue[-1]() is not None)
         return x * 2
 
     def build():
@@ -354,7 +349,7 @@ def test_the_failed_attempts_activations_are_freed_before_the_pieces_run(stack):
 
     with limited(stack):
         job(build, fit={"epochs": 1})([new_guard(split_step="first")])
-    assert set(alive_in_pieces.queue) == {False}
+    assert set(alive_in_microbatches.queue) == {False}
 
 
 @on_stacks("torch")
@@ -370,10 +365,12 @@ def test_loss_weight_overrides_what_the_guard_cannot_see(stack):
 
     run = job(tagger(False), padded_tokens, loss=hidden_mean)
     assert "hidden_mean" in message(run_both(run, stack, split_step="first")[2], "approximate")
-    assert_pieces_add_up(
-        run, stack, split_step="first", loss_weight=lambda piece: (piece[1] > 0).sum()
+    assert_microbatches_add_up(
+        run, stack, split_step="first", loss_weight=lambda microbatch: (microbatch[1] > 0).sum()
     )
-    assert_refuses(run, stack, "Received: -1", split_step="first", loss_weight=lambda piece: -1)
+    assert_refuses(
+        run, stack, "Received: -1", split_step="first", loss_weight=lambda microbatch: -1
+    )
 
 
 @pytest.mark.exhaustive_where_traced

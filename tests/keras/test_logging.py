@@ -21,7 +21,7 @@ def board_tags(folder):
     return [value.tag for event in events for value in event.summary.value]
 
 
-@pytest.mark.parametrize("position", [0, 2])
+@pytest.mark.parametrize("position", [pytest.param(0, marks=pytest.mark.exhaustive), 2])
 @on_stacks("tensorflow")
 def test_history_csv_and_tensorboard_get_memory_wherever_the_guard_stands(stack, position):
     import keras
@@ -40,6 +40,7 @@ def test_history_csv_and_tensorboard_get_memory_wherever_the_guard_stands(stack,
     assert tags.count(HOST_USED) > 2  # Within the epochs
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS, gpu_too=True)
 def test_figures_are_logged_and_stay_out_of_the_progress_bar(stack, device):
     from tests.support.keras_jobs import job, mlp

@@ -14,7 +14,9 @@ def test_a_graph_that_a_layer_points_to_is_freed_after_a_failed_backward(stack):
 
     from tests.support.keras_jobs import Ballast, job
 
-    kept, whole, freed_in_pieces = (queue.Queue() for _ in range(3))  # Lists would be rewound.
+    kept, whole, freed_in_microbatches = (
+        queue.Queue() for _ in range(3)
+    )  # Lists would be rewound.
 
     def spy(x):
         squares = x * x
@@ -22,7 +24,7 @@ def test_a_graph_that_a_layer_points_to_is_freed_after_a_failed_backward(stack):
             kept.put(squares.sum())
             whole.put(StorageWeakRef(x.untyped_storage()))
         elif whole.queue:
-            freed_in_pieces.put(whole.queue[-1].expired())
+            freed_in_microbatches.put(whole.queue[-1].expired())
         return squares
 
     def build():
@@ -31,11 +33,11 @@ def test_a_graph_that_a_layer_points_to_is_freed_after_a_failed_backward(stack):
 
     with limited(stack):
         job(build, fit={"epochs": 1})([new_guard(split_step="first")])
-    assert set(freed_in_pieces.queue) == {True}
+    assert set(freed_in_microbatches.queue) == {True}
 
 
 @on_stacks("torch")
-def test_pieces_that_are_undone_leave_the_global_generators_alone(stack):
+def test_microbatches_that_are_undone_leave_the_global_generators_alone(stack):
     import keras
     import numpy as np
 
