@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.keras.limits import assert_microbatches_add_up
 from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.outcomes import (
     approximations,
+    assert_pieces_add_up,
     assert_refuses,
     kinds,
     largest_difference,
@@ -38,14 +38,14 @@ def case(name):
 @pytest.mark.parametrize("name", EXACT)
 @on_stacks(*KERAS_STACKS, gpu_too=True)
 def test_exact(stack, device, name):
-    assert_microbatches_add_up(case(name), stack, device, split_step="first")
+    assert_pieces_add_up(case(name), stack, device, split_step="first")
 
 
 @on_stacks("tensorflow", "jax")
 def test_a_traced_step_of_the_users_own_with_a_masked_mean_is_exact(stack):
     if stack == "jax":
         hide_the_cpu_platform()
-    assert_microbatches_add_up(case("custom_step_with_a_masked_mean"), stack, split_step="first")
+    assert_pieces_add_up(case("custom_step_with_a_masked_mean"), stack, split_step="first")
 
 
 def hide_the_cpu_platform():
@@ -65,13 +65,13 @@ def hide_the_cpu_platform():
 @pytest.mark.parametrize("name", TENSORFLOW_ONLY)
 @on_stacks("tensorflow", gpu_too=True)
 def test_exact_on_tensorflow(stack, device, name):
-    assert_microbatches_add_up(case(name), stack, device)
+    assert_pieces_add_up(case(name), stack, device)
 
 
 @pytest.mark.exhaustive_where_traced
 @on_stacks("tensorflow", "torch")
 def test_a_rare_mask_is_weighted_or_named(stack):
-    assert_microbatches_add_up(case("mean_of_selected_rows"), stack, split_step="first")
+    assert_pieces_add_up(case("mean_of_selected_rows"), stack, split_step="first")
     guard = run_both(case("mask_hidden_in_a_product"), stack, split_step="first")[2]
     assert any("the loss loss" in event.message for event in guard.events)
 
@@ -83,14 +83,14 @@ def test_steps_per_execution_recovers(stack, device):
 
     if stack == "torch" and keras.__version__.startswith("3.13."):
         pytest.skip("this Keras has no steps_per_execution on torch")
-    assert_microbatches_add_up(case("steps_per_execution"), stack, device, split_step="first")
+    assert_pieces_add_up(case("steps_per_execution"), stack, device, split_step="first")
 
 
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS, gpu_too=True)
 def test_mixed_precision_is_exact_to_its_rounding(stack, device):
     job = case("mixed_float16_with_loss_scaling")
-    assert_microbatches_add_up(job, stack, device, tolerance=1e-3, split_step="first")
+    assert_pieces_add_up(job, stack, device, tolerance=1e-3, split_step="first")
 
 
 @pytest.mark.exhaustive_where_traced
@@ -108,7 +108,7 @@ def test_a_step_that_differs_in_microbatches_is_called_approximate(stack):
 @pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_a_summed_term_that_starts_at_zero_is_found_later(stack):
-    assert_microbatches_add_up(case("summed_term_that_warms_up"), stack, split_step="first")
+    assert_pieces_add_up(case("summed_term_that_warms_up"), stack, split_step="first")
 
 
 @on_stacks("jax")

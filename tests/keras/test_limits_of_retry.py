@@ -15,11 +15,11 @@ import pytest
 
 from memguard_callbacks import MemGuard
 from memguard_callbacks.recovery.malloc import tighten_heap
-from tests.keras.limits import assert_microbatches_add_up
 from tests.support.children import KERAS_STACKS, on_stacks
 from tests.support.limits import MIB, limited, soon, wait_for_jax
 from tests.support.outcomes import (
     KEPT_ALIVE,
+    assert_pieces_add_up,
     assert_refuses,
     assert_same,
     full_text,
@@ -203,9 +203,7 @@ def test_uncompiled_microbatches_need_no_cpu_platform(stack):
         return keras.Sequential([keras.Input((None,)), *layers, keras.layers.Dense(99)])
 
     hide_the_cpu_platform()
-    assert_microbatches_add_up(
-        job(build, padded_tokens, loss=masked_mean, jit_compile=False), stack
-    )
+    assert_pieces_add_up(job(build, padded_tokens, loss=masked_mean, jit_compile=False), stack)
 
 
 @pytest.mark.exhaustive
@@ -218,7 +216,7 @@ def test_a_loss_that_is_mapped_over_the_rows_is_split(stack):
     def row_loss(label, logits):
         return jax.nn.logsumexp(logits) / (1 + label)
 
-    assert_microbatches_add_up(job(loss=lambda *rows: jax.vmap(row_loss)(*rows)), stack)
+    assert_pieces_add_up(job(loss=lambda *rows: jax.vmap(row_loss)(*rows)), stack)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +266,7 @@ def test_a_failed_copy_to_the_device_is_retried_in_microbatches(stack):
 
     jax.device_put = costly_put
     run = job(lambda: mlp(per_row=32 * MIB), fit={"epochs": 1})
-    assert_microbatches_add_up(run, stack, split_step="first")
+    assert_pieces_add_up(run, stack, split_step="first")
 
 
 @on_stacks("torch")
@@ -288,7 +286,7 @@ def test_a_batch_that_keras_loader_cannot_copy_stays_on_the_host(stack):
         return plain(array, *args, **kwargs)
 
     torch.as_tensor = costly
-    assert_microbatches_add_up(job(lambda: mlp(per_row=32 * MIB)), stack, split_step="first")
+    assert_pieces_add_up(job(lambda: mlp(per_row=32 * MIB)), stack, split_step="first")
 
 
 @pytest.mark.exhaustive_where_traced
@@ -365,7 +363,7 @@ def test_loss_weight_overrides_what_the_guard_cannot_see(stack):
 
     run = job(tagger(False), padded_tokens, loss=hidden_mean)
     assert "hidden_mean" in message(run_both(run, stack, split_step="first")[2], "approximate")
-    assert_microbatches_add_up(
+    assert_pieces_add_up(
         run, stack, split_step="first", loss_weight=lambda microbatch: (microbatch[1] > 0).sum()
     )
     assert_refuses(

@@ -1,8 +1,7 @@
 """The guard leaves alone the functions of a backend that the whole process shares."""
 
-from tests.keras.limits import assert_microbatches_add_up
 from tests.support.children import on_stacks
-from tests.support.outcomes import new_guard
+from tests.support.outcomes import assert_pieces_add_up, new_guard
 
 
 @on_stacks("jax")
@@ -41,9 +40,7 @@ def test_a_masked_mean_is_followed_without_patching_torch(stack):
         total, count = (losses * mask).sum(), mask.sum()
         return total / count + torch.div(total, count) + losses[mask].mean()
 
-    assert_microbatches_add_up(
-        job(tagger(False), padded_tokens, loss=loss), stack, split_step="first"
-    )
+    assert_pieces_add_up(job(tagger(False), padded_tokens, loss=loss), stack, split_step="first")
     assert seen == {own}
 
 
@@ -64,4 +61,4 @@ def test_a_mean_under_a_checkpoint_is_recomputed_as_it_was_computed(stack):
         def call(self, x):
             return checkpoint(lambda x: x * self.scale.value.mean(), x, use_reentrant=False)
 
-    assert_microbatches_add_up(job(lambda: mlp(Scaled())), stack, split_step="first")
+    assert_pieces_add_up(job(lambda: mlp(Scaled())), stack, split_step="first")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.contract.test_harmless import assert_identical
-from tests.keras.limits import assert_microbatches_add_up
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited
 from tests.support.outcomes import (
+    assert_pieces_add_up,
     assert_same,
     full_text,
     kinds,
@@ -71,7 +71,7 @@ def test_a_large_model_that_backward_has_torn_is_put_back(stack):
         return keras.optimizers.SGD(0.01, 0.9, weight_decay=0.1)
 
     run = job(lambda: large_model(fails_in="backward"), fit={"epochs": 1}, optimizer=optimizer)
-    assert_microbatches_add_up(run, stack, split_step="first")
+    assert_pieces_add_up(run, stack, split_step="first")
 
 
 @pytest.mark.parametrize("is_large", [False, True])
@@ -100,7 +100,7 @@ def test_a_failure_that_nothing_foretold_is_undone_or_refused(stack, is_large):
     build = large_model if is_large else mlp
     run = job(lambda: build(cls=CostlyOutliers, fails_in=None), data)
     if not is_large:
-        assert_microbatches_add_up(run, stack, split_step="first")
+        assert_pieces_add_up(run, stack, split_step="first")
         return
     with limited(stack), pytest.raises(tf.errors.ResourceExhaustedError) as caught:
         run([new_guard()])
@@ -198,9 +198,7 @@ def test_a_long_batch_within_a_fused_execution_is_recovered_and_none_is_skipped(
     TensorFlowRunner.step = lambda *args: alone.append(args[-1][0].shape[1]) or step(*args)
     lengths = 2, 1, 2, 1, 1, 8, 2, 1, 3, 3
     run = job(build, lambda: sequences(*lengths), {"epochs": 1}, steps_per_execution=4)
-    assert (
-        assert_microbatches_add_up(run, stack, split_step="first").events[0].details["rows"] == 32
-    )
+    assert assert_pieces_add_up(run, stack, split_step="first").events[0].details["rows"] == 32
     assert alone[0] == 2
     assert {8, 3} <= set(alone)
     assert len(alone) <= 5, "Batches that are known to fit should stay fused."
