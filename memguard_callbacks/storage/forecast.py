@@ -1,4 +1,4 @@
-"""Works out at which epoch the planned saves fill the disk, and warns of it."""
+"""The planner of saves: from each adapter's plans, it finds the epoch that fills the disk."""
 
 import bisect
 import math
@@ -6,12 +6,15 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+from memguard_callbacks.events import contained
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import format_size
+from memguard_callbacks.storage.files import is_real_file
 from memguard_callbacks.storage.space import Room, room_at
 
 _FAR_EPOCHS = 10**6
+_MAX_EPOCHS_LOOKED_UP = 1000
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,11 @@ class SavePlan:
         keeps: How many files it keeps.
         has: How many of those are there already.
         rotates: An old file goes only once the new one is written under another name.
-        every_steps: How often it saves, in the run's steps. If 0, `per_epoch` says how often.
+        per_epoch: Its saves in an epoch. Infinite while that depends on an unknown length.
         advice: The setting that makes it keep fewer, if there is one.
-        reused: Bytes of an earlier run's files that it will overwrite.
         if_improving: It saves only when a score improves, so the forecast is the worst case.
+        overwrites: Lists the files already there that it will overwrite in an epoch, from 0.
+        reused: Their bytes in the epochs to come. The planner fills this in.
     """
 
     series: Hashable
@@ -36,16 +40,23 @@ class SavePlan:
     keeps: float
     has: int = 0
     rotates: bool = False
-    every_steps: float = 0
     per_epoch: float = 1
     advice: str = ""
-    reused: int = 0
     if_improving: bool = False
+    overwrites: Callable[[int], list[str]] | None = None
+    reused: int = 0
 
     def growth(self, start: float, end: float) -> int:
         """Return the bytes added between two points of the run, counted in epochs from 0."""
         saves = math.floor(self.per_epoch * end + 1e-6) - math.floor(self.per_epoch * start + 1e-6)
         return int((self.size or 0) * max(min(saves, self.keeps + self.rotates - self.has), 0))
+
+
+def estimated(size: Callable[[], int]) -> int | None:
+    """Return a checkpoint's estimated size, or None if estimating fails: no save depends on it."""
+    with contained("estimating a checkpoint's size"):
+        return size()
+    return None
 
 
 def needed_bytes(plans: Sequence[SavePlan], now: float, end: float) -> int:
@@ -72,7 +83,7 @@ def advice_for_space(run: Run) -> str:
     return "free some space, or pass MemGuard(spill_dir=...) with a folder on another disk"
 
 
-class DiskWarnings:
+class SavePlanner:
     """Forecasts before the first step, at each new epoch, and when a save's size is news."""
 
     feature = "the forecast of disk space"
@@ -81,7 +92,8 @@ class DiskWarnings:
         self._run = run
         self._plans: Callable[[float], Sequence[SavePlan]] = lambda epoch_steps: ()
         self._sizes: dict[Hashable, int] = {}
-        self._warned: dict[int | None, int] = {}
+        self._earlier_bytes: dict[Hashable, dict[int, int]] = {}  # By series and epoch.
+        self._warned: dict[int | None, int] = {}  # The epoch that was forecast, by device.
         self._forecast_in_epoch: int | None = None
         self._first_epoch: int | None = None
 
@@ -99,6 +111,7 @@ class DiskWarnings:
                 self._forecast_in_epoch = None
 
     def note_save(self, series: Hashable, path: str, size: int | None) -> None:
+        """Take a save's real size in place of the estimate, and check the room that is left."""
         if size and abs(size - self._sizes.get(series, 0)) > size / 100:
             self._sizes[series] = size
             self._forecast_in_epoch = None
@@ -116,13 +129,9 @@ class DiskWarnings:
         elif run.epoch > self._first_epoch:
             steps = run.step / (run.epoch - self._first_epoch)
         plans = [
-            replace(
-                plan,
-                size=self._sizes.get(plan.series, plan.size),
-                per_epoch=steps / plan.every_steps if plan.every_steps else plan.per_epoch,
-            )
+            replace(plan, size=self._sizes.get(plan.series, plan.size), reused=self._reused(plan))
             for plan in self._plans(steps)
-            if math.isfinite(steps) or not plan.every_steps
+            if math.isfinite(plan.per_epoch)
         ]
         rooms = {p.folder: room_at(p.folder) for p in plans if not is_remote(p.folder)}
         for device, (folder, room) in {r.device: (f, r) for f, r in rooms.items()}.items():
@@ -131,6 +140,18 @@ class DiskWarnings:
             self._check_reserve(folder, room)
         # The first step builds the model and the optimizer's state.
         return self._run.step > 0 or all(plan.size for plan in plans)
+
+    def _reused(self, plan: SavePlan) -> int:
+        """Return the size of an earlier run's files that the epochs to come will overwrite."""
+        if plan.overwrites is None:
+            return 0
+        now, end = self._run.epoch, self._run.trainer.planned_length(self._run.step).epochs
+        if plan.series not in self._earlier_bytes:
+            self._earlier_bytes[plan.series] = {
+                epoch: sum(map(os.path.getsize, filter(is_real_file, plan.overwrites(epoch))))
+                for epoch in range(now, int(min(end, now + _MAX_EPOCHS_LOOKED_UP)))
+            }
+        return sum(size for epoch, size in self._earlier_bytes[plan.series].items() if epoch >= now)
 
     def _forecast_filesystem(
         self, plans: list[SavePlan], now: float, end: float, room: Room

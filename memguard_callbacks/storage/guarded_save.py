@@ -9,12 +9,12 @@ from typing import Literal
 from memguard_callbacks.argument_warnings import check_folder
 from memguard_callbacks.events import EventLog, tell
 from memguard_callbacks.paths import is_remote, local_path
-from memguard_callbacks.settings import Settings, checked
+from memguard_callbacks.settings import checked
 from memguard_callbacks.sizes import parse_size
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
 from memguard_callbacks.storage.methods import Save
 from memguard_callbacks.storage.predecessor import Predecessors
-from memguard_callbacks.storage.run_saves import report_skip, report_spill, write_once
+from memguard_callbacks.storage.run_saves import report_skip, report_spill
 from memguard_callbacks.storage.space import DiskFull
 from memguard_callbacks.storage.writer import Writer
 
@@ -74,25 +74,19 @@ def guarded_save(
         check_folder(log, "spill_dir", spill)
     write = _into_a_folder(write) if is_folder else write
     known_size = None if size is None else parse_size(size, "size")
-    return _save(path, write, known_size, on_disk_full, spill, log)
+    return save_alone(path, write, known_size, on_disk_full, spill, log)
 
 
-def save_for_guard(
-    path: str, write: Callable[[str], object], settings: Settings, log: EventLog
-) -> None:
-    """Run `guarded_save` with a guard's settings, recording events in its log."""
-    _save(path, write, None, settings.on_disk_full, settings.spill_dir, log)
-
-
-def _save(
+def save_alone(
     path: str,
     write: Callable[[str], object],
     size: int | None,
     on_disk_full: str,
-    spill: str | None,
+    spill_dir: str | None,
     log: EventLog,
 ) -> bool:
-    writer = Writer(log, spill, _warned_folders)
+    """Do the work of `guarded_save` on checked arguments, and record its events in `log`."""
+    writer = Writer(log, spill_dir, _warned_folders)
     name = glob.escape(os.path.basename(path))
     save = Save(
         path,
@@ -106,7 +100,7 @@ def _save(
     _predecessors.release(path)
     _predecessors.settle(waits=True)
     try:
-        saved = write_once(writer, save)
+        saved = writer.write(save)
     except DiskFull as full:
         if on_disk_full == "raise":
             raise

@@ -17,7 +17,7 @@ from memguard_callbacks.patching import Function, patch
 if TYPE_CHECKING:
     import h5py  # type: ignore[import-untyped,import-not-found,unused-ignore]
 
-# HDF5 reads its own records back, and never writes them in larger pieces than this.
+# HDF5 reads its own records back, and never writes them in larger blocks than this.
 _RECORD_BYTES = 1 << 20
 
 
@@ -110,10 +110,10 @@ class _ErrorDeferringFile:
         start, end = self._position, self._position + size
         self._file.seek(start)
         data = bytearray(self._file.read(size).ljust(size, b"\0"))
-        for at, piece in self._unwritten:
-            low, high = max(at, start), min(at + len(piece), end)
+        for at, block in self._unwritten:
+            low, high = max(at, start), min(at + len(block), end)
             if low < high:
-                data[low - start : high - start] = piece[low - at : high - at]
+                data[low - start : high - start] = block[low - at : high - at]
         self._position = end
         return bytes(data)
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from memguard_callbacks.patching import Around, Function, patch
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.space import is_disk_full
+from memguard_callbacks.storage.space import suppress_disk_full
 
 
 def skips_log_writes(run: Run) -> bool:
@@ -17,11 +17,8 @@ def unless_full(run: Run, logger: str, instead: Callable[[], object] = lambda: N
     """Wrap a function that writes a log. `instead` makes its result when the disk is full."""
 
     def around(original: Function, *args: object, **kwargs: object) -> object:
-        try:
+        with suppress_disk_full():
             return original(*args, **kwargs)
-        except Exception as error:
-            if not is_disk_full(error):
-                raise
         message = f"free some space: {logger} met a full disk, so its log may lack entries from"
         message += " here on. Training goes on."
         run.record_once(logger, "log_skipped", message, logger=logger)

@@ -12,8 +12,7 @@ from pathlib import Path
 from memguard_callbacks.events import EventLog
 from memguard_callbacks.storage import files
 from memguard_callbacks.storage.crash_recovery import report_stranded
-from memguard_callbacks.storage.files import is_real_folder, tree
-from memguard_callbacks.storage.space import attempt, can_grow_by, in_blocks, room_at
+from memguard_callbacks.storage.space import can_grow_by, in_blocks, room_at, suppress_disk_full
 from memguard_callbacks.storage.staging import (
     Staged,
     memory_can_spare,
@@ -61,22 +60,15 @@ class Save:
         folder = os.path.dirname(target)
         patterns = (os.path.join(glob.escape(folder), name) for name in self.companions)
         paths = {target, *(path for pattern in patterns for path in glob.glob(pattern))}
-        paths.update(tree(target) if is_real_folder(target) else ())
+        paths.update(files.tree(target) if files.is_real_folder(target) else ())
         return sorted(filter(os.path.lexists, paths))
-
-
-@dataclass(frozen=True)
-class Saved:
-    size: int | None
-    spilled_to: str | None = None
-    is_empty: bool = False
-    """The writer made no file."""
 
 
 class WriteMethods:
     """The ways to write a save. Each returns the files written, or None if the disk was full.
 
-    CannotStage means that the method can't be used for another reason.
+    CannotStage means that the method can't be used for another reason. In each, `target` is the
+    save's path with links resolved, and `was_full` says that lack of room ruled out a safer method.
     """
 
     def __init__(self, log: EventLog, spill_dir: str | None, warned: set[str]) -> None:
@@ -94,8 +86,7 @@ class WriteMethods:
         for path in save.paths_beside(target):
             files.drop_cached_pages(path)
         staged = stage_beside(target)
-
-        def write() -> list[str]:
+        with suppress_disk_full():
             with staged.discarded_on_error():
                 try:
                     if not _fill(staged, save, target):
@@ -107,8 +98,7 @@ class WriteMethods:
                     self._prepare_to_copy(staged, target, was_full=False)
                 staged.seal()
             return self._commit(staged)
-
-        return attempt(write)
+        return None
 
     def via_scratch_disk(
         self, save: Save, target: str, retired: list[str], size: int, was_full: bool
@@ -121,21 +111,20 @@ class WriteMethods:
                 break
         else:
             raise CannotStage
-        with staged.discarded_on_error():
-            has_files = attempt(lambda: _fill(staged, save, target))
-            if has_files is None:
-                raise CannotStage
+        has_files = None
+        with suppress_disk_full(), staged.discarded_on_error():
+            has_files = _fill(staged, save, target)
+        if has_files is None:  # It is the scratch disk that is full.
+            raise CannotStage
         if not has_files:
             return []
         staged.dropped += retired
-
-        def copy() -> list[str]:
+        with suppress_disk_full():
             with staged.discarded_on_error():
                 self._prepare_to_copy(staged, target, was_full)
                 staged.seal()
             return self._commit(staged)
-
-        return attempt(copy)
+        return None
 
     def _prepare_to_copy(self, staged: Staged, target: str, was_full: bool) -> None:
         """Check that the staged files fit in place of the old, and warn of the overwrite.
@@ -156,6 +145,7 @@ class WriteMethods:
             self._announce_overwrite(target, was_full, staged)
 
     def _commit(self, staged: Staged) -> list[str]:
+        """Put a sealed save in place. If links to its files are all that fits, it still counts."""
         finals = [final for _, final in staged.moves()]
         try:
             with staged.resumed_on_interrupt():
@@ -191,22 +181,22 @@ class WriteMethods:
     def over_the_old(
         self, save: Save, target: str, own: list[str], should_fit: bool, was_full: bool
     ) -> list[str] | None:
-        """Overwrite the old files in place, keeping a backup on another disk or in memory.
+        """Overwrite the old files, `own`, keeping a backup on another disk or in memory.
 
-        This is the last resort: a kill tears the file, and there may be no room for a backup.
+        This is the last resort: a kill tears the file. If there is no room for a backup, only a
+        save that `should_fit` is begun.
         """
         with _scratch_in_tmpdir():
-            old = self._backed_up(own, os.path.dirname(target)) if own else None
-            held = _read_into_memory(own) if not old else {}
-            if own and not old and not held and not should_fit:
-                return None
-            if own:
-                self._announce_overwrite(target, was_full, old)
-            if old:
-                with old.resumed_on_interrupt():
-                    return self._write_in_place(save, target, old)
             if not own:
                 return self._write_in_place(save, target, None)
+            if old := self._back_up(own, os.path.dirname(target)):
+                self._announce_overwrite(target, was_full, old)
+                with old.resumed_on_interrupt():
+                    return self._write_in_place(save, target, old)
+            held = _read_into_memory(own)
+            if not held and not should_fit:
+                return None
+            self._announce_overwrite(target, was_full, None)
             written = None
             try:
                 written = self._write_in_place(save, target, None)
@@ -215,7 +205,7 @@ class WriteMethods:
                     self._write_back(own, held)
             return written
 
-    def _backed_up(self, own: list[str], folder: str) -> Staged | None:
+    def _back_up(self, own: list[str], folder: str) -> Staged | None:
         size = sum(map(os.path.getsize, own))
         if old := stage_on_scratch_disk(size, folder, self._spill_dir, holds_old=True):
             with suppress(OSError), old.discarded_on_error():
@@ -229,23 +219,21 @@ class WriteMethods:
     def _write_in_place(
         self, save: Save, target: str, old: Staged | None, was_moved: bool = False
     ) -> list[str] | None:
-        before = save.paths_beside(target)
+        """Write the save at its real path. After a failure, clear it away and put `old` back."""
+        before, path = save.paths_beside(target), target
         is_renamed_by_link = os.path.basename(save.path) != os.path.basename(target)
-        path = (
-            save.path if is_renamed_by_link and files.destination(save.path) == target else target
-        )
-
-        def write() -> list[str]:
-            if old:
-                old.expect_overwrite()
-            save.write(path)
-            for entry in (*save.paths_beside(target), os.path.dirname(target)):
-                files.flush(entry)
-            return [entry for entry in save.paths_beside(target) if not os.path.isdir(entry)]
-
+        if is_renamed_by_link and files.destination(save.path) == target:
+            path = save.path
         written = None
         try:
-            written = attempt(write)
+            with suppress_disk_full():
+                if old:
+                    old.expect_overwrite()
+                save.write(path)
+                entries = save.paths_beside(target)
+                for entry in (*entries, os.path.dirname(target)):
+                    files.flush(entry)
+                written = [entry for entry in entries if not os.path.isdir(entry)]
         finally:
             for partial in save.paths_beside(target) if written is None else ():
                 if partial not in before:
@@ -308,13 +296,13 @@ def stage_beside(target: str) -> Staged:
     return Staged(Workspace.for_renames(target if os.path.isdir(target) else folder), folder)
 
 
-def _fill(staged: Staged, save: Save, target: str) -> list[str]:
-    """Write the save into its workspace, and return its files. With none, the workspace goes."""
+def _fill(staged: Staged, save: Save, target: str) -> bool:
+    """Write the save into its workspace. If that makes no file, discard it and return False."""
     staged.write(save.write, target, os.path.basename(save.path), mirror=True)
     staged.flush()
     if not (moves := staged.moves()):
         staged.discard()
-    return [path for path, _ in moves]
+    return bool(moves)
 
 
 def _read_into_memory(paths: list[str]) -> dict[str, bytes]:

@@ -16,6 +16,8 @@ _BACKDATED_SECONDS = 2
 
 
 class Placeholders:
+    """Makes the folder `staged` look like the folder `real`, until `withdraw`."""
+
     def __init__(self, real: str, staged: str) -> None:
         self._real, self._staged = Path(real), Path(staged)
         self._tag = f"memguard placeholder {secrets.token_hex(8)} ".encode()

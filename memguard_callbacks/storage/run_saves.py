@@ -1,14 +1,14 @@
 """The saves of one run: what happens to one that doesn't fit, and what the user is told."""
 
-import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple, SupportsFloat
 
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.forecast import DiskWarnings, advice_for_space
-from memguard_callbacks.storage.methods import Save, Saved
+from memguard_callbacks.storage.forecast import SavePlanner, advice_for_space
+from memguard_callbacks.storage.methods import Save
 from memguard_callbacks.storage.predecessor import Predecessors
 from memguard_callbacks.storage.space import DiskFull
 from memguard_callbacks.storage.writer import Writer
@@ -17,24 +17,18 @@ from memguard_callbacks.storage.writer import Writer
 _MAX_EVENTS_IN_A_ROW = 1000
 
 
-class _Writing(threading.local):
-    now = False
+class Monitor(NamedTuple):
+    """The metric by which a callback ranks its checkpoints.
 
+    Attributes:
+        name: The metric's name.
+        is_better: Takes two scores, and tells whether the first is the better.
+        best_saved: Returns the best score that is on disk, if any.
+    """
 
-_writing = _Writing()
-
-
-def is_writing() -> bool:
-    """Return whether this thread is inside a guarded save, so that a nested call needs no guard."""
-    return _writing.now
-
-
-def write_once(writer: Writer, save: Save) -> Saved:
-    before, _writing.now = _writing.now, True
-    try:
-        return writer.write(save)
-    finally:
-        _writing.now = before
+    name: str
+    is_better: Callable[[float, float], object]
+    best_saved: Callable[[], SupportsFloat | None]
 
 
 def report_skip(log: EventLog, full: DiskFull, sequel: str, quiet: bool = False) -> None:
@@ -61,30 +55,38 @@ class _Series:
 
 
 class RunSaves:
+    """The disk guard of one run, to which its adapter sends all saves.
+
+    A series is any key that stands for one callback's saves. Each series warns of its first skip
+    and its first spill, and has a line in the closing report.
+    """
+
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.writer = Writer(run.log, run.settings.spill_dir)
-        self.warnings = DiskWarnings(run)
+        self.planner = SavePlanner(run)
+        self.skips = run.settings.on_disk_full == "skip"
+        self._writer = Writer(run.log, run.settings.spill_dir)
         self._series: dict[Hashable, _Series] = {}
+        self._best_skipped: dict[Hashable, tuple[float, Monitor]] = {}
         self._predecessors = Predecessors(run.log)
 
-    @property
-    def skips(self) -> bool:
-        return self.run.settings.on_disk_full == "skip"
+    def recover(self, folders: Iterable[str]) -> None:
+        """Finish or clear the saves that killed runs left in these folders."""
+        with contained("recovering after a kill"):
+            self._writer.recovery.recover(*folders)
 
-    def write(self, save: Save, series: Hashable) -> Saved:
-        """Write a save for the callback `series`. Pass a DiskFull that it raises to `note_full`."""
-        saved = write_once(self.writer, save)
+    def write(self, save: Save, series: Hashable) -> None:
+        """Write a save of `series`. Pass a DiskFull that it raises to `skip_or_raise`."""
+        written = self._writer.write(save)
         with contained("noting a save"):
             state = self._series.setdefault(series, _Series())
             state.skipped_in_a_row, self.run.latest_saves[series] = 0, save.path
-            if saved.spilled_to:
-                report_spill(self.run.log, save.path, saved.spilled_to, quiet=state.has_spilled)
+            if written.spilled_to:
+                report_spill(self.run.log, save.path, written.spilled_to, quiet=state.has_spilled)
                 state.has_spilled = True
-            self.warnings.note_save(series, save.path, saved.size)
-        return saved
+            self.planner.note_save(series, save.path, written.size)
 
-    def note_full(self, full: DiskFull, series: Hashable, is_users_call: bool = False) -> None:
+    def skip_or_raise(self, full: DiskFull, series: Hashable, is_users_call: bool = False) -> None:
         """Record that a save is skipped, or raise its error if `on_disk_full` is "raise".
 
         Args:
@@ -104,23 +106,25 @@ class RunSaves:
             sequel = f"Training goes on. To save again, {advice_for_space(self.run)}."
             report_skip(self.run.log, full, sequel, quiet=state.skipped_in_a_row > 1)
 
-    def report_best_unsaved(
-        self, series: Hashable, monitor: str, best: float, saved: float | None
-    ) -> None:
+    def note_skipped_score(self, series: Hashable, score: SupportsFloat, monitor: Monitor) -> None:
+        """Remember the score of a skipped save, in case none as good is saved by the run's end."""
+        with contained("noting a skipped score"):
+            best = self._best_skipped.get(series)
+            if best is None or monitor.is_better(float(score), best[0]):
+                self._best_skipped[series] = float(score), monitor
+
+    def forget(self, series: Hashable) -> None:
+        """Leave it out of the closing report that the latest saves of `series` were skipped."""
         self._series.pop(series, None)
-        instead = "none was saved" if saved is None else f"the best one saved has {saved:.6g}"
-        self.run.log.record(
-            "not_on_disk",
-            f"the best weights ({monitor} {best:.6g}) are not on disk: their checkpoint did not"
-            f" fit, and {instead}.",
-            monitor=monitor,
-        )
 
     def finish(self) -> None:
-        """Tidy up at the run's end, and warn of each callback whose last save was skipped."""
+        """Tidy up at the run's end, and warn of the best and the latest weights not on disk."""
+        for series, (score, monitor) in self._best_skipped.items():
+            with contained("reporting unsaved weights"):
+                self._report_if_best(series, score, monitor)
         self._settle()
         with contained("freeing spilled files"):
-            self.writer.spill.free_unlinked()
+            self._writer.spill.free_unlinked()
         for state in self._series.values():
             if count := state.skipped_in_a_row:
                 saves = "save was" if count == 1 else f"{count} saves were"
@@ -131,12 +135,24 @@ class RunSaves:
                     path=state.last_skipped,
                 )
         self._series.clear()
+        self._best_skipped.clear()
+
+    def _report_if_best(self, series: Hashable, skipped: float, monitor: Monitor) -> None:
+        instead = "none was saved"
+        if (saved := monitor.best_saved()) is not None:
+            if not monitor.is_better(skipped, float(saved)):
+                return
+            instead = f"the best one saved has {float(saved):.6g}"
+        self.forget(series)
+        self.run.log.record(
+            "not_on_disk",
+            f"the best weights ({monitor.name} {skipped:.6g}) are not on disk: their checkpoint did"
+            f" not fit, and {instead}.",
+            monitor=monitor.name,
+        )
 
     def _settle(self) -> None:
+        """Put back the checkpoints that the user's code has deleted after a skipped save."""
         with suppress(ValueError):
             self.run.on_step.remove(self._settle)
         self._predecessors.settle()
-
-    def forget(self, series: Hashable) -> None:
-        """Leave `series` out of the closing report."""
-        self._series.pop(series, None)

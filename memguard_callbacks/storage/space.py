@@ -6,8 +6,8 @@ import os
 import shutil
 import tempfile
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
+from types import TracebackType
 
 from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import contained
@@ -89,13 +89,31 @@ def is_disk_full(error: BaseException) -> bool:
     return False
 
 
+class suppress_disk_full:
+    """Leaves its block early if the disk is full. The code after the block can deal with that."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if not (isinstance(error, Exception) and is_disk_full(error)):
+            return False
+        # The frames hold the serialized checkpoint, and perhaps a deleted file's blocks.
+        traceback.clear_frames(trace)
+        return True
+
+
 class DiskFull(OSError):
     """A save that did not fit. `details` has its path, and the bytes needed and free."""
 
     details: dict[str, str | int | None]
 
 
-def disk_full(path: str, needed: int | None, room: Room, remark: str = "") -> DiskFull:
+def disk_full(
+    path: str, needed: int | None = None, room: Room | None = None, remark: str = ""
+) -> DiskFull:
+    """Make the error for a save of `needed` bytes. The `room` is by default what `path` has now."""
+    room = room or room_at(path)
     free = int(room.free) if math.isfinite(room.free) else None
     figures = [f"needs {format_size(needed)}"] if needed else []
     if free is not None:
@@ -110,15 +128,3 @@ def disk_full(path: str, needed: int | None, room: Room, remark: str = "") -> Di
     error = DiskFull(errno.ENOSPC, reason, path)
     error.details = {"path": path, "needed_bytes": needed, "free_bytes": free}
     return error
-
-
-def attempt(write: Callable[[], list[str]]) -> list[str] | None:
-    """Call `write`, and return the files written, or None if the disk was full."""
-    try:
-        return write()
-    except Exception as error:
-        if not is_disk_full(error):
-            raise
-        # The frames hold the serialized checkpoint, and perhaps a deleted file's blocks.
-        traceback.clear_frames(error.__traceback__)
-        return None

@@ -11,6 +11,8 @@ from memguard_callbacks.storage.files import SPILL_PREFIX, remove, spilled_file
 
 
 class Spill:
+    """Makes the links to spilled saves, and frees a spilled file once its link is gone."""
+
     def __init__(self, spill_dir: str | None) -> None:
         self._spill_dir = spill_dir and os.path.abspath(spill_dir)
         self._links: dict[str, str] = {}

@@ -30,24 +30,20 @@ class Move(NamedTuple):
     final: str
 
 
-def copy_in(moves: Sequence[Move], before_tearing: Callable[[], None]) -> None:
-    """Copy staged files over old ones. Each path links to its staged file until it is whole.
+def _copy_behind_links(moves: Sequence[Move]) -> list[Move]:
+    """Copy staged files in place of old ones, and return the moves that can't be made this way.
 
-    If the disk fills, the links stay and the OSError is raised.
+    Each path links to its staged file until the copy is whole.
     """
     try:
         home = Workspace.for_renames(min((os.path.dirname(final) for _, final in moves), key=len))
     except CannotStage:
-        left = list(moves)
-    else:
-        try:
-            linked = [move for move in moves if _swap_for_link(move, home)]
-            left = [move for move in moves if move not in linked or not _copy_beside(move, home)]
-        finally:
-            home.remove()
-    if left:
-        before_tearing()
-        _copy_over(left)
+        return list(moves)
+    try:
+        linked = [move for move in moves if _swap_for_link(move, home)]
+        return [move for move in moves if move not in linked or not _copy_beside(move, home)]
+    finally:
+        home.remove()
 
 
 def _swap_for_link(move: Move, home: Workspace) -> bool:
@@ -82,6 +78,7 @@ def _copy_beside(move: Move, home: Workspace) -> bool:
 
 
 def _copy_over(moves: Sequence[Move]) -> None:
+    """Copy staged files onto their paths. If the disk fills, leave links to them and raise."""
     try:
         # Those that shrink go first, and make room for those that grow.
         for staged, final in sorted(moves, key=_growth):
@@ -119,6 +116,7 @@ class Staged:
 
     @classmethod
     def sealed_in(cls, workspace: Workspace) -> "Staged | None":
+        """Read the records of an earlier process's workspace. Return None if it wasn't sealed."""
         origins = _read_paths(workspace / _ORIGIN)
         if not origins and not os.path.exists(workspace / _COMPLETE):
             return None
@@ -164,6 +162,7 @@ class Staged:
             files.flush(path)
 
     def seal(self) -> None:
+        """Record on disk that the files are whole, and where they belong."""
         if self.dropped:
             names = [os.path.relpath(path, self.folder) for path in self.dropped]
             _write_paths(self.workspace / _DROPPED, names)
@@ -197,8 +196,11 @@ class Staged:
             folders = [self._final(p) for p in files.tree(self._root) if files.is_real_folder(p)]
             for folder in folders:
                 os.makedirs(folder, exist_ok=True)
-            if left := [move for move in moves if not self._rename(move)]:
-                copy_in(left, self._before_tearing)
+            left = [move for move in moves if not self._rename(move)]
+            if left and (left := _copy_behind_links(left)):
+                with suppress(OSError):
+                    self.expect_overwrite()
+                _copy_over(left)
             for folder in {self.folder, *folders, *(os.path.dirname(final) for _, final in moves)}:
                 files.flush(folder)
         except BaseException:
@@ -260,11 +262,8 @@ class Staged:
             return False
         return True
 
-    def _before_tearing(self) -> None:
-        with suppress(OSError):
-            self.expect_overwrite()
-
     def _is_awaited(self, move: Move) -> bool:
+        """Return whether the final path still lacks its file, and holds no later save."""
         staged, final = move
         if not os.path.lexists(final) or files.workspace_behind(final) == self.workspace.path:
             return True

@@ -3,23 +3,26 @@
 import functools
 import os
 import tempfile
+import threading
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.patching import replaced
 from memguard_callbacks.paths import is_remote, nearest_existing
 from memguard_callbacks.storage import files
 from memguard_callbacks.storage.crash_recovery import CrashRecovery
-from memguard_callbacks.storage.methods import Save, Saved, WriteMethods
+from memguard_callbacks.storage.methods import Save, WriteMethods
 from memguard_callbacks.storage.space import (
     DiskFull,
     Room,
-    attempt,
     bytes_on_disk,
     disk_full,
     room_at,
+    suppress_disk_full,
 )
 from memguard_callbacks.storage.spill import Spill, free
 from memguard_callbacks.storage.workspace import CannotStage
@@ -29,6 +32,19 @@ _MARGIN_BYTES = 64 << 10
 _MARGIN_SHARE = 0.05
 # With fewer, they may be what a save lacks, and not bytes.
 _AMPLE_INODES = 16
+_this_thread = threading.local()
+
+
+def is_writing() -> bool:
+    """Return whether this thread is inside a guarded save, so that a nested call needs no guard."""
+    return getattr(_this_thread, "is_writing", False)
+
+
+class Written(NamedTuple):
+    size: int | None
+    spilled_to: str | None = None
+    is_empty: bool = False
+    """The save's function made no file."""
 
 
 class Writer:
@@ -46,13 +62,18 @@ class Writer:
         self._floors: dict[Hashable, float] = {}
 
     def trust_size(self, save: Save) -> None:
+        """Take the save's size for a fact, so that it isn't begun with less room than that."""
         self._floors[save.key] = save.size or 0
 
-    def write(self, save: Save) -> Saved:
+    def write(self, save: Save) -> Written:
         """Write the save, or raise DiskFull with the old files as they were."""
-        if is_remote(save.path) or _is_special(save.path):
-            _write_untouched(save)
-            return Saved(None)
+        with replaced(_this_thread, "is_writing", True):
+            if is_remote(save.path) or _is_special(save.path):
+                _write_untouched(save)
+                return Written(None)
+            return self._write_or_spill(save)
+
+    def _write_or_spill(self, save: Save) -> Written:
         target = files.destination(save.path)
         with contained("tidying before a save"):
             self.recovery.recover(os.path.dirname(target), target)
@@ -69,10 +90,10 @@ class Writer:
                     with suppress(OSError):
                         os.rmdir(os.path.dirname(target))
                 raise
-            return Saved(self._expected_size(save), folder)
+            return Written(self._expected_size(save), folder)
         for path in written:
             free(spilled.get(path))
-        return Saved(self._expected_size(save), is_empty=not written)
+        return Written(self._expected_size(save), is_empty=not written)
 
     def _expected_size(self, save: Save) -> int | None:
         return self._sizes.get(save.key, save.size)
@@ -98,7 +119,7 @@ class Writer:
     def _write_to(self, save: Save, target: str) -> list[str]:
         """Write on `target`'s filesystem: beside the old files if that fits, else over them."""
         folder = os.path.dirname(target)
-        if attempt(lambda: _make_folder(folder)) is None:
+        if not _make_folder(folder):
             raise disk_full(save.path, self._expected_size(save), room_at(folder))
         room = room_at(target)
         written, can_stage, was_full = None, True, True
@@ -132,6 +153,7 @@ class Writer:
     def _write_in_old_room(
         self, save: Save, target: str, can_stage: bool, was_full: bool
     ) -> list[str]:
+        """Write a save in the room of the files that it replaces or retires, or raise DiskFull."""
         folder = os.path.dirname(target)
         present = save.paths_beside(target)
         own = list(filter(files.is_real_file, present))
@@ -169,29 +191,30 @@ class Writer:
         raise disk_full(save.path, size, room)
 
 
-def _make_folder(folder: str) -> list[str]:
-    existing = nearest_existing(folder)
-    os.makedirs(folder, exist_ok=True)
-    for parent in Path(folder).parents:
-        if parent.is_relative_to(existing):
-            files.flush(str(parent))
-    return [folder]
+def _make_folder(folder: str) -> bool:
+    """Make a folder so that it outlasts a power cut. Return False if the disk is full."""
+    with suppress_disk_full():
+        existing = nearest_existing(folder)
+        os.makedirs(folder, exist_ok=True)
+        for parent in Path(folder).parents:
+            if parent.is_relative_to(existing):
+                files.flush(str(parent))
+        return True
+    return False
 
 
 def _write_untouched(save: Save) -> None:
+    """Write a save as its framework would, and turn a full disk into DiskFull."""
     room, remark = Room(), ""
     if save.stages_in_tmpdir:
         # Trying is not safe here: the half-written file would be uploaded over the old one.
         room = room_at(tempfile.gettempdir())
         remark = f"in {tempfile.gettempdir()}, where it is staged"
-
-    def write() -> list[str]:
-        save.write(save.path)
-        return []
-
-    fits = room.at_most >= (save.size or 0) * (1 - _MARGIN_SHARE) and room.inodes >= 2
-    if not fits or attempt(write) is None:
-        raise disk_full(save.path, save.size, room, remark)
+    if room.at_most >= (save.size or 0) * (1 - _MARGIN_SHARE) and room.inodes >= 2:
+        with suppress_disk_full():
+            save.write(save.path)
+            return
+    raise disk_full(save.path, save.size, room, remark)
 
 
 def _is_special(path: str) -> bool:

@@ -86,8 +86,11 @@ def test_every_format_is_skipped_whole_on_a_full_disk(stack):
 @pytest.mark.exhaustive
 @on_stacks("tensorflow", timeout=400)
 def test_healthy_saves_are_tf_keras_own_and_their_sizes_are_foreseen(stack):
-    from memguard_callbacks.adapters.keras.checkpoints.plans import trained_checkpoint_size
-    from memguard_callbacks.adapters.keras.legacy.checkpoints import model_form, weights_form
+    from memguard_callbacks.adapters.keras.checkpoints.plans import (
+        model_form,
+        trained_checkpoint_size,
+        weights_form,
+    )
     from tests.tf_keras.models import build, fit, tf_keras
 
     scaled = tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.Adam())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 from typing import TYPE_CHECKING
 
 from memguard_callbacks.aliases import Logs
@@ -25,7 +26,8 @@ class MemoryLogs:
         for callback in callbacks_of_class("ProgbarLogger", callbacks):
             run.cleanup.enter_context(patch(callback, "on_epoch_end", _without_memory))
         for callback in callbacks_of_class("CSVLogger", callbacks):
-            run.cleanup.enter_context(patch(callback, "on_epoch_end", _Columns(callback).choose))
+            aligned = functools.partial(_with_aligned_columns, callback)
+            run.cleanup.enter_context(patch(callback, "on_epoch_end", aligned))
 
     def write_within_epoch(self, sample: Sample) -> None:
         """Write a sample to TensorBoard, which unlike `History` takes more than one an epoch."""
@@ -45,31 +47,29 @@ def _without_memory(on_epoch_end: Function, epoch: int, logs: Logs | None = None
     on_epoch_end(epoch, {k: v for k, v in (logs or {}).items() if not k.startswith(KEY_PREFIX)})
 
 
-class _Columns:
-    """Keeps a `CSVLogger`'s columns aligned when it appends to a file with or without the guard.
+def _with_aligned_columns(
+    logger: keras.callbacks.CSVLogger, on_epoch_end: Function, epoch: int, logs: Logs | None = None
+) -> None:
+    """Keep a `CSVLogger`'s columns aligned when it appends to a file with or without the guard.
 
     Keras sorts each run's keys and never reads the header, so memory figures would land under
     `val_loss`. Here they go last in a new file, and into an old one only where it has them.
     """
+    with contained("ordering a CSVLogger's columns"):
+        if logger.keys is None:
+            logger.keys = _columns(sorted(logs or {}), _header(logger))
+    on_epoch_end(epoch, logs)
 
-    def __init__(self, logger: keras.callbacks.CSVLogger) -> None:
-        self._logger = logger
 
-    def choose(self, on_epoch_end: Function, epoch: int, logs: Logs | None = None) -> None:
-        with contained("ordering a CSVLogger's columns"):
-            if self._logger.keys is None:
-                self._logger.keys = _columns(sorted(logs or {}), self._header())
-        on_epoch_end(epoch, logs)
-
-    def _header(self) -> list[str] | None:
-        """Return the columns after "epoch" of the file that is appended to, if any."""
-        if self._logger.append_header:
-            return None
-        try:
-            with open(self._logger.filename, newline="") as file:
-                return next(csv.reader(file, delimiter=self._logger.sep), [])[1:]
-        except OSError:
-            return []
+def _header(logger: keras.callbacks.CSVLogger) -> list[str] | None:
+    """Return the columns after "epoch" of the file that is appended to, if any."""
+    if logger.append_header:
+        return None
+    try:
+        with open(logger.filename, newline="") as file:
+            return next(csv.reader(file, delimiter=logger.sep), [])[1:]
+    except OSError:
+        return []
 
 
 def _columns(keys: list[str], header: list[str] | None) -> list[str]:
@@ -82,6 +82,7 @@ def _columns(keys: list[str], header: list[str] | None) -> list[str]:
 
 
 def attach(run: Run, callbacks: list[keras.callbacks.Callback]) -> None:
+    """Have the run's `CSVLogger` and `TensorBoard` leave out the writes that meet a full disk."""
     if not skips_log_writes(run):
         return
     enter = run.cleanup.enter_context

@@ -12,8 +12,8 @@ from memguard_callbacks.aliases import Nest
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.settings import Settings
-from memguard_callbacks.storage.guarded_save import save_for_guard
-from memguard_callbacks.storage.run_saves import is_writing
+from memguard_callbacks.storage.guarded_save import save_alone
+from memguard_callbacks.storage.writer import is_writing
 
 _DEEPEST_STATE = 3
 
@@ -28,8 +28,11 @@ def guarding_saves(models: Models, settings: Settings, log: EventLog) -> Iterato
             is_ours = _is_plain_path(f) and not is_writing() and _holds_state(obj, models)
         if not is_ours:
             return original(obj, f, *args, **kwargs)
-        path = os.path.abspath(f)
-        return save_for_guard(path, lambda at: original(obj, at, *args, **kwargs), settings, log)
+
+        def write(path: str) -> None:
+            original(obj, path, *args, **kwargs)
+
+        save_alone(os.path.abspath(f), write, None, settings.on_disk_full, settings.spill_dir, log)
 
     with patch(torch, "save", save):
         yield

@@ -12,7 +12,7 @@ from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
 from memguard_callbacks.rescue.state import State
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB
-from memguard_callbacks.storage.run_saves import is_writing
+from memguard_callbacks.storage.writer import is_writing
 
 Groups: TypeAlias = list[list[State]]
 _VALUES_SAMPLED = 64

@@ -7,6 +7,7 @@ delete older ones or upload it.
 import functools
 import glob
 import math
+import operator
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,16 +20,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from memguard_callbacks.adapters.transformers.private_names import PRIVATE_NAMES
 from memguard_callbacks.adapters.transformers.view import TransformersView, is_plain_job
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.forecast import SavePlan
+from memguard_callbacks.storage.forecast import SavePlan, estimated
 from memguard_callbacks.storage.methods import Save
-from memguard_callbacks.storage.run_saves import RunSaves
-from memguard_callbacks.storage.space import DiskFull, attempt, disk_full, room_at
+from memguard_callbacks.storage.run_saves import Monitor, RunSaves
+from memguard_callbacks.storage.space import DiskFull, disk_full, suppress_disk_full
 
 _SERIES = "checkpoints"
-_KEEP_FEWER = "set save_total_limit, or save_only_model=True"
 
 
 def attach(run: Run, trainer: Trainer, view: TransformersView) -> None:
@@ -46,13 +45,12 @@ class _Checkpoints:
         self._trainer, self._view = trainer, view
         self._saves = RunSaves(run)
         self._was_skipped = False
-        self._has_skipped_best = False
         self._best_saved: float | None = None
         run.cleanup.enter_context(patch(trainer, "_save_checkpoint", self._save))
         run.cleanup.enter_context(patch(trainer.callback_handler, "on_save", self._on_save))
-        run.cleanup.callback(self._finish)
+        run.cleanup.callback(self._saves.finish)
         if trainer.args.should_save:
-            self._saves.warnings.follow(self._plans)
+            self._saves.planner.follow(self._plans)
 
     def _save(self, original: Function, model: object, trial: object, *args: Nest) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -67,14 +65,21 @@ class _Checkpoints:
             full = self._write(save, path) if trainer.args.should_save else None
             self._was_skipped = self._view.any_rank(full is not None)
             if not self._was_skipped and not trainer.args.should_save:
-                attempt(save)  # Only its random generators, without which a run still resumes.
+                with suppress_disk_full():
+                    save()  # Only its RNG state, without which a run still resumes.
         if state.best_global_step == state.global_step:
-            self._has_skipped_best = self._was_skipped
-            self._best_saved = self._best_saved if self._was_skipped else state.best_metric
+            if full:
+                is_better = operator.gt if trainer.args.greater_is_better else operator.lt
+                name = trainer.args.metric_for_best_model
+                monitor = Monitor(name, is_better, lambda: self._best_saved)
+                self._saves.note_skipped_score(_SERIES, state.best_metric, monitor)
+            else:
+                self._best_saved = state.best_metric
         if full or (self._was_skipped and not self._saves.skips):
-            self._saves.note_full(full or disk_full(path, None, room_at(path)), _SERIES)
+            self._saves.skip_or_raise(full or disk_full(path), _SERIES)
 
     def _write(self, save: Callable[[], None], path: str) -> DiskFull | None:
+        """Have `save` write in a workspace, and hold back its rotation and upload until then."""
         trainer, state = self._trainer, self._trainer.state
         best, afterwards = state.best_model_checkpoint, list[Callable[[], object]]()
 
@@ -124,24 +129,17 @@ class _Checkpoints:
         self._trainer.control.should_save = False
         return self._trainer.control
 
-    def _finish(self) -> None:
-        if self._has_skipped_best and self._trainer.args.should_save:
-            monitor, best = (
-                self._trainer.args.metric_for_best_model,
-                self._trainer.state.best_metric,
-            )
-            self._saves.report_best_unsaved(_SERIES, monitor, best, self._best_saved)
-        self._saves.finish()
-
     def _size(self) -> int | None:
-        with contained("estimating a checkpoint"):
-            return self._view.checkpoint_size(not self._trainer.args.save_only_model)
-        return None
+        return estimated(lambda: self._view.checkpoint_size(not self._trainer.args.save_only_model))
 
     def _plans(self, epoch_steps: float) -> list[SavePlan]:
         args, state = self._trainer.args, self._trainer.state
+        if args.save_strategy == "no":
+            return []
         is_best = args.save_strategy == "best"
         every = state.save_steps if args.save_strategy == "steps" else 0
+        if is_best and args.eval_strategy == "steps":
+            every = state.eval_steps
         kept = glob.glob(os.path.join(glob.escape(args.output_dir), PREFIX_CHECKPOINT_DIR + "*"))
         plan = SavePlan(
             _SERIES,
@@ -150,11 +148,11 @@ class _Checkpoints:
             keeps=args.save_total_limit or math.inf,
             has=min(len(kept), args.save_total_limit or 0),
             rotates=True,
-            every_steps=state.eval_steps if is_best and args.eval_strategy == "steps" else every,
-            advice=_KEEP_FEWER,
+            per_epoch=epoch_steps / every if every else 1,
+            advice="set save_total_limit, or save_only_model=True",
             if_improving=is_best,
         )
-        return [plan] * (args.save_strategy != "no")
+        return [plan]
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

@@ -7,126 +7,140 @@ import math
 import os
 import re
 import string
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from memguard_callbacks.adapters.keras import optimizer_state
+from memguard_callbacks.frameworks.keras import is_tf_keras
 from memguard_callbacks.paths import is_remote
-from memguard_callbacks.run import Run
-from memguard_callbacks.storage.files import is_real_file
-from memguard_callbacks.storage.forecast import SavePlan
+from memguard_callbacks.storage.forecast import SavePlan, estimated
+from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
+from memguard_callbacks.storage.methods import Save
 
 if TYPE_CHECKING:
     import keras
 
-_MAX_NAMES_TRIED = 1000
 # Formats that only tf-keras has. The others go by their endings.
 LEGACY_WEIGHTS, TF_CHECKPOINT, SAVED_MODEL = "weights in .h5", "TF checkpoint", "SavedModel"
+_MODEL_FORMS = {
+    **dict.fromkeys(("keras", "keras_v3"), ".keras"),
+    **dict.fromkeys(("h5", "hdf5"), ".h5"),
+    **dict.fromkeys(("tf", "tensorflow"), SAVED_MODEL),
+}
+# What follows the path in the names of a format's files, where it has several.
+_PARTS = {TF_CHECKPOINT: (".index", ".data-*"), SAVED_MODEL: ("", "/*.pb", "/variables/*")}
+
+
+def model_form(path: str, save_format: object = None) -> str | None:
+    """Return the format that `save` writes, or None for invalid or conflicting arguments."""
+    by_ending = ".h5" if path.endswith((".h5", ".hdf5")) else SAVED_MODEL
+    by_ending = ".keras" if path.endswith(".keras") else by_ending
+    form = _MODEL_FORMS.get(str(save_format)) if save_format else by_ending
+    return None if form == SAVED_MODEL and by_ending != SAVED_MODEL else form
+
+
+def weights_form(path: str, save_format: object = None) -> str:
+    """Return the format that `save_weights` writes."""
+    if path.endswith(".weights.h5"):
+        return ".weights.h5"
+    is_asked_for = str(save_format).lower().strip() in ("h5", "hdf5", "keras")
+    is_h5 = is_asked_for or path.endswith((".h5", ".hdf5", ".keras"))
+    return LEGACY_WEIGHTS if is_h5 else TF_CHECKPOINT
+
+
+def new_save(
+    model: keras.Model,
+    path: str,
+    write: Callable[[str], object],
+    form: str,
+    with_optimizer: bool = True,
+    **details: Any,
+) -> Save:
+    """Describe a save of `model` in the format `form`. `details` are further fields of `Save`."""
+    size = estimated(lambda: checkpoint_size(model, form, with_optimizer))
+    return Save(path, surviving_a_full_disk(write), size, (id(model), form), **details)
 
 
 def folders(
     checkpoints: list[keras.callbacks.ModelCheckpoint],
     backups: list[keras.callbacks.BackupAndRestore],
-) -> list[str]:
-    """Return the existing folders that these callbacks save in."""
-    templates = [os.path.dirname(callback.filepath) or "." for callback in checkpoints]
-    patterns = [re.sub(r"\{.*?\}", "*", glob.escape(template)) for template in templates]
-    found = [folder for pattern in patterns for folder in glob.glob(pattern)]
-    linked = [os.path.dirname(os.path.realpath(callback.filepath)) for callback in checkpoints]
-    return found + linked + [str(callback.backup_dir) for callback in backups]
+) -> Iterator[str]:
+    """Yield the folders that these callbacks save in."""
+    for callback in checkpoints:
+        template = os.path.dirname(callback.filepath) or "."
+        yield from glob.glob(re.sub(r"\{.*?\}", "*", glob.escape(template)))
+        yield os.path.dirname(os.path.realpath(callback.filepath))
+    yield from (str(callback.backup_dir) for callback in backups)
 
 
-class Planner:
-    def __init__(
-        self,
-        run: Run,
-        model: keras.Model,
-        checkpoints: list[keras.callbacks.ModelCheckpoint],
-        backups: list[keras.callbacks.BackupAndRestore],
-    ) -> None:
-        self._run = run
-        self._model = model
-        self._checkpoints = checkpoints
-        self._backups = backups
-        self._earlier_files: dict[int, dict[int, int]] = {}
+def checkpoint_plan(
+    model: keras.Model, callback: keras.callbacks.Callback, epoch_steps: float, has_begun: bool
+) -> SavePlan:
+    """Return the plan of a `ModelCheckpoint`. Its path's fields say how many files it keeps."""
+    template = callback.filepath
+    form = (weights_form if callback.save_weights_only else model_form)(template) or SAVED_MODEL
+    fields = {field for _, field, _, _ in string.Formatter().parse(template) if field}
+    per_epoch, keeps, has, advice = _per_epoch(model, callback, epoch_steps), math.inf, 0, ""
 
-    def plans(self, epoch_steps: float) -> list[SavePlan]:
-        plans = [self._checkpoint_plan(callback, epoch_steps) for callback in self._checkpoints]
-        return plans + [self._backup_plan(callback) for callback in self._backups]
+    def files_of(epoch: int) -> list[str]:
+        path = glob.escape(template.format(epoch=epoch + 1))
+        return [file for part in _PARTS.get(form, ("",)) for file in glob.glob(path + part)]
 
-    def _checkpoint_plan(self, callback: keras.callbacks.Callback, epoch_steps: float) -> SavePlan:
-        template = callback.filepath
-        fields = {field for _, field, _, _ in string.Formatter().parse(template) if field}
-        frequency, keeps, has, advice = self._frequency(callback), math.inf, 0, ""
-        every = frequency.get("every_steps") or epoch_steps
-        if not fields:
-            keeps, has = 1, bool(self._files(template))
-        elif fields == {"batch"}:  # Each epoch overwrites the first one's files.
-            keeps = (
-                0 if self._run.step or math.isinf(epoch_steps) else math.ceil(epoch_steps / every)
-            )
-        elif fields == {"epoch"} and every < epoch_steps:
-            frequency = {}
-        if fields:
-            names = " and ".join(f"{{{field}}}" for field in sorted(fields))
-            best_only = "" if callback.save_best_only else " and set save_best_only=True"
-            advice = f"keep one file: drop {names} from ModelCheckpoint's filepath{best_only}"
-        return SavePlan(
-            id(callback),
-            folder_of(template.split("{")[0]),
-            trained_checkpoint_size(self._model, self._form(callback)),
-            keeps,
-            has,
-            **frequency,
-            advice=advice,
-            reused=self._reused_bytes(callback) if fields == {"epoch"} else 0,
-            if_improving=bool(fields) and callback.save_best_only,
-        )
-
-    def _form(self, callback: keras.callbacks.Callback) -> str:
-        if callback.save_weights_only:
-            return ".weights.h5"
-        return ".h5" if callback.filepath.endswith(".h5") else ".keras"
-
-    def _files(self, path: str) -> list[str]:
-        """Return the files that an earlier save to `path` has left."""
-        return [path] if os.path.exists(path) else []
-
-    def _frequency(self, callback: keras.callbacks.Callback) -> dict[str, Any]:
-        if callback.save_freq == "epoch":
-            return {"per_epoch": 1 / max(getattr(callback, "period", 1), 1)}
-        if not callback.save_freq:  # A backup that waits for a preemption.
-            return {"per_epoch": 0}
-        return {"every_steps": callback.save_freq / int(self._model.steps_per_execution or 1)}
-
-    def _reused_bytes(self, callback: keras.callbacks.Callback) -> int:
-        """Return the size of an earlier run's files for the epochs that are still to come."""
-        now, end = self._run.epoch, self._run.trainer.planned_length(self._run.step).epochs
-        if id(callback) not in self._earlier_files:
-            epochs = range(now, int(min(end, now + _MAX_NAMES_TRIED)))
-            paths = {epoch: callback.filepath.format(epoch=epoch + 1) for epoch in epochs}
-            self._earlier_files[id(callback)] = {
-                epoch: sum(map(os.path.getsize, filter(is_real_file, self._files(path))))
-                for epoch, path in paths.items()
-            }
-        return sum(size for e, size in self._earlier_files[id(callback)].items() if e >= now)
-
-    def _backup_plan(self, callback: keras.callbacks.Callback) -> SavePlan:
-        folder = folder_of(os.path.join(callback.backup_dir, ""))
-        present = len(glob.glob(os.path.join(glob.escape(folder), "*.weights.h5*")))
-        return SavePlan(
-            id(callback),
-            folder,
-            trained_checkpoint_size(self._model, ".weights.h5"),
-            keeps=1 + callback.double_checkpoint,
-            has=present,
-            **self._frequency(callback),
-            advice="set double_checkpoint=False" if callback.double_checkpoint else "",
-        )
+    if not fields:
+        keeps, has = 1, bool(files_of(0))
+    elif fields == {"batch"}:  # Each epoch overwrites the first one's files.
+        keeps = 0 if has_begun or math.isinf(epoch_steps) else math.ceil(per_epoch)
+    elif fields == {"epoch"}:
+        per_epoch = min(per_epoch, 1)
+    if fields:
+        names = " and ".join(f"{{{field}}}" for field in sorted(fields))
+        best_only = "" if callback.save_best_only else " and set save_best_only=True"
+        advice = f"keep one file: drop {names} from ModelCheckpoint's filepath{best_only}"
+    return SavePlan(
+        id(callback),
+        _folder_of(template.split("{")[0]),
+        trained_checkpoint_size(model, form),
+        keeps,
+        has,
+        per_epoch=per_epoch,
+        advice=advice,
+        if_improving=bool(fields) and callback.save_best_only,
+        overwrites=files_of if fields == {"epoch"} else None,
+    )
 
 
-def folder_of(path: str) -> str:
+def backup_plan(
+    model: keras.Model, callback: keras.callbacks.Callback, epoch_steps: float
+) -> SavePlan:
+    """Return the plan of a `BackupAndRestore`."""
+    folder, is_legacy = _folder_of(os.path.join(callback.backup_dir, "")), is_tf_keras(model)
+    form, names = (
+        (TF_CHECKPOINT, "chief/*.index") if is_legacy else (".weights.h5", "*.weights.h5*")
+    )
+    is_double = not is_legacy and callback.double_checkpoint
+    return SavePlan(
+        id(callback),
+        folder,
+        trained_checkpoint_size(model, form),
+        keeps=1 + is_double,
+        has=len(glob.glob(os.path.join(glob.escape(folder), names))),
+        rotates=is_legacy,
+        per_epoch=_per_epoch(model, callback, epoch_steps),
+        advice="set double_checkpoint=False" if is_double else "",
+    )
+
+
+def _per_epoch(model: keras.Model, callback: keras.callbacks.Callback, epoch_steps: float) -> float:
+    if callback.save_freq == "epoch":
+        return 1 / max(getattr(callback, "period", 1), 1)
+    if not callback.save_freq:  # A backup that waits for a preemption.
+        return 0
+    return epoch_steps * int(model.steps_per_execution or 1) / callback.save_freq
+
+
+def _folder_of(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(os.path.dirname(path))
 
 

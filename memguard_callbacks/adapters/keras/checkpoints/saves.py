@@ -1,52 +1,46 @@
-"""Guards the saves of a Keras run."""
+"""Guards the saves of a Keras run: the model's own here, and the callbacks' in `savers`."""
 
 from __future__ import annotations
 
 import glob
 import os
-import shutil
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from memguard_callbacks.adapters.keras.checkpoints import plans
-from memguard_callbacks.adapters.keras.checkpoints.plans import checkpoint_size
-from memguard_callbacks.adapters.keras.checkpoints.savers import (
-    OrbaxSaves,
-    SkippedScores,
-    TrialSaves,
-    is_a_tuners_checkpoint,
-)
-from memguard_callbacks.adapters.keras.private_names import PRIVATE_NAMES
-from memguard_callbacks.events import contained
+from memguard_callbacks.adapters.keras.checkpoints import plans, savers
 from memguard_callbacks.frameworks.keras import library_of
-from memguard_callbacks.patching import Enter, Function, patch, replaced
+from memguard_callbacks.patching import Enter, Function, patch
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
+from memguard_callbacks.storage.forecast import SavePlan
 from memguard_callbacks.storage.methods import Save
-from memguard_callbacks.storage.run_saves import RunSaves, is_writing
-from memguard_callbacks.storage.space import DiskFull, disk_full, is_disk_full, room_at
+from memguard_callbacks.storage.run_saves import RunSaves
+from memguard_callbacks.storage.space import DiskFull
+from memguard_callbacks.storage.writer import is_writing
 
 if TYPE_CHECKING:
     import keras
 
-BACKUP_PATHS = ("_weights_path", "_training_metadata_path")
-PREVIOUS_BACKUP_PATHS = ("_prev_weights_path", "_prev_training_metadata_path")
 
+class SaveCall(NamedTuple):
+    """A call of `save` or `save_weights`. `write` makes the same call with another path."""
 
-class _Saving(threading.local):
-    callback: keras.callbacks.Callback | None = None
+    model: keras.Model
+    path: str
+    write: Callable[[str], object]
+    options: dict[str, Any]
 
-
-# The checkpoint callback whose save is under way. It is told of a skip by an exception.
-_saving = _Saving()
+    def would_ask(self, ending: str = "") -> bool:
+        """Return whether Keras would ask the user before it overwrites the path, with `ending`."""
+        return not self.options.get("overwrite", True) and os.path.exists(self.path + ending)
 
 
 class KerasSaves:
-    planner = plans.Planner
+    """The disk guard of a Keras 3 run. tf-keras overrides what depends on the library."""
 
     def __init__(
         self, run: Run, model: keras.Model, callbacks: list[keras.callbacks.Callback]
@@ -59,30 +53,27 @@ class KerasSaves:
         self._checkpoints = [c for c in callbacks if isinstance(c, keras.callbacks.ModelCheckpoint)]
         self._backups = [c for c in callbacks if isinstance(c, keras.callbacks.BackupAndRestore)]
         self._callbacks = callbacks
-        self._scores = SkippedScores(self._saves)
 
     def attach(self) -> None:
-        run = self._run
+        """Guard the saves until the run ends."""
+        run, is_fit = self._run, self._run.task == "fit"
         if self._saves_with_other_workers():
-            if run.task == "fit":
+            if is_fit:
                 run.turn_off(
                     "the disk guard",
                     "under MultiWorkerMirroredStrategy the workers save together, so one that"
                     " skipped or repeated a save could hang the others",
                 )
             return
-        if run.task == "fit":
-            with contained("recovering after a kill"):
-                folders = plans.folders(self._checkpoints, self._backups)
-                self._saves.writer.recovery.recover(*folders)
+        if is_fit:
+            self._saves.recover(plans.folders(self._checkpoints, self._backups))
         with ExitStack() as patches:  # All or none: a skip that no callback hears of is a lie.
-            self._open_patches(patches.enter_context)
-            self._patch_other_savers(patches.enter_context)
+            self._patch_library(patches.enter_context)
+            self._patch_savers(patches.enter_context)
             run.cleanup.callback(self._finish)
             run.cleanup.push(patches.pop_all())
-        if run.task == "fit" and (self._checkpoints or self._backups):
-            planner = self.planner(run, self._model, self._checkpoints, self._backups)
-            self._saves.warnings.follow(planner.plans)
+        if is_fit and (self._checkpoints or self._backups):
+            self._saves.planner.follow(self._plans)
 
     def _saves_with_other_workers(self) -> bool:
         """Return whether a save is a collective, as reading a metric's variable can be."""
@@ -95,214 +86,119 @@ class KerasSaves:
             and len(strategy.extended.worker_devices) != strategy.num_replicas_in_sync
         )
 
-    def _open_patches(self, enter: Enter) -> None:
+    def _patch_library(self, enter: Enter) -> None:
         keras = self._keras
-        enter(patch(keras.Model, "save", self._save_model))
+        save_model = partial(self._intercept, self._save_model, ("zipped",))
+        save_weights = partial(self._intercept, self._save_weights, ("max_shard_size",))
+        enter(patch(keras.Model, "save", save_model))
         for module in (keras.saving, keras.models):
-            enter(patch(module, "save_model", self._save_model))
+            enter(patch(module, "save_model", save_model))
         for owner in (keras.Model, keras.saving):
-            enter(patch(owner, "save_weights", self._save_weights))
-        self._patch_checkpoints(enter)
+            enter(patch(owner, "save_weights", save_weights))
         for callback in self._backups:
-            PRIVATE_NAMES.check("BackupAndRestore", backup=callback)
-        if self._backups:
-            enter(patch(keras.callbacks.BackupAndRestore, "_save_model", self._run_backup))
+            savers.guard_backup(enter, self._saves, callback, self._model)
 
-    def _patch_checkpoints(self, enter: Enter) -> None:
+    def _patch_savers(self, enter: Enter) -> None:
         for callback in self._checkpoints:
-            PRIVATE_NAMES.check("ModelCheckpoint", checkpoint=callback)
-        for kind in {type(callback) for callback in self._checkpoints}:
-            enter(patch(kind, "_save_model", self._run_checkpoint))
-
-    def _patch_other_savers(self, enter: Enter) -> None:
+            savers.guard_checkpoint(enter, self._saves, callback)
         orbax = getattr(self._keras.callbacks, "OrbaxCheckpoint", ())
         for callback in self._callbacks if self._run.task == "fit" else ():
             if isinstance(callback, orbax):
-                OrbaxSaves(callback, self._saves, self._scores).open_patches(enter)
-            elif is_a_tuners_checkpoint(callback):
-                TrialSaves(callback, self._saves, _save_for).open_patches(enter)
+                savers.OrbaxSaves(self._saves, callback).guard(enter)
+            elif savers.is_a_tuners_checkpoint(callback):
+                savers.guard_trial(enter, self._saves, callback)
 
-    # A model's saves
+    def _plans(self, epoch_steps: float) -> list[SavePlan]:
+        model, has_begun = self._model, self._run.step > 0
+        return [
+            *(plans.checkpoint_plan(model, c, epoch_steps, has_begun) for c in self._checkpoints),
+            *(plans.backup_plan(model, c, epoch_steps) for c in self._backups),
+        ]
 
-    def _save_model(
-        self, original: Function, model: keras.Model, filepath: object, *args: Any, **kwargs: Any
+    def _intercept(
+        self,
+        save: Callable[[SaveCall], bool],
+        option_names: tuple[str, ...],
+        original: Function,
+        model: keras.Model,
+        filepath: object,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
+        """Hand a call of one of Keras's saving functions to `save`, if it is this run's to guard.
+
+        Args:
+            save: Guards the call, or returns False to leave it to Keras, as for Keras's own error.
+            option_names: The function's positional parameters after `overwrite`.
+            original: The function. The other arguments are its own.
+        """
+
         def write(path: object) -> None:
             return original(model, path, *args, **kwargs)
 
-        options = dict(zip(("overwrite", "zipped"), args, strict=False), **kwargs)
-        path = self._guarded_path(model, filepath, options)
-        if path is None:
+        is_ours = model is self._model or threading.get_ident() == self._thread
+        if is_writing() or not is_ours or not isinstance(filepath, (str, os.PathLike)):
             return write(filepath)
-        is_legacy = path.endswith((".h5", ".hdf5"))
-        if options.get("zipped") not in (None, True):
+        self._run.close_if_abandoned()
+        options = dict(zip(("overwrite", *option_names), args, strict=False), **kwargs)
+        call = SaveCall(model, str(filepath), write, options)
+        if self._run.status != "running" or call.would_ask() or not save(call):
+            write(filepath)
+
+    def _save_model(self, call: SaveCall) -> bool:
+        path, form = call.path, ".keras"
+        if call.options.get("zipped") not in (None, True):
             if is_remote(path) or path.endswith(".keras"):
-                return write(filepath)
-            return self._write(model, os.path.abspath(path), write, ".keras")
-        if not is_legacy and not (path.endswith(".keras") and has_folder(path)):
-            return write(filepath)  # For Keras's own error.
-        form = ".h5" if is_legacy else ".keras"
-        return self._write(model, path, write, form, options.get("include_optimizer", True))
+                return False
+            path = os.path.abspath(path)
+        elif path.endswith((".h5", ".hdf5")):
+            form = ".h5"
+        elif not (path.endswith(".keras") and has_folder(path)):
+            return False
+        with_optimizer = call.options.get("include_optimizer", True)
+        self._write(plans.new_save(call.model, path, call.write, form, with_optimizer))
+        return True
 
-    def _save_weights(
-        self, original: Function, model: keras.Model, filepath: object, *args: Any, **kwargs: Any
-    ) -> None:
-        def write(path: object) -> None:
-            return original(model, path, *args, **kwargs)
-
-        options = dict(zip(("overwrite", "max_shard_size"), args, strict=False), **kwargs)
-        path = self._guarded_path(model, filepath, options)
-        is_sharded = options.get("max_shard_size") is not None
+    def _save_weights(self, call: SaveCall) -> bool:
+        path, is_sharded = call.path, call.options.get("max_shard_size") is not None
         endings = ("weights.h5", "weights.json") if is_sharded else (".weights.h5",)
-        if path is None or not path.endswith(endings) or not has_folder(path):
-            return write(filepath)
+        if not path.endswith(endings) or not has_folder(path):
+            return False
         stem = glob.escape(os.path.splitext(os.path.basename(path))[0])
         shards = (f"{stem}.json", stem.replace(".weights", "") + "_" + "[0-9]" * 5 + ".weights.h5")
-        return self._write(
-            model,
+        save = plans.new_save(
+            call.model,
             path,
-            write,
+            call.write,
             ".weights.h5",
             companions=shards if is_sharded else (),
             stages_in_tmpdir=is_remote(path),
         )
+        self._write(save)
+        return True
 
-    def _guarded_path(
-        self, model: keras.Model, filepath: object, options: dict[str, object]
-    ) -> str | None:
-        """Return the path as text, or None for a save that is left to Keras."""
-        if is_writing() or not isinstance(filepath, (str, os.PathLike)):
-            return None
-        if model is not self._model and threading.get_ident() != self._thread:
-            return None
-        self._run.close_if_abandoned()
-        path = str(filepath)
-        would_ask = not options.get("overwrite", True) and os.path.exists(path)
-        return None if would_ask or self._run.status != "running" else path
+    def _write(self, save: Save) -> bool:
+        """Write a save, and return False if it is the user's own and was skipped.
 
-    def _write(
-        self,
-        model: keras.Model,
-        path: str,
-        write: Callable[[str], object],
-        form: str,
-        with_optimizer: bool = True,
-        **options: Any,
-    ) -> None:
-        save = request(model, path, write, form, with_optimizer, **options)
-        self._unless_full(model, form, lambda series: self._saves.write(save, series))
-
-    def _unless_full(
-        self, model: keras.Model, form: str, write: Callable[[Hashable], object]
-    ) -> None:
-        """Call `write` with the save's series, and handle a full disk.
-
-        A callback's save gets the DiskFull. A user's own is recorded as skipped, or raises.
+        A callback's save gets the DiskFull, so that its records can be put right.
         """
-        callback = _saving.callback
-        series = id(callback) if callback is not None else ("model", id(model), form)
+        callback = savers.saving_callback()
+        series = save.form if callback is None else id(callback)
         try:
-            write(series)
+            self._saves.write(save, series)
         except DiskFull as full:
             if callback is not None:
                 raise
-            self._saves.note_full(full, series, is_users_call=True)
-
-    # The callbacks' saves
-
-    def _run_checkpoint(
-        self, original: Function, callback: keras.callbacks.Callback, *args: Any, **kwargs: Any
-    ) -> None:
-        if _saving.callback is not None or not any(callback is c for c in self._checkpoints):
-            return original(callback, *args, **kwargs)
-        best = callback.best
-        if full := _save_for(callback, lambda: original(callback, *args, **kwargs)):
-            score, callback.best = callback.best, best
-            if score is not best:
-                self._scores.note(callback, score)
-            self._saves.note_full(full, id(callback))
-
-    def _run_backup(
-        self, original: Function, callback: keras.callbacks.Callback, *args: Any, **kwargs: Any
-    ) -> None:
-        """Write `BackupAndRestore`'s weights and epoch as one save, so that they always agree."""
-        if is_writing() or not any(callback is c for c in self._backups):
-            return original(callback, *args, **kwargs)
-        current = [str(getattr(callback, name)) for name in BACKUP_PATHS]
-        previous = [str(getattr(callback, name)) for name in PREVIOUS_BACKUP_PATHS]
-
-        def write(path: str) -> None:
-            if path == current[0] or os.path.abspath(path) == os.path.realpath(current[0]):
-                return original(callback, *args, **kwargs)
-            folder = os.path.dirname(path)
-            with ExitStack() as stack:
-                for name, file, earlier in zip(BACKUP_PATHS, current, previous, strict=True):
-                    if callback.double_checkpoint and os.path.exists(file):
-                        _duplicate(file, os.path.join(folder, os.path.basename(earlier)))
-                    staged = os.path.join(folder, os.path.basename(file))
-                    stack.enter_context(replaced(callback, name, staged))
-                stack.enter_context(replaced(callback, "double_checkpoint", False))
-                original(callback, *args, **kwargs)
-
-        companions = (current[1], *(previous if callback.double_checkpoint else ()))
-        save = request(
-            self._model,
-            current[0],
-            write,
-            ".weights.h5",
-            companions=tuple(glob.escape(os.path.basename(path)) for path in companions),
-            stages_in_tmpdir=is_remote(current[0]),
-        )
-        try:
-            self._saves.write(save, id(callback))
-        except DiskFull as full:
-            self._saves.note_full(full, id(callback))
+            self._saves.skip_or_raise(full, series, is_users_call=True)
+            return False
+        return True
 
     def _finish(self) -> None:
-        self._scores.report()
         for callback in self._backups:
             if callback.delete_checkpoint and self._run.status == "finished":
                 self._saves.forget(id(callback))
         self._saves.finish()
 
 
-def request(
-    model: keras.Model,
-    path: str,
-    write: Callable[[str], object],
-    form: str,
-    with_optimizer: bool = True,
-    **options: Any,
-) -> Save:
-    size = None
-    with contained("estimating a checkpoint's size"):
-        size = checkpoint_size(model, form, with_optimizer)
-    return Save(path, surviving_a_full_disk(write), size, (id(model), form), **options)
-
-
 def has_folder(path: str) -> bool:
     return is_remote(path) or os.path.isdir(os.path.dirname(path) or ".")
-
-
-def _save_for(callback: keras.callbacks.Callback, save: Callable[[], object]) -> DiskFull | None:
-    """Run a callback's save, and return its error if the disk was full."""
-    _saving.callback = callback
-    try:
-        save()
-    except DiskFull as full:
-        return full
-    except Exception as error:  # TensorFlow's file errors are no OSError.
-        if not is_disk_full(error):
-            raise
-        # The callback's own work, such as making a folder, met the full disk.
-        return disk_full(callback.filepath, None, room_at(callback.filepath))
-    finally:
-        _saving.callback = None
-    return None
-
-
-def _duplicate(file: str, copy: str) -> None:
-    try:
-        os.link(os.path.realpath(file), copy)
-    except OSError:
-        shutil.copyfile(file, copy)

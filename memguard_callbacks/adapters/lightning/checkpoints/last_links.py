@@ -64,11 +64,13 @@ class LastLinks:
         return os.path.abspath(path) in map(os.path.abspath, links)
 
     def note_written(self, file: str) -> None:
+        """Make the link that has waited for a queued save, if there is one."""
         with self._lock:
             if link := self._links_once_written.get(file):  # Another save to it may be queued.
                 self._link_or_copy(link, file)
 
     def before_deleting(self, old: str, new: str) -> None:
+        """Turn the links to a checkpoint that is about to be deleted to the one that follows it."""
         with self._lock:
             self._links_once_written.pop(old, None)
             for link in (callback.last_model_path for callback in self._callbacks):
@@ -91,7 +93,7 @@ class LastLinks:
             # Raised, it has the callback's records undone, which only this rank would hear of.
             if not self._is_async and self._trainer.world_size == 1:
                 raise
-            self._saves.note_full(full, series)
+            self._saves.skip_or_raise(full, series)
 
 
 def _points_at(link: str, file: str) -> bool:
@@ -99,7 +101,7 @@ def _points_at(link: str, file: str) -> bool:
 
 
 def _point(link: str, file: str) -> bool:
-    """Make or change the link in one step. False where the filesystem won't have it."""
+    """Make or change the link in one step. Return False where the filesystem won't have it."""
     folder, name = os.path.split(link)
     fresh = os.path.join(folder, f".{name}.memguard")
     remove_entry(fresh)  # A kill may have left it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -35,14 +35,14 @@ _OPTIONS_WITH_A_SLOT = ("momentum", "centered", "amsgrad")
 
 
 def plans_of(
-    trainer: pl.Trainer, callback: pl.callbacks.ModelCheckpoint, is_async: bool
+    trainer: pl.Trainer, callback: pl.callbacks.ModelCheckpoint, is_async: bool, epoch_steps: float
 ) -> Iterator[SavePlan]:
+    """Yield the plans of a callback's top-k files and of its last file."""
     optimizers = [] if callback.save_weights_only else trainer.optimizers
     k, has_last = callback.save_top_k, bool(callback.last_model_path)
     size = trained_checkpoint_size(trainer.lightning_module, optimizers)
-    plan = functools.partial(
-        SavePlan, folder=str(callback.dirpath), size=size, **_frequency(trainer, callback)
-    )
+    per_epoch = _saves_per_epoch(trainer, callback, epoch_steps)
+    plan = functools.partial(SavePlan, folder=str(callback.dirpath), size=size, per_epoch=per_epoch)
     if k != 0:
         # The new file may take the old one's name, or be written in the background.
         is_overwritten = is_async or "{" not in (callback.filename or "{epoch}")
@@ -55,12 +55,8 @@ def plans_of(
             if_improving=bool(callback.monitor) and k != -1 and not is_overwritten,
         )
     if callback.save_last and (callback.save_last != "link" or k == 0):
-        yield plan(
-            series=(id(callback), LAST),
-            keeps=1,
-            has=has_last,
-            advice='set save_last="link"' * bool(k),
-        )
+        advice = 'set save_last="link"' if k else ""
+        yield plan(series=(id(callback), LAST), keeps=1, has=has_last, advice=advice)
 
 
 def _advice(callback: pl.callbacks.ModelCheckpoint, is_overwritten: bool) -> str:
@@ -71,16 +67,18 @@ def _advice(callback: pl.callbacks.ModelCheckpoint, is_overwritten: bool) -> str
     return "" if callback.save_weights_only else "set save_weights_only=True"
 
 
-def _frequency(trainer: pl.Trainer, callback: pl.callbacks.ModelCheckpoint) -> dict[str, Any]:
+def _saves_per_epoch(
+    trainer: pl.Trainer, callback: pl.callbacks.ModelCheckpoint, epoch_steps: float
+) -> float:
     if updates := getattr(callback, "_every_n_train_steps", 0):
-        return {"every_steps": updates * trainer.accumulate_grad_batches}
+        return epoch_steps / (updates * trainer.accumulate_grad_batches)
     per_epoch = 1 / callback.every_n_epochs if callback.every_n_epochs else 0
     if trainer.enable_validation:
         per_epoch /= trainer.check_val_every_n_epoch or 1
         if trainer.val_check_batch and math.isfinite(trainer.num_training_batches):
             times = trainer.num_training_batches / trainer.val_check_batch
             per_epoch *= math.floor(times) if trainer.check_val_every_n_epoch else times
-    return {"per_epoch": per_epoch}
+    return per_epoch
 
 
 def checkpoint_size(checkpoint: Nest) -> int:

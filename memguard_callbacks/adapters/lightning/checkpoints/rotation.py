@@ -6,24 +6,20 @@ plugin returns before the write, so both the deletion and the truth have to wait
 
 from __future__ import annotations
 
-import functools
-import importlib
+import operator
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from memguard_callbacks.adapters.lightning.checkpoints.last_links import LastLinks
-from memguard_callbacks.adapters.lightning.checkpoints.plans import LAST, TOP_K
-from memguard_callbacks.adapters.lightning.view import package_of
+from memguard_callbacks.adapters.lightning.checkpoints.plans import TOP_K
 from memguard_callbacks.aliases import Array
-from memguard_callbacks.events import contained
 from memguard_callbacks.patching import Function
-from memguard_callbacks.run import Run
 from memguard_callbacks.storage.files import is_real_file, spilled_file
-from memguard_callbacks.storage.run_saves import RunSaves
+from memguard_callbacks.storage.run_saves import Monitor, RunSaves
 from memguard_callbacks.storage.space import DiskFull
 from memguard_callbacks.storage.spill import free
 
@@ -54,16 +50,24 @@ class Entry:
             entry = entry.replaced
         return entry
 
+    def to_be_deleted(self) -> tuple[str, ...]:
+        """Return the file that this queued save rotates out, which Lightning would have deleted."""
+        self.is_recorded.wait(_RECORD_WAIT_SECONDS)
+        old = self.fallback()
+        return (old.path,) if old and old.is_rotated_out and old.path != self.path else ()
+
 
 class Rotation:
     """The top-k files, or the last file, of one callback."""
 
-    def __init__(self, callback: pl.callbacks.ModelCheckpoint, method: str) -> None:
+    def __init__(
+        self, callback: pl.callbacks.ModelCheckpoint, method: str, saves: RunSaves
+    ) -> None:
         self.callback = callback
         self.series = (id(callback), method)
         self.is_top_k = method == TOP_K
-        self.best_skipped: Array | None = None
-        self.spared: list[str] = []
+        self.spared: list[str] = []  # Rotated out, but kept as the last files on their disk.
+        self._saves = saves
         self._entries: dict[str, Entry] = {}
         self._before: dict[str, object] = {}
         self._kept_before: Scores = {}
@@ -82,7 +86,7 @@ class Rotation:
 
     def undo(self, path: str) -> None:
         """Return the records to what they were at `begin`, since `path` was not written."""
-        self.note_skipped(self.kept().get(path))
+        self._note_skipped(self.kept().get(path))
         vars(self.callback).update(self._before)
 
     def queue(self, path: str) -> Entry:
@@ -95,7 +99,7 @@ class Rotation:
 
     def strike(self, entry: Entry) -> None:
         """Take a queued save that was skipped out of the records, and put back what it replaced."""
-        self.note_skipped(entry.score)
+        self._note_skipped(entry.score)
         kept = self.kept()
         if self._entries.get(entry.path) is not entry or entry.path not in kept:
             return  # A later save has taken its place, and answers for what it replaced.
@@ -104,16 +108,12 @@ class Rotation:
             kept[fallback.path], self._entries[fallback.path] = fallback.score, fallback
         self._keep(kept)
 
-    def has_file_on_own_disk(self) -> bool:
-        return any(map(is_real_file, self.kept()))
-
-    def note_skipped(self, score: Array | None) -> None:
-        if score is not None and self.is_better(score, self.best_skipped):
-            self.best_skipped = score
-
-    def is_better(self, score: Array, than: Array | None) -> bool:
-        sign = 1 if self.callback.mode == "max" else -1
-        return than is None or sign * float(score) > sign * float(than)
+    def _note_skipped(self, score: Array | None) -> None:
+        callback = self.callback
+        if score is not None:
+            is_better = operator.gt if callback.mode == "max" else operator.lt
+            monitor = Monitor(callback.monitor, is_better, lambda: callback.best_model_score)
+            self._saves.note_skipped_score(self.series, score, monitor)
 
     def _keep(self, kept: Scores) -> None:
         callback = self.callback
@@ -140,7 +140,14 @@ class Rotation:
 
 
 class CurrentSave(threading.local):
-    """The save that this thread is in the middle of."""
+    """The save that this thread is in the middle of.
+
+    Attributes:
+        rotation: That of the callback which asked for it. None if the user did.
+        path: Its path, once the trainer has been called.
+        entry: Its record, if it has been queued.
+        is_collecting: A DiskFull is to be left in `full`, for all ranks to act on together.
+    """
 
     rotation: Rotation | None = None
     path: str | None = None
@@ -149,173 +156,127 @@ class CurrentSave(threading.local):
     full: DiskFull | None = None
 
 
-class SaveContext:
-    def __init__(self, run: Run, trainer: pl.Trainer) -> None:
-        self.trainer = trainer
-        self.saves = RunSaves(run)
-        self.pl = package_of(trainer)
-        self.plugins = importlib.import_module(self.pl.__name__ + ".plugins.io")
-        kind = self.pl.callbacks.ModelCheckpoint
-        self.callbacks = [c for c in trainer.callbacks if isinstance(c, kind)]
-        # The plugin that writes, under those that wrap it.
-        self.io, self.is_async = trainer.strategy.checkpoint_io, False
-        if trainer.strategy.checkpoint_io is not self.io:  # XLA's makes one whenever it is asked.
-            trainer.strategy.checkpoint_io = self.io
-        while inner := getattr(self.io, "checkpoint_io", None):
-            self.is_async |= isinstance(self.io, self.plugins.AsyncCheckpointIO)
-            self.io = inner
-        self.links = LastLinks(trainer, self.callbacks, self.saves, self.is_async)
+class Rotations:
+    """Follows a trainer's callbacks through their saves and deletions.
+
+    Attributes:
+        current: The save under way on this thread.
+        queued: Saves that an asynchronous plugin has taken, until the records are corrected.
+    """
+
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        saves: RunSaves,
+        links: LastLinks,
+        io: pl.plugins.CheckpointIO,
+        is_async: bool,
+    ) -> None:
         self.current = CurrentSave()
-        # Saves that an asynchronous plugin has taken, until the callbacks' records are corrected.
-        self.queued: list[tuple[Rotation, Entry]] = []
-
-    def skip(self, full: DiskFull, series: Hashable) -> None:
-        if self.trainer.is_global_zero:
-            self.saves.note_full(full, series, is_users_call=series == "trainer")
-        elif not self.saves.skips:
-            raise full
-
-
-class Deletions:
-    def __init__(self, context: SaveContext) -> None:
-        self._context = context
-        self._trainer = context.trainer
-        self._saves = context.saves
+        self.queued: dict[Entry, Rotation] = {}
+        self._trainer = trainer
+        self._saves = saves
+        self._links = links
+        self._io = io
+        self._is_async = is_async
         self._deleting = threading.Lock()
 
-    def remove(
-        self, original: Function, strategy: pl.strategies.Strategy, filepath: str | Path
-    ) -> None:
-        call, path = self._context.current, str(filepath)
-        if strategy is not self._trainer.strategy or not self._trainer.is_global_zero:
-            original(strategy, filepath)
-        elif call.entry and call.entry.replaced and call.entry.replaced.path == path:
-            call.entry.replaced.is_rotated_out = True
-        elif not (call.rotation and self._spares(call.rotation, path, call.path or "")):
-            self._context.links.before_deleting(path, call.path or "")
-            _delete(filepath, functools.partial(original, strategy))
-
-    def finish_rotation(self, rotation: Rotation, entry: Entry) -> None:
-        """Delete the file that is rotated out, once both the callback and the writer are done."""
-        with self._deleting:
-            if entry.state != "written" or not entry.is_recorded.is_set():
-                return
-            for path in to_be_deleted(entry):
-                if not self._spares(rotation, path, entry.path):
-                    self._context.links.before_deleting(path, entry.path)
-                    _delete(path, self._context.io.remove_checkpoint)
-            entry.replaced = None
-            self.release_spared(rotation, entry.path)
-
-    def _spares(self, rotation: Rotation, old: str, new: str) -> bool:
-        if not (spilled_file(new) and is_real_file(old)) or rotation.has_file_on_own_disk():
-            return False
-        rotation.spared.append(old)
-        message = f"kept {old}: it is the last checkpoint on that disk, as newer ones are spilled."
-        self._saves.run.log.record("checkpoint_kept", message, path=old)
-        return True
-
-    def release_spared(self, rotation: Rotation, new: str) -> None:
-        while rotation.spared and is_real_file(new):
-            _delete(rotation.spared.pop(), self._context.io.remove_checkpoint)
-
-
-def _delete(path: str | Path, remove: Callable[[str | Path], None]) -> None:
-    spilled = spilled_file(str(path))
-    remove(path)
-    if spilled and not os.path.lexists(path):
-        free(spilled)
-
-
-def to_be_deleted(entry: Entry | None) -> tuple[str, ...]:
-    """Return the file that a queued save rotates out, which Lightning itself would have deleted by
-    now.
-    """
-    if entry is None:
-        return ()
-    entry.is_recorded.wait(_RECORD_WAIT_SECONDS)
-    old = entry.fallback()
-    return (old.path,) if old and old.is_rotated_out and old.path != entry.path else ()
-
-
-class CallbackSaves:
-    def __init__(self, context: SaveContext, deletions: Deletions) -> None:
-        self._context = context
-        self._trainer = context.trainer
-        self._saves = context.saves
-        self._deletions = deletions
-        self._rotations = {
-            (id(c), m): Rotation(c, m) for c in context.callbacks for m in (TOP_K, LAST)
-        }
-
-    def rotate(
-        self,
-        method: str,
-        original: Function,
-        callback: pl.callbacks.ModelCheckpoint,
-        *args: object,
-        **kwargs: object,
-    ) -> None:
-        rotation, call = self._rotations.get((id(callback), method)), self._context.current
-        if rotation is None or rotation is call.rotation:
-            return original(callback, *args, **kwargs)
-        self._settle(agree=self._saves.run.status == "running")
+    def rotate(self, rotation: Rotation, original: Function, *args: Any, **kwargs: Any) -> None:
+        """Run the callback's method that saves for `rotation`, and undo its records on a skip."""
+        call = self.current
+        if rotation is call.rotation:
+            return original(*args, **kwargs)
+        self.settle(agree=self._saves.run.status == "running")
         rotation.begin()
         outer = call.rotation, call.path, call.entry
         call.rotation, call.path, call.entry = rotation, None, None
         try:
-            original(callback, *args, **kwargs)
+            original(*args, **kwargs)
             if call.path and not call.entry:
-                self._deletions.release_spared(rotation, call.path)
+                self._release_spared(rotation, call.path)
         except DiskFull as full:
-            if self._context.is_async:  # It is an earlier save's.
+            if self._is_async:  # It is an earlier save's.
                 raise
             rotation.undo(call.path or "")
             # As after a save: the step isn't saved twice, and `save_last` gets its turn.
-            callback._last_global_step_saved = self._trainer.global_step
-            self._context.skip(full, rotation.series)
+            rotation.callback._last_global_step_saved = self._trainer.global_step
+            self.skip_or_raise(full, rotation)
         finally:
             if entry := call.entry:
                 entry.is_recorded.set()
-                self._deletions.finish_rotation(rotation, entry)
+                self.delete_rotated_out(rotation, entry)
             call.rotation, call.path, call.entry = outer
 
-    def finish(self) -> None:
-        with contained("reporting unsaved weights"):
-            self._settle(agree=self._saves.run.status == "finished")
-            if not self._trainer.is_global_zero:
-                return
-            for rotation in self._rotations.values():
-                callback, skipped = rotation.callback, rotation.best_skipped
-                if skipped is not None and rotation.is_better(skipped, callback.best_model_score):
-                    saved = callback.best_model_score
-                    self._saves.report_best_unsaved(
-                        rotation.series,
-                        callback.monitor,
-                        float(skipped),
-                        None if saved is None else float(saved),
-                    )
-                elif rotation.is_top_k and callback.monitor:
-                    self._saves.forget(rotation.series)
-            self._saves.finish()
+    def skip_or_raise(self, full: DiskFull, rotation: Rotation | None) -> None:
+        """Report a skipped save on the first rank, or raise its error on this one."""
+        if self._trainer.is_global_zero:
+            self._saves.skip_or_raise(full, series_of(rotation), is_users_call=rotation is None)
+        elif not self._saves.skips:
+            raise full
 
-    def _settle(self, agree: bool) -> None:
-        """Correct the callbacks' records for the queued saves that have ended."""
-        if not self._context.queued:
-            return
-        states = [entry.state for _, entry in self._context.queued]
-        if agree and self._trainer.world_size > 1:
+    def remove(self, original: Function, filepath: str | Path) -> None:
+        """Delete a checkpoint for the strategy, unless its successor is queued or was spilled."""
+        call, path = self.current, str(filepath)
+        if not self._trainer.is_global_zero:
+            original(filepath)
+        elif call.entry and call.entry.replaced and call.entry.replaced.path == path:
+            call.entry.replaced.is_rotated_out = True
+        else:
+            self._rotate_out(call.rotation, filepath, call.path or "", original)
+
+    def delete_rotated_out(self, rotation: Rotation, entry: Entry) -> None:
+        """Delete what a queued save replaces, once both the callback and the writer are done."""
+        with self._deleting:
+            if entry.state != "written" or not entry.is_recorded.is_set():
+                return
+            for path in entry.to_be_deleted():
+                self._rotate_out(rotation, path, entry.path, self._io.remove_checkpoint)
+            entry.replaced = None
+            self._release_spared(rotation, entry.path)
+
+    def settle(self, agree: bool) -> None:
+        """Correct the records for the queued saves that have ended, with `agree` on all ranks."""
+        states = [entry.state for entry in self.queued]
+        if states and agree and self._trainer.world_size > 1:
             states = self._trainer.strategy.broadcast(states)
-        ended = [
-            (q, state)
-            for q, state in zip(self._context.queued, states, strict=True)
-            if state != "queued"
-        ]
-        for (_, entry), state in ended:
+        pairs = zip(self.queued, states, strict=True)
+        ended = {entry: state for entry, state in pairs if state != "queued"}
+        for entry, state in ended.items():
             entry.state = state
-        for (rotation, entry), state in ended:
-            self._context.queued.remove((rotation, entry))
-            if state == "skipped":
+        for entry in ended:
+            rotation = self.queued.pop(entry)
+            if entry.state == "skipped":
                 rotation.strike(entry)
                 if rotation.is_top_k:
                     rotation.mend_last_saved()
+
+    def _rotate_out(
+        self, rotation: Rotation | None, old: str | Path, new: str, remove: Function
+    ) -> None:
+        """Delete `old` in favour of `new`, unless that would leave only links on its disk."""
+        path = str(old)
+        loses_a_file = spilled_file(new) and is_real_file(path)
+        if rotation and loses_a_file and not any(map(is_real_file, rotation.kept())):
+            rotation.spared.append(path)
+            reason = "it is the last checkpoint on that disk, as newer ones are spilled"
+            self._saves.run.log.record("checkpoint_kept", f"kept {path}: {reason}.", path=path)
+        else:
+            self._links.before_deleting(path, new)
+            _delete(old, remove)
+
+    def _release_spared(self, rotation: Rotation, new: str) -> None:
+        while rotation.spared and is_real_file(new):
+            _delete(rotation.spared.pop(), self._io.remove_checkpoint)
+
+
+def series_of(rotation: Rotation | None) -> Hashable:
+    """Return the series of a callback's saves, or without a rotation that of the user's own."""
+    return rotation.series if rotation else "trainer"
+
+
+def _delete(path: str | Path, remove: Function) -> None:
+    """Delete a checkpoint with `remove`, and the spilled file behind it."""
+    spilled = spilled_file(str(path))
+    remove(path)
+    if spilled and not os.path.lexists(path):
+        free(spilled)

@@ -11,7 +11,7 @@ from memguard_callbacks.frameworks import lineage
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage.files import destination
 from memguard_callbacks.storage.methods import stage_beside
-from memguard_callbacks.storage.space import disk_full, is_disk_full, room_at
+from memguard_callbacks.storage.space import disk_full, is_disk_full
 from memguard_callbacks.storage.workspace import CannotStage
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def write_shards(write: Callable[[str], None], path: str, is_rank_zero: bool) ->
             if is_rank_zero and os.path.exists(os.path.join(to, ".metadata")) and to != path:
                 failures.append(error)
             if any(map(is_disk_full, failures)):
-                raise disk_full(path, None, room_at(path)) from error
+                raise disk_full(path) from error
             raise
 
     staged, target = None, destination(path)
@@ -71,6 +71,6 @@ def write_shards(write: Callable[[str], None], path: str, is_rank_zero: bool) ->
             staged.seal()
         except OSError as error:
             if is_disk_full(error):
-                raise disk_full(path, None, room_at(path)) from error
+                raise disk_full(path) from error
             raise
     staged.commit()

@@ -20,13 +20,11 @@ from memguard_callbacks.aliases import Nest
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage.guarded_save import guarded_save
-from memguard_callbacks.storage.run_saves import is_writing
 from memguard_callbacks.storage.workspace import is_workspace
+from memguard_callbacks.storage.writer import is_writing
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
-
-WRITE_FUNCTION = "_atomic_save"
 
 # The last save is usually made after `fit` has returned, so the patch outlasts the run. It does
 # nothing for a plugin that no guard has served.
@@ -51,9 +49,8 @@ def local_spelling(path: str | Path) -> str:
 @functools.cache
 def _open_patch(stock_plugin: type) -> None:
     module = sys.modules[stock_plugin.__module__]
-    _open_patches.enter_context(
-        patch(module, WRITE_FUNCTION, functools.partial(_write, stock_plugin))
-    )
+    write = functools.partial(_write, stock_plugin)
+    _open_patches.enter_context(patch(module, "_atomic_save", write))
 
 
 def _write(stock_plugin: type, original: Function, checkpoint: Nest, filepath: str | Path) -> None:
