@@ -112,7 +112,8 @@ def test_arguments_keep_their_places_and_defaults(name):
 def test_every_kind_of_event_is_still_recorded_with_its_details():
     recorded = {}
     for source in Path(memguard_callbacks.__file__).parent.rglob("*.py"):
-        for call in ast.walk(ast.parse(source.read_text())):
+        text = source.read_text()
+        for call in ast.walk(ast.parse(text)) if ".record" in text else ():
             if getattr(getattr(call, "func", None), "attr", "") in ("record", "record_once"):
                 kind = getattr(call.args[call.func.attr == "record_once"], "value", None)
                 recorded.setdefault(kind, set()).update(word.arg for word in call.keywords)

@@ -1,10 +1,12 @@
 """Real, small filesystems for a forked child, mounted in a namespace of its own."""
 
 import ctypes
+import functools
 import itertools
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +17,7 @@ import pytest
 from memguard_callbacks.events import EventLog
 from memguard_callbacks.storage import staging
 from memguard_callbacks.storage.crash_recovery import CrashRecovery
+from tests.support.children import stack_environment
 from tests.support.network import bring_up_loopback
 
 MIB = 1 << 20
@@ -108,6 +111,26 @@ def in_a_fork(function):
     return was_killed(start_fork(function))
 
 
+def in_a_new_python(test):
+    """Run a test in an interpreter without frameworks, whose hundreds of forks are quick."""
+
+    @functools.wraps(test)
+    def start(**kwargs):
+        code = (
+            f"import sys, {__name__} as disks, {test.__module__} as tests\n"
+            f"try: tests.{test.__name__}.__wrapped__(**{kwargs!r})\n"
+            f"except disks.pytest.skip.Exception: sys.exit({_CANNOT_MOUNT})"
+        )
+        options = {"env": stack_environment("loop"), "capture_output": True, "text": True}
+        ended = subprocess.run([sys.executable, "-c", code], timeout=300, **options)
+        if ended.returncode == _CANNOT_MOUNT:
+            _cannot_mount("no user namespaces")
+        assert ended.returncode == 0, ended.stderr[-4000:]
+        assert "Exception ignored" not in ended.stderr
+
+    return start
+
+
 def start_fork(function):
     if (pid := os.fork()) == 0:
         status = 1
@@ -133,6 +156,11 @@ def was_killed(pid):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exhaustive(*values):
+    """A case for `parametrize` that repeats another, and that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def of_kind(guard, kind):

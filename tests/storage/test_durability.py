@@ -21,6 +21,7 @@ from tests.storage.disks import (
     die_before_operation,
     disk_and_tmpdir,
     in_a_fork,
+    in_a_new_python,
     names,
     recover,
     writing,
@@ -45,32 +46,30 @@ def test_a_kill_in_the_writer_leaves_the_old_file_on_a_tight_disk():
 
 
 @pytest.mark.parametrize("room", [1.5, 4])
+@in_a_new_python
 def test_the_disk_alone_has_a_checkpoint_or_the_user_was_told_before_and_after(room):
-    def check():
-        disk, tmpdir = disk_and_tmpdir(room * MIB)
-        model, outcomes = disk / "model", set()
+    disk, tmpdir = disk_and_tmpdir(room * MIB)
+    model, outcomes = disk / "model", set()
 
-        def save_until(last):
-            logging.getLogger("memguard_callbacks").addHandler(logging.FileHandler("log", "w"))
-            die_before_operation(last)
-            guarded_save(model, writing(NEW))
+    def save_until(last):
+        logging.getLogger("memguard_callbacks").addHandler(logging.FileHandler("log", "w"))
+        die_before_operation(last)
+        guarded_save(model, writing(NEW))
 
-        for last in itertools.count():
-            model.write_bytes(OLD)
-            was_killed = in_a_fork(lambda last=last: save_until(last))
-            end_the_session(tmpdir)
-            loads = model.exists() and model.read_bytes() in (OLD, NEW)
-            was_told = "no whole checkpoint on that disk" in Path("log").read_text()
-            assert loads or (room < 2 and was_told), last
-            assert [event.kind for event in recover(disk)] == ["checkpoint_lost"] * (not loads)
-            assert not model.is_symlink()
-            outcomes.add((loads, model.exists() and model.read_bytes()[:1]))
-            if not was_killed:
-                break
-        assert was_told == (room < 2)
-        assert ((False, b"n") in outcomes) == (room < 2)  # A copy that had got to its end is kept.
-
-    in_a_fork(check)
+    for last in itertools.count():
+        model.write_bytes(OLD)
+        was_killed = in_a_fork(lambda last=last: save_until(last))
+        end_the_session(tmpdir)
+        loads = model.exists() and model.read_bytes() in (OLD, NEW)
+        was_told = "no whole checkpoint on that disk" in Path("log").read_text()
+        assert loads or (room < 2 and was_told), last
+        assert [event.kind for event in recover(disk)] == ["checkpoint_lost"] * (not loads)
+        assert not model.is_symlink()
+        outcomes.add((loads, model.exists() and model.read_bytes()[:1]))
+        if not was_killed:
+            break
+    assert was_told == (room < 2)
+    assert ((False, b"n") in outcomes) == (room < 2)  # A copy that had got to its end is kept.
 
 
 def test_a_reader_does_not_keep_the_old_files_room():

@@ -9,7 +9,15 @@ import pytest
 
 from memguard_callbacks import guarded_save
 from tests.storage import disks
-from tests.storage.disks import MIB, disk_and_tmpdir, in_a_fork, mount, names, recover
+from tests.storage.disks import (
+    MIB,
+    disk_and_tmpdir,
+    in_a_fork,
+    in_a_new_python,
+    mount,
+    names,
+    recover,
+)
 from tests.support.children import on_stacks
 
 
@@ -141,31 +149,29 @@ def test_a_folder_is_spilled_behind_one_link():
 
 
 @pytest.mark.parametrize("room", [8, 1.5])
+@in_a_new_python
 def test_a_kill_before_any_operation_leaves_one_save_or_the_other(room):
-    def kill_and_recover():
-        disk, tmpdir = disk_and_tmpdir(room * MIB)
-        pretrained("a")("a")
-        pretrained("b", shards=2)("b")
-        seen = set()
+    disk, tmpdir = disk_and_tmpdir(room * MIB)
+    pretrained("a")("a")
+    pretrained("b", shards=2)("b")
+    seen = set()
 
-        def save_until(last):
-            disks.die_before_operation(last)
-            guarded_save(disk / "model", pretrained("b", shards=2))
+    def save_until(last):
+        disks.die_before_operation(last)
+        guarded_save(disk / "model", pretrained("b", shards=2))
 
-        for last in itertools.count():
-            shutil.rmtree(disk / "model", ignore_errors=True)
-            pretrained("a")(disk / "model")
-            was_killed = in_a_fork(lambda last=last: save_until(last))
-            recover(disk, disk / "model")
-            seen.add(tag := (disk / "model/config.json").read_text())
-            assert contents(disk / "model") == contents(tag), last
-            assert (names(disk / "model"), names(tmpdir)) == (names(tag), []), last
-            assert not any(path.is_symlink() for path in disk.rglob("*")), last
-            if not was_killed:
-                break
-        assert seen == {"a", "b"}
-
-    in_a_fork(kill_and_recover)
+    for last in itertools.count():
+        shutil.rmtree(disk / "model", ignore_errors=True)
+        pretrained("a")(disk / "model")
+        was_killed = in_a_fork(lambda last=last: save_until(last))
+        recover(disk, disk / "model")
+        seen.add(tag := (disk / "model/config.json").read_text())
+        assert contents(disk / "model") == contents(tag), last
+        assert (names(disk / "model"), names(tmpdir)) == (names(tag), []), last
+        assert not any(path.is_symlink() for path in disk.rglob("*")), last
+        if not was_killed:
+            break
+    assert seen == {"a", "b"}
 
 
 @on_stacks("tensorflow")

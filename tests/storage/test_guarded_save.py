@@ -24,6 +24,7 @@ from tests.storage.disks import (
     disk_and_tmpdir,
     fill,
     in_a_fork,
+    in_a_new_python,
     mount,
     names,
     recover,
@@ -256,11 +257,8 @@ def test_a_save_whose_room_is_taken_in_mid_copy_stays_within_reach(stack):
 
 
 @pytest.mark.parametrize("way", ["beside", "aside", "in place"])
+@in_a_new_python
 def test_a_kill_before_any_operation_leaves_a_matching_set(way):
-    in_a_fork(lambda: kill_before_each_operation(way))  # With no framework, forks are quick.
-
-
-def kill_before_each_operation(way):
     disk, tmpdir = disk_and_tmpdir(
         (8 if way == "beside" else 2.5) * MIB, inodes=3 if way == "in place" else 100
     )
@@ -304,9 +302,9 @@ def test_recovery_keeps_a_file_saved_since_the_kill(stack):
         guarded_save(disk / "model", writing(b"k" * MIB))
 
     assert in_a_fork(save)
-    time.sleep(0.02)  # A tick of the clock that dates files.
     (disk / "model").unlink()
     (disk / "model").write_bytes(NEW)
+    os.utime(disk / "model", (0, time.time() + 1))  # The clock that dates files is coarse.
     assert recover(disk) == []
     assert ((disk / "model").read_bytes(), names(disk), names(tmpdir)) == (NEW, ["model"], [])
 
@@ -354,6 +352,22 @@ def test_torch_save(stack):
     with pytest.raises(OSError, match="No space left"):
         guarded_save(disk / "b.pt", lambda path: torch.save(tensor, path))
     assert (torch.load(disk / "a.pt")[0], names(disk)) == (2, ["a.pt"])
+
+
+@in_a_new_python  # HDF5 would crash the process as it exits.
+def test_a_disk_that_fills_inside_hdf5_does_not_crash_the_process():
+    disk, _ = disk_and_tmpdir(4 * MIB)
+    import h5py
+
+    def write(path):
+        with h5py.File(path, "w") as file:
+            for layer in range(40):
+                if layer == 20:
+                    fill(disk)
+                file.create_group(f"layers/{layer}/vars")["0"] = [1.0] * 512
+
+    assert not guarded_save(disk / "a.h5", write, on_disk_full="skip")
+    assert names(disk) == []
 
 
 @on_stacks("tensorflow")

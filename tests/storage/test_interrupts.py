@@ -20,7 +20,9 @@ from tests.storage.disks import (
     call_it_drive,
     die,
     disk_and_tmpdir,
+    exhaustive,
     in_a_fork,
+    in_a_new_python,
     writing,
 )
 
@@ -56,65 +58,50 @@ def contents(path):
     )
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "own path",
-        *(
-            pytest.param(case, marks=pytest.mark.exhaustive)
-            for case in (
-                "roomy",
-                "tight",
-                "folder",
-                "tight folder",
-                "drive",
-                "tight without scratch",
-            )
-        ),
-    ],
-)
+VARIANTS = ("roomy", "tight", "folder", "tight folder", "drive", "tight without scratch")
+
+
+@pytest.mark.parametrize("case", ["own path", *map(exhaustive, VARIANTS)])
+@in_a_new_python
 def test_an_interrupt_at_any_line_leaves_a_whole_save(case):
-    def check():
-        scratch = 4096 if "without scratch" in case else 64 * MIB
-        disk, tmpdir = disk_and_tmpdir((1.4 if "tight" in case else 4) * MIB, tmpdir_size=scratch)
-        model, half = disk / "model", MIB // 2
-        whole = [OLD, NEW]
+    scratch = 4096 if "without scratch" in case else 64 * MIB
+    disk, tmpdir = disk_and_tmpdir((1.4 if "tight" in case else 4) * MIB, tmpdir_size=scratch)
+    model, half = disk / "model", MIB // 2
+    whole = [OLD, NEW]
+    if "folder" in case:
+        whole = [
+            {"index": OLD[:half], "old shard": OLD[:half]},
+            {"index": NEW[:half], "new shard": NEW[:half]},
+        ]
+    if case == "drive":
+        call_it_drive(disk)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    write = write_folder if "folder" in case else writing(NEW)
+    save = Save(str(model), write, needs_own_path=case == "own path")
+
+    def save_until(line):
+        seen = interrupt_at_line(line)
+        try:
+            Writer(EventLog(verbose=False), None).write(save)
+        except KeyboardInterrupt:
+            sys.settrace(None)
+            where = list(seen)[-1]
+            assert model.exists(), where
+            assert not model.is_symlink(), where
+            assert any(contents(model) == each for each in whole), where
+            die()  # Tells the parent that there are more lines.
+        assert len(seen) < line, "An interrupt was swallowed."
+
+    for line in itertools.count(1):
+        for entry in (*disk.iterdir(), *tmpdir.iterdir()):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
         if "folder" in case:
-            whole = [
-                {"index": OLD[:half], "old shard": OLD[:half]},
-                {"index": NEW[:half], "new shard": NEW[:half]},
-            ]
-        if case == "drive":
-            call_it_drive(disk)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        write = write_folder if "folder" in case else writing(NEW)
-        save = Save(str(model), write, needs_own_path=case == "own path")
-
-        def save_until(line):
-            seen = interrupt_at_line(line)
-            try:
-                Writer(EventLog(verbose=False), None).write(save)
-            except KeyboardInterrupt:
-                sys.settrace(None)
-                where = list(seen)[-1]
-                assert model.exists(), where
-                assert not model.is_symlink(), where
-                assert any(contents(model) == each for each in whole), where
-                die()  # Tells the parent that there are more lines.
-            assert len(seen) < line, "An interrupt was swallowed."
-
-        for line in itertools.count(1):
-            for entry in (*disk.iterdir(), *tmpdir.iterdir()):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            if "folder" in case:
-                model.mkdir()
-                for name, data in whole[0].items():
-                    (model / name).write_bytes(data)
-            else:
-                model.write_bytes(OLD)
-            if not in_a_fork(lambda line=line: save_until(line)):
-                break
-        assert contents(model) == whole[1]
-        assert line > 100
-
-    in_a_fork(check)
+            model.mkdir()
+            for name, data in whole[0].items():
+                (model / name).write_bytes(data)
+        else:
+            model.write_bytes(OLD)
+        if not in_a_fork(lambda line=line: save_until(line)):
+            break
+    assert contents(model) == whole[1]
+    assert line > 100

@@ -1,11 +1,12 @@
 import copy
 import errno
+import functools
+import gc
 import itertools
 import json
 import os
 import pickle
 import random
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -16,19 +17,21 @@ import pytest
 from memguard_callbacks import MemGuard
 from tests.storage.disks import (
     MIB,
-    die,
+    die_before_operation,
     disk_and_tmpdir,
+    exhaustive,
     fill,
     in_a_fork,
+    in_a_new_python,
     mount,
     names,
     of_kind,
     unfill,
 )
-from tests.support.children import KERAS_STACKS, on_stacks
+from tests.support.children import on_stacks
 
 # Saving is the same code on every backend, so the quickest one takes the finer points.
-on_every_backend, on_one_backend = on_stacks(*KERAS_STACKS), on_stacks("torch")
+on_one_backend = on_stacks("torch")
 X = np.ones((8, 512), "float32")
 
 
@@ -85,7 +88,7 @@ def holds(path, bias):
     return np.array_equal(bias_in(path), bias)
 
 
-@on_every_backend
+@on_stacks("jax", exhaustive("tensorflow"), exhaustive("torch"))  # JAX holds its weights apart.
 def test_skips_keep_the_best_score_true(stack):
     disk, tmpdir = disk_and_tmpdir(12 * MIB)
     endings = (".keras", ".weights.h5", ".h5")
@@ -110,7 +113,7 @@ def test_skips_keep_the_best_score_true(stack):
     assert not [name for name in names(tmpdir) if not name.endswith(".py")]  # Not AutoGraph's.
 
 
-@on_every_backend
+@on_stacks("torch", exhaustive("tensorflow"), exhaustive("jax"))
 def test_a_healthy_run_is_unchanged_and_leaves_no_trace(stack):
     import h5py
     import keras
@@ -238,8 +241,8 @@ def test_an_overestimate_refuses_no_save(stack):
     assert not of_kind(guard, "save_skipped")
 
 
-def fill_the_disk_in_mid_write(disk):
-    sys.modules["tensorflow"] = None
+def fill_the_disk_in_mid_write():
+    disk, _ = disk_and_tmpdir(4 * MIB)
     import keras
 
     model = keras.Sequential([keras.Input((512,)), *(keras.layers.Dense(n) for n in [32] * 40)])
@@ -247,20 +250,26 @@ def fill_the_disk_in_mid_write(disk):
     model.compile("sgd", "mse")
     layer = model.layers[20]
     save_layer = layer.save_own_variables
-    layer.save_own_variables = lambda store: (fill(Path(disk)), save_layer(store))
+    layer.save_own_variables = lambda store: (fill(disk), save_layer(store))
 
-    guard, _ = fit(model, checkpoint(f"{disk}/a.weights.h5"), epochs=1)
-    assert len(of_kind(guard, "save_skipped")) == 1
+    guard, _ = fit(model, checkpoint(disk / "a.weights.h5"), epochs=1)
+    assert (len(of_kind(guard, "save_skipped")), names(disk)) == (1, [])
 
 
 @on_one_backend
-def test_a_disk_that_fills_inside_hdf5_does_not_crash_the_process(stack):
-    disk, _ = disk_and_tmpdir(4 * MIB)
-    script = f"from {__name__} import *; fill_the_disk_in_mid_write({str(disk)!r})"
-    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr[-2000:]
-    assert "Exception ignored" not in ended.stderr
-    assert names(disk) == []
+def test_a_disk_that_fills_inside_hdf5_skips_the_save(stack):
+    dropped = []
+    sys.unraisablehook = dropped.append
+    fill_the_disk_in_mid_write()
+    gc.collect()
+    assert dropped == []
+
+
+@pytest.mark.exhaustive
+@in_a_new_python
+def test_a_disk_that_fills_inside_hdf5_does_not_crash_the_process_as_it_exits():
+    sys.modules["tensorflow"] = None
+    fill_the_disk_in_mid_write()
 
 
 @pytest.mark.parametrize(
@@ -327,7 +336,7 @@ def test_spilled_files_go_when_their_links_do(stack):
 @pytest.mark.parametrize(
     ("name", "options"), [("{epoch}", {}), ("{epoch}-{batch}", {"save_freq": 1})]
 )
-@on_stacks("tensorflow", "jax")
+@on_stacks("jax", exhaustive("tensorflow"))
 def test_the_forecast_names_the_epoch_that_fills_the_disk(stack, name, options):
     import keras
 
@@ -443,7 +452,7 @@ def test_the_private_names_are_there_or_the_guard_stands_down(stack):
     assert holds("a.keras", biases[1])
 
 
-@pytest.mark.parametrize("room", [4.5, 12])
+@pytest.mark.parametrize("room", [4.5, exhaustive(12)])
 @on_one_backend
 def test_kills_at_random_points(stack, room):
     import keras
@@ -460,9 +469,9 @@ def test_kills_at_random_points(stack, room):
     train(epochs=1)
     tidy, interrupted, rng = names(disk), 0, random.Random(0)
     for _ in range(6):
-        timer = threading.Timer(rng.uniform(0, 0.1), die)
+        doom = functools.partial(die_before_operation, rng.randrange(300))
         epoch = json.loads((disk / "backup/training_metadata.json").read_text())["epoch"]
-        assert in_a_fork(lambda e=epoch, t=timer: train(10_000, before_saves={e: t.start}))
+        assert in_a_fork(lambda e=epoch, d=doom: train(10_000, before_saves={e: d}))
         interrupted += names(disk) != tidy
         assert all(bias_in(path).any() for path in paths)
         resumed = train(epochs=0)

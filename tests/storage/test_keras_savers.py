@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
-from tests.storage.disks import MIB, fill, mount, of_kind, unfill
+from tests.storage.disks import MIB, exhaustive, fill, mount, of_kind, unfill
 from tests.storage.test_keras_checkpoints import X, build, fit
 from tests.support.children import on_stacks
-
-in_both_modes = pytest.mark.parametrize("in_background", [False, True])
 
 
 def orbax_checkpoint(disk, in_background, **options):
@@ -32,8 +30,10 @@ def once_written(saver, action):
     return wait_and_act
 
 
-@pytest.mark.parametrize("leaving", [0, MIB / 4])
-@in_both_modes
+@pytest.mark.parametrize(
+    ("in_background", "leaving"),
+    [(True, MIB / 4), exhaustive(True, 0), exhaustive(False, MIB / 4), exhaustive(False, 0)],
+)
 @on_stacks("jax")
 def test_orbax_goes_on_from_the_score_on_disk(stack, in_background, leaving):
     import keras
@@ -63,8 +63,10 @@ def test_what_orbax_writes_after_a_save_has_failed_is_cleared_too(stack):
     assert os.listdir(disk) == ["2"]
 
 
-@pytest.mark.parametrize("policy", ["skip", "raise"])
-@in_both_modes
+@pytest.mark.parametrize(
+    ("in_background", "policy"),
+    [(True, "raise"), (False, "skip"), exhaustive(True, "skip"), exhaustive(False, "raise")],
+)
 @on_stacks("jax")
 def test_orbax_ends_on_a_full_disk_with_its_last_step_whole(stack, in_background, policy):
     import keras
@@ -82,7 +84,7 @@ def test_orbax_ends_on_a_full_disk_with_its_last_step_whole(stack, in_background
     assert os.listdir(disk) == ["0"]
 
 
-@pytest.mark.parametrize("spills", [False, True])
+@pytest.mark.parametrize("spills", [False, exhaustive(True)])
 @on_stacks("tensorflow")
 def test_a_tuner_ranks_only_trials_whose_weights_load(stack, spills):
     keras_tuner = pytest.importorskip("keras_tuner")

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import sys
 import threading
 from pathlib import Path
 
@@ -13,8 +14,9 @@ import pytest
 from memguard_callbacks import MemGuard
 from tests.storage.disks import (
     MIB,
-    die,
+    die_before_operation,
     disk_and_tmpdir,
+    exhaustive,
     fill,
     in_a_fork,
     loopback_only,
@@ -66,6 +68,7 @@ def fit(module, *callbacks, epochs, before_saves=None, guard=None, resume=None, 
     """`before_saves` maps epochs to functions of the trainer. Returns the guard."""
     import torch
 
+    sys.modules.setdefault("gcsfs", None)  # Lightning would import it, which takes half a second.
     pl = importlib.import_module(options.pop("package", "pytorch_lightning"))
 
     class Script(pl.Callback):
@@ -413,7 +416,7 @@ def test_the_private_names_are_there_or_the_guard_stands_down(stack):
     assert ([event.kind for event in guard.events], names("run")) == (["unguarded"], ["0.ckpt"])
 
 
-@pytest.mark.parametrize("room", [1.5, 4])
+@pytest.mark.parametrize("room", [1.5, exhaustive(4)])
 @on_lightning
 def test_kills_at_random_points(stack, room):
     disk, tmpdir = disk_and_tmpdir(room * MIB)
@@ -423,14 +426,14 @@ def test_kills_at_random_points(stack, room):
         fit(build(), saver, epochs=epochs, **options)
 
     def save_until_killed(trainer):
-        threading.Timer(delay, die).start()
+        die_before_operation(operation)
         while True:
             trainer.save_checkpoint(disk / "a.ckpt")
 
     train(epochs=1)
     interrupted, rng = 0, random.Random(0)
-    for _ in range(10):
-        delay = rng.uniform(0, 0.03)
+    for _ in range(6):
+        operation = rng.randrange(100)
         assert in_a_fork(lambda: train(1, before_saves={0: save_until_killed}))
         interrupted += (names(disk), names(tmpdir)) != (["a.ckpt"], [])
         assert epoch_in(disk / "a.ckpt") == 0

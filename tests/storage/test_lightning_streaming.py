@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.storage.disks import MIB, disk_and_tmpdir, fill, names
+from tests.storage.disks import MIB, disk_and_tmpdir, exhaustive, fill, names
 from tests.storage.test_lightning_checkpoints import (
     asynchronous,
     build,
@@ -38,7 +38,7 @@ def test_a_save_larger_than_the_free_memory(stack):
     assert epoch_in("run/0.ckpt") == 0
 
 
-@pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
+@pytest.mark.parametrize("package", ["pytorch_lightning", exhaustive("lightning.pytorch")])
 @on_lightning
 def test_a_save_after_the_fit(stack, package):
     disk, tmpdir = disk_and_tmpdir(8 * MIB, tmpdir_size=MIB / 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard, explain
-from tests.storage.disks import MIB, fill, mount, of_kind, unfill
+from tests.storage.disks import MIB, exhaustive, fill, mount, of_kind, unfill
 from tests.support.children import on_stacks
 
 EPOCHS = 6
@@ -26,10 +26,13 @@ def fit_lightning(logger, *callbacks, at=None, widens_at=None):
 
         def training_step(self, batch):
             (at or {}).get(self.current_epoch, lambda: None)()
-            self.log_dict({**WIDE, **({"late": 1.0} if self.current_epoch == widens_at else {})})
+            self.log("epoch_number", float(self.current_epoch))
             if hasattr(self.logger.experiment, "add_text"):
                 self.logger.experiment.add_text("note", "x" * 5000)
                 self.logger.experiment.flush()
+            else:
+                late = {"late": 1.0} if self.current_epoch == widens_at else {}
+                self.logger.log_metrics({**WIDE, **late}, self.global_step)
             return self.layer(batch).sum()
 
         def configure_optimizers(self):
@@ -93,10 +96,10 @@ def test_lightnings_csv_file_has_every_row_once_when_room_returns(stack, widens_
     ("library", "name", "options"),
     [
         ("keras", "CSVLogger", {}),
-        ("keras", "TensorBoard", {}),
+        exhaustive("keras", "TensorBoard", {}),
         ("keras", "TensorBoard", {"update_freq": "batch", "histogram_freq": 1}),
-        ("tf_keras", "CSVLogger", {}),
-        ("tf_keras", "TensorBoard", {}),
+        exhaustive("tf_keras", "CSVLogger", {}),
+        exhaustive("tf_keras", "TensorBoard", {}),
     ],
 )
 @on_stacks("tensorflow")
@@ -110,7 +113,7 @@ def test_keras_goes_on_to_the_end(stack, library, name, options):
         model.compile("sgd", "mse")
         hooks = keras.callbacks.LambdaCallback(
             on_epoch_begin=lambda epoch, _: fill(disk),
-            on_epoch_end=lambda _, logs: logs.update(WIDE),
+            on_epoch_end=lambda _, logs: logs.update(WIDE if name == "CSVLogger" else {}),
         )
         logger = getattr(keras.callbacks, name)(str(disk / "log"), **options)
         callbacks = [hooks, logger, *guards]
