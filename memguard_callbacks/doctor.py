@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import metadata
 from typing import Any
 
 import psutil
@@ -17,7 +16,7 @@ from memguard_callbacks.probes.gpu import GpuProbe
 from memguard_callbacks.probes.host import Cgroup, HostProbe
 from memguard_callbacks.probes.sampling import open_files, shared_memory
 from memguard_callbacks.sizes import GIB, format_size
-from memguard_callbacks.tpu.diagnose import diagnose_tpu
+from memguard_callbacks.tpu.diagnose import diagnose_tpu, installed_versions
 
 _DISTRIBUTIONS = (
     *("memguard-callbacks", "keras", "tensorflow", "tensorflow-cpu", "tensorflow-tpu", "jax"),
@@ -44,7 +43,7 @@ class Checkup:
             "disks": list(_disks()),
             "shared_memory": shm._asdict() if shm else None,
             "open_files_limit": files.limit if files else None,
-            "versions": {"python": platform.python_version(), **dict(_versions())},
+            "versions": {"python": platform.python_version(), **installed_versions(_DISTRIBUTIONS)},
             "tpu": dataclasses.asdict(self._tpu),
         }
         self.figures["warnings"] = list(self._warnings())
@@ -90,13 +89,6 @@ def _disks() -> Iterator[dict[str, Any]]:
         with suppress(OSError):
             usage = shutil.disk_usage(path := find())
             yield {"role": role, "path": path, "free": usage.free, "total": usage.total}
-
-
-def _versions() -> Iterator[tuple[str, str]]:
-    for name in _DISTRIBUTIONS:
-        with suppress(metadata.PackageNotFoundError):
-            if version := metadata.version(name):
-                yield name, version
 
 
 def _free(free: int, total: int) -> str:

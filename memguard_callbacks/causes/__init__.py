@@ -13,7 +13,7 @@ from typing import Any
 from memguard_callbacks import nests
 from memguard_callbacks.causes import advice
 from memguard_callbacks.causes.accounts import Account, Accounts, Device, Failure
-from memguard_callbacks.causes.activities import Cause, Scene, cause_in
+from memguard_callbacks.causes.activities import Cause, Scene
 from memguard_callbacks.causes.advice import LeftBehind, Step
 from memguard_callbacks.causes.breakdown import (
     ACTIVATIONS,
@@ -72,7 +72,7 @@ class Causes:
         scene: The adapter's knowledge of its framework.
         oom_resource: The retry's verdict on which memory an error is about, where it knows better.
         left_behind: For a fit, what earlier fits of this process have left in memory.
-        relative_load: The latest batch's size beside the largest that has fitted; 0 if unknown.
+        relative_size: The latest batch's size beside the largest that has fitted; 0 if unknown.
         on_breakdown: Given each breakdown that is to replace the run's last.
         due_step: When `follow` is to be called next, counted over all steps.
     """
@@ -83,11 +83,11 @@ class Causes:
         self.scene = Scene()
         self.oom_resource: Callable[[BaseException], str | None] = lambda error: None
         self.left_behind: LeftBehind | None = None
-        self.relative_load = 0.0
+        self.relative_size = 0.0
         self.on_breakdown: Callable[[Breakdown], None] = lambda breakdown: None
         self.due_step = 0
         self.accounts = Accounts(trainer, sampler)
-        self.accounts.outputs = lambda: self.scene.outputs().value
+        self.accounts.outputs = lambda: self.scene.outputs()
         self._trainer, self._task, self._spill_dir = trainer, task, spill_dir
         self._remeasure: Callable[[], Account | None] | None = None
 
@@ -112,27 +112,28 @@ class Causes:
         Args:
             was_seen_whole: False if the unsplit step's activations were never measured.
         """
-        found = self._classified(error)
+        found = self._classify(error)
         failure = None if was_seen_whole else Failure(ACTIVATIONS, found.requested_bytes or 0)
         arguments = f"a whole {phase} step", self._device_of(error, found), phase == "training"
         self._remeasure = functools.partial(self.accounts.measure, *arguments, failure)
-        return self._kept(self._remeasure())
+        return self._publish(self._remeasure())
 
     def blame_growth(self, account: Account) -> Cause | None:
         """Return growth since the first step as a cause, if it has taken much of the room."""
         if account.growth > 2 * (outputs := account.breakdown.size_of(OUTPUTS)):
             return advice.cause_of_growth(account.growth, account.grown)
         if account.growth:
-            return advice.cause_of_outputs(outputs, self.scene.outputs().remedies)
+            return advice.cause_of_outputs(outputs, self.scene.output_remedies)
         return None
 
     def is_outside_step(self, error: BaseException) -> bool:
+        """Return whether an error was raised in a hook, a metric, a loader, a save or a load."""
         return self._activity(calls_of(error)) is not None
 
     def has_other_causes(self, error: BaseException) -> bool:
         """Return whether this error can also come from a fault that is not an OOM."""
         with contained("classifying an error"):
-            return self._classified(error).cause == "gpu_library"
+            return self._classify(error).cause == "gpu_library"
         return False
 
     def tell(
@@ -148,7 +149,7 @@ class Causes:
         # A refusal, or a run within this one which the error has escaped from, knew best.
         if record := vars(error).get(_VERDICT):
             return Verdict(**record)
-        found = self._classified(error)
+        found = self._classify(error)
         if found.resource is None:
             found = self._hidden_by_a_save(error) or found
         figures = [f"Now: {found.figures}"] if found.figures else []
@@ -156,8 +157,8 @@ class Causes:
         if found.resource in _MEMORIES and found.cause != "killed":
             with contained("finding the cause of an error"):
                 trains = self._task == "fit" and self._trainer.is_training()
-                step = Step(trains, _rows_in(error), self.relative_load, could_split, in_update)
-                verdict = self._judged(error, found, step) or verdict
+                step = Step(trains, _rows_in(error), self.relative_size, could_split, in_update)
+                verdict = self._judge(error, found, step) or verdict
         elif self._spill_dir or not self._is_trainers_save(error):
             verdict.remedies = [r.replace(f" {SPILL_TRAINERS_SAVES}", "") for r in verdict.remedies]
         if found.resource and isinstance(error, Exception):
@@ -173,12 +174,13 @@ class Causes:
     def _measure_training_step(self) -> None:
         """Give the report the first step's breakdown, now that the optimizer has made its state."""
         if self._remeasure:
-            self._kept(self._remeasure())
+            self._publish(self._remeasure())
         else:
             device = self.accounts.fullest_device()
-            self._kept(self.accounts.measure("a training step", device, True, with_survey=False))
+            self._publish(self.accounts.measure("a training step", device, True, with_survey=False))
 
-    def _judged(self, error: BaseException, found: Explanation, failed: Step) -> Verdict | None:
+    def _judge(self, error: BaseException, found: Explanation, failed: Step) -> Verdict | None:
+        """Blame what was running and what holds the memory. Return None if neither is known."""
         calls, device = calls_of(error), self._device_of(error, found)
         activity = self._activity(calls, found.resource == "device_memory")
         step, account = None if activity else failed, None
@@ -195,10 +197,10 @@ class Causes:
             remedies = [r for r in known.remedies if "smaller batch" not in r]
             seen.append(Cause(found.cause, f"{known.cause} {found.evidence}".strip(), remedies))
         if account and not (activity and activity.names_the_holder):
-            seen += self._held(account, found, step)
+            seen += self._blame_holders(account, found, step)
         if not seen:
             return None
-        self._kept(account)
+        self._publish(account)
         return Verdict(
             found.resource,
             " ".join([found.headline, *filter(None, (cause.sentence for cause in seen))]),
@@ -207,8 +209,10 @@ class Causes:
             list(account.breakdown.lines()) if account else [],
         )
 
-    def _held(self, account: Account, found: Explanation, step: Step | None) -> Sequence[Cause]:
-        """Return what holds the memory: growth, and the largest parts unless growth filled it."""
+    def _blame_holders(
+        self, account: Account, found: Explanation, step: Step | None
+    ) -> Sequence[Cause]:
+        """Blame growth, and the largest parts unless growth has filled the memory."""
         causes, left = list(filter(None, [self.blame_growth(account)])), self.left_behind
         is_enough = left and left.size >= (found.requested_bytes or 0)
         if left and not causes and left.resource == found.resource and is_enough:
@@ -216,15 +220,16 @@ class Causes:
         if not account.is_filled or (step and step.is_larger):
             # What has grown is among the variables, and has had its advice.
             told = (VARIABLES, OUTPUTS) if account.growth else ()
-            causes += advice.causes_in(account.breakdown, step, self.scene.outputs().remedies, told)
+            causes += advice.causes_in(account.breakdown, step, self.scene.output_remedies, told)
         return causes
 
-    def _kept(self, account: Account | None) -> Account | None:
+    def _publish(self, account: Account | None) -> Account | None:
         if account:
             self.on_breakdown(account.breakdown)
         return account
 
-    def _classified(self, error: BaseException) -> Explanation:
+    def _classify(self, error: BaseException) -> Explanation:
+        """Explain an error by its words, unless the retry knows that it is about host memory."""
         found = explain(error)
         if self.oom_resource(error) != "host_memory" or found.resource == "host_memory":
             return found
@@ -242,7 +247,7 @@ class Causes:
 
     def _activity(self, calls: list[Call], on_device: bool = False) -> Cause | None:
         with contained("reading what was running"):
-            return cause_in(calls, self.scene, on_device)
+            return self.scene.cause_in(calls, on_device) if calls else None
         return None
 
     def _hidden_by_a_save(self, error: BaseException) -> Explanation | None:

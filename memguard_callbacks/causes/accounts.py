@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.causes import breakdown as parts
-from memguard_callbacks.causes.breakdown import Breakdown, Part, Use
+from memguard_callbacks.causes.breakdown import Breakdown, Part, gauge_of
 from memguard_callbacks.causes.holders import Holder, Survey, name_holders
 from memguard_callbacks.frameworks import Buffer
 from memguard_callbacks.frameworks.memory import device_memory
+from memguard_callbacks.probes.heap import idle_heap
 from memguard_callbacks.probes.host import own_memory
-from memguard_callbacks.probes.sampling import Sampler
+from memguard_callbacks.probes.sampling import Sample, Sampler
 from memguard_callbacks.probes.tensors import ModelMemory, buffers_of, memory_of, size_of
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.trainer_view import TrainerView
@@ -51,6 +52,48 @@ class Failure(NamedTuple):
     requested: int = 0
     idle: int = 0
     is_released: bool = True
+
+
+class Use(NamedTuple):
+    """How one memory is taken now.
+
+    Attributes:
+        own: By this process's tensors; on the host, by all that it holds.
+        room: What it could still take, or None if that is unknown.
+        beside: The parts that are neither: fragments, workers and other processes.
+    """
+
+    own: int
+    limit: int | None
+    room: int | None
+    beside: dict[str, int]
+
+    def with_idle_as_room(self) -> "Use":
+        """Return a copy that counts the allocator's idle blocks as free, not as fragments."""
+        idle = self.beside.get(parts.FRAGMENTS, 0)
+        room = None if self.room is None else self.room + idle
+        return self._replace(room=room, beside={**self.beside, parts.FRAGMENTS: 0})
+
+    @classmethod
+    def of(cls, sample: Sample, device: Device) -> "Use | None":
+        """Read one memory's use from a sample, or return None if it has no figures for it."""
+        figures = sample.figures()
+        if device is None and (host := sample.host):
+            limit, room = figures["host_limit"], figures["host_available"]
+            if room < min(host.available, host.limit - figures["host_used"]):
+                # A limit of this process's own, towards which others don't count.
+                idle = min(idle_heap(), limit - room)
+                beside = {parts.FRAGMENTS: idle, parts.OTHERS: 0}
+                return cls(limit - room - idle, limit, room, beside)
+            others = max(limit - room - figures["host_used"], 0)
+            beside = {parts.WORKERS: host.workers.held, parts.OTHERS: others}
+            return cls(host.own.held, limit, room, beside)
+        for found in (each for each in sample.devices if each.index == device):
+            size = gauge_of(device).limit(figures)
+            left = size and max(size - found.used - found.idle - found.foreign, 0)
+            beside = {parts.FRAGMENTS: found.idle, parts.OTHERS: found.foreign}
+            return cls(found.used, size, left, beside)
+        return None
 
 
 class Account(NamedTuple):
@@ -113,11 +156,10 @@ class Accounts:
             return
         for device, used in self._in_use().items():
             growth = used - self._start.get(device, 0)
-            is_noise = growth <= (_LEAST_GROWTH if device is None else 0)
-            use = None if is_noise else self._use(device)
-            if use and growth >= (
-                least := min(_GROWTH_TO_SURVEY, _room(use.with_idle_as_room()) * _SHARE_TO_SURVEY)
-            ):
+            if growth <= (_LEAST_GROWTH if device is None else 0) or not (use := self._use(device)):
+                continue
+            least = min(_GROWTH_TO_SURVEY, _room(use.with_idle_as_room()) * _SHARE_TO_SURVEY)
+            if growth >= least:
                 if self._growth(device, self._model()) >= least:
                     self.survey()
                 return
@@ -143,6 +185,7 @@ class Accounts:
         return name_holders(first.without(_OUTPUTS), now.without(_OUTPUTS), since, device)
 
     def fullest_device(self) -> Device:
+        """Return the accelerator with the least share free, or None if none is in use."""
         devices = [device for device in device_memory(self._trainer.backend) if device.used]
         fullest = max(devices, key=lambda d: (d.used + d.foreign) / (d.limit or 1), default=None)
         return fullest.index if fullest else None
@@ -222,6 +265,7 @@ class Accounts:
         use: Use,
         failure: Failure | None,
     ) -> _Growth:
+        """Measure the growth since the first step; none if it is too small to be a cause."""
         size, holders = max(self._growth(device, model), 0), self.grown(survey, device)
         named = min(outputs + sum(holder.size or 0 for holder in holders), size)
         # Until they are released, the failed code's own tensors look like growth.

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from memguard_callbacks.causes.stack import Call
 
 NOT_THE_BATCH = "No batch size changes that."
-FREE_MEMORY = (
+_READ_LESS = (
+    "Make each row smaller as it is read, or put fewer rows in a batch.",
+    "Read the data as it is needed, with fewer workers and less prefetching.",
+)
+_FREE_MEMORY = (
     "Free memory first: delete arrays and models that you no longer need, and use fewer loader"
     " workers."
 )
@@ -41,89 +44,54 @@ class Cause(NamedTuple):
     names_the_holder: bool = False
 
 
-Activity = Callable[[list[Call], bool], Cause | None]
-"""Given the calls, and whether it was a device's memory, the cause if they show this activity."""
-
-
-class Outputs(NamedTuple):
-    """The predictions that the framework has gathered so far, and how to do without them."""
-
-    value: object = None
-    remedies: Sequence[str] = ()
-
-
-@dataclass
-class Scene:
+class Scene(NamedTuple):
     """What an adapter knows of its run.
 
     Attributes:
-        activities: The most specific first.
-        has_failed_step: Whether the error is that of an earlier step, which surfaced late.
+        cause_in: Given a traceback's calls, and whether a device's memory ran out, names the
+            activity that they show, such as a save. Returns None for a step.
+        outputs: Gives the predictions that the framework has gathered so far.
+        output_remedies: How to do without those.
     """
 
-    activities: Sequence[Activity] = ()
-    outputs: Callable[[], Outputs] = Outputs
-    has_failed_step: Callable[[list[Call]], bool] = lambda calls: False
+    cause_in: Callable[[list[Call], bool], Cause | None] = lambda calls, on_device: None
+    outputs: Callable[[], object] = lambda: None
+    output_remedies: Sequence[str] = ()
 
 
-def cause_in(calls: list[Call], scene: Scene, on_device: bool) -> Cause | None:
-    """Return the activity that a traceback shows, such as a save, or None for a step."""
-    if not calls or scene.has_failed_step(calls):
-        return None
-    return next(filter(None, (activity(calls, on_device) for activity in scene.activities)), None)
+def in_data_or_checkpoint(
+    calls: list[Call], on_device: bool, for_saves: Sequence[str] = (), for_loads: Sequence[str] = ()
+) -> Cause | None:
+    """Return the cause of an OOM while reading the data, or saving or loading a checkpoint.
 
-
-def saving(*remedies: str) -> Activity:
-    """Return a check for an OOM while saving a checkpoint, with a trainer's own remedies."""
-
-    def activity(calls: list[Call], on_device: bool) -> Cause | None:
-        if not _is_in(calls, _SAVES):
-            return None
+    Args:
+        calls: Those that were under way.
+        on_device: It was a device's memory that ran out.
+        for_saves, for_loads: The trainer's own remedies.
+    """
+    # Keras's whole loop runs inside that one.
+    if any(c.module.startswith(_LOADERS) and c.name != "catch_stop_iteration" for c in calls):
+        sentence = "It ran out while reading the data, before the batch reached the model."
+        return Cause("data", sentence, _READ_LESS)
+    functions = [f"{call.module}.{call.name}" for call in calls if call.is_a_frameworks]
+    if any(map(_SAVES.fullmatch, functions)):
         sentence = f"It ran out while saving a checkpoint. {NOT_THE_BATCH}"
-        return Cause("save", sentence, (*remedies, FREE_MEMORY))
-
-    return activity
-
-
-def loading(*remedies: str) -> Activity:
-    """Return a check for an OOM while loading a checkpoint, with a trainer's own remedies."""
-
-    def activity(calls: list[Call], on_device: bool) -> Cause | None:
-        if not _is_in(calls, _LOADS):
-            return None
+        return Cause("save", sentence, (*for_saves, _FREE_MEMORY))
+    if any(map(_LOADS.fullmatch, functions)):
         sentence = (
             "It ran out while loading a checkpoint, which takes room beside the model's own"
             f" weights. {NOT_THE_BATCH}"
         )
         is_torchs = on_device and any(call.module == "torch.serialization" for call in calls)
-        to_host = ('Load it into host memory, with map_location="cpu".',) * is_torchs
-        return Cause("load", sentence, (*to_host, FREE_MEMORY, *remedies))
-
-    return activity
-
-
-def reading_data(calls: list[Call], on_device: bool) -> Cause | None:
-    # Keras's whole loop runs inside that one.
-    if not any(c.module.startswith(_LOADERS) and c.name != "catch_stop_iteration" for c in calls):
-        return None
-    return Cause(
-        "data",
-        "It ran out while reading the data, before the batch reached the model.",
-        (
-            "Make each row smaller as it is read, or put fewer rows in a batch.",
-            "Read the data as it is needed, with fewer workers and less prefetching.",
-        ),
-    )
+        to_host = ['Load it into host memory, with map_location="cpu".'] if is_torchs else []
+        return Cause("load", sentence, (*to_host, _FREE_MEMORY, *for_loads))
+    return None
 
 
 def in_hook(hook: str) -> Cause:
+    """Return the cause of an OOM in the user's hook of this name."""
     return Cause(
         "hook",
         f"It ran out in `{hook}`, which is not part of a step, so the guard can't split it.",
         ("Have that code work on a slice of its data at a time.",),
     )
-
-
-def _is_in(calls: list[Call], functions: re.Pattern[str]) -> bool:
-    names = (f"{call.module}.{call.name}" for call in calls if call.is_a_frameworks)
-    return any(map(functions.fullmatch, names))

@@ -35,21 +35,21 @@ class Step(NamedTuple):
 
     Attributes:
         rows: Those of its batch, or None if they are unknown.
-        relative_load: Its batch's size beside the largest that has fitted; 0 if unknown.
+        relative_size: Its batch's size beside the largest that has fitted; 0 if unknown.
         could_split: Nothing that the guard knows of would keep `split_step` from serving it.
         is_update: It failed in the optimizer's update.
     """
 
     trains: bool
     rows: int | None = None
-    relative_load: float = 0
+    relative_size: float = 0
     could_split: bool = False
     is_update: bool = False
 
     @property
     def is_larger(self) -> bool:
         """Return whether the batch is clearly larger than any that has fitted."""
-        return self.relative_load >= 1.2
+        return self.relative_size >= 1.2
 
 
 class LeftBehind(NamedTuple):
@@ -95,19 +95,20 @@ def causes_in(
         outputs: How to do without the gathered predictions.
         told: Parts to leave out.
     """
-    fixed = [parts.REST, parts.GROWTH, *told, *[parts.FRAGMENTS] * (breakdown.device is None)]
+    fixed = [parts.REST, parts.GROWTH, *told]
+    if breakdown.device is None:
+        fixed.append(parts.FRAGMENTS)
     large = [part for part in breakdown.large_parts if part.kind not in fixed]
     for part in large:
         is_held = part.kind in (parts.VARIABLES, parts.OUTPUTS, parts.OTHERS, parts.WORKERS)
         is_due = part.size >= _LEAST_SHARE * large[0].size and (step or is_held)
         if is_due or (step and step.is_update and part.kind == parts.OPTIMIZER):
-            sentence = f"The largest part that you can change is {part.label}." * (
-                part is large[0] and not told
-            )
+            is_first = part is large[0] and not told
+            sentence = f"The largest part that you can change is {part.label}." if is_first else ""
             remedies = outputs if part.kind == parts.OUTPUTS else _remedies(part, breakdown, step)
             yield Cause(part.kind, sentence, tuple(remedies))
     if step and step.is_larger:
-        times = f"{step.relative_load:,.{int(step.relative_load < 10)}f}"
+        times = f"{step.relative_size:,.{int(step.relative_size < 10)}f}"
         yield Cause("large_batch", f"This batch is {times} times as large as any that fitted.", ())
 
 
@@ -119,7 +120,8 @@ def _remedies(part: Part, breakdown: Breakdown, step: Step | None) -> Iterator[s
         if step.rows != 1:
             same_update = ", with gradient accumulation to keep the same update" * step.trains
             yield f"Use a smaller batch{same_update}."
-            yield from [_SPLIT_STEP] * step.could_split
+            if step.could_split:
+                yield _SPLIT_STEP
         yield "Use shorter or smaller inputs, or mixed precision."
     elif part.kind == parts.VARIABLES:
         names = ", ".join(name for name, _ in part.largest) or "your variables"

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from memguard_callbacks.probes.heap import idle_heap
-from memguard_callbacks.probes.sampling import HOST, Gauge, Sample
+from memguard_callbacks.probes.sampling import HOST, Gauge
 from memguard_callbacks.sizes import format_size
 
 WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS = "weights", "gradients", "optimizer", "activations"
@@ -127,45 +126,6 @@ class Breakdown:
             return cls(str(record["of"]), device, _size(record["limit"] or 0) or None, parts)
         except (LookupError, TypeError, AttributeError, ValueError):
             return None
-
-
-class Use(NamedTuple):
-    """How one memory is taken now.
-
-    Attributes:
-        own: By this process's tensors; on the host, by all that it holds.
-        room: What it could still take, or None if that is unknown.
-        beside: The parts that are neither: fragments, workers and other processes.
-    """
-
-    own: int
-    limit: int | None
-    room: int | None
-    beside: dict[str, int]
-
-    def with_idle_as_room(self) -> "Use":
-        """Return a copy that counts the allocator's idle blocks as free, not as fragments."""
-        idle = self.beside.get(FRAGMENTS, 0)
-        room = None if self.room is None else self.room + idle
-        return self._replace(room=room, beside={**self.beside, FRAGMENTS: 0})
-
-    @classmethod
-    def of(cls, sample: Sample, device: int | None) -> "Use | None":
-        """Read one memory's use from a sample, or return None if it has no figures for it."""
-        figures = sample.figures()
-        if device is None and (host := sample.host):
-            limit, room = figures["host_limit"], figures["host_available"]
-            if room < min(host.available, host.limit - figures["host_used"]):
-                # A limit of this process's own, towards which others don't count.
-                idle = min(idle_heap(), limit - room)
-                return cls(limit - room - idle, limit, room, {FRAGMENTS: idle, OTHERS: 0})
-            others = max(limit - room - figures["host_used"], 0)
-            return cls(host.own.held, limit, room, {WORKERS: host.workers.held, OTHERS: others})
-        for found in (each for each in sample.devices if each.index == device):
-            size = gauge_of(device).limit(figures)
-            left = size and max(size - found.used - found.idle - found.foreign, 0)
-            return cls(found.used, size, left, {FRAGMENTS: found.idle, OTHERS: found.foreign})
-        return None
 
 
 def gauge_of(device: int | None) -> Gauge:

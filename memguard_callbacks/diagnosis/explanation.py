@@ -219,7 +219,7 @@ class Explanation:
         cause: A short name, such as "batch", "model", "data_set" or "fragmentation".
         certain: False where other faults can produce the same words.
         allocation_failed: The exception itself is an allocation refused in this process, so the
-            same work in smaller pieces may succeed. Always False for text.
+            same work in smaller chunks may succeed. Always False for text.
         evidence: The error's figures that point to the cause. Without a resource, what was found
             in its place.
     """

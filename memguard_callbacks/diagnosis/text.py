@@ -7,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 from memguard_callbacks.diagnosis.explanation import NOT_KNOWN, Explanation
 from memguard_callbacks.diagnosis.figures import device_cause, idle_bytes, requested_bytes
@@ -155,15 +155,7 @@ def _shown(outputs: list[dict[str, Any]]) -> Iterator[str]:
         yield "\n"
 
 
-class Text(Protocol):
-    """A `str`, or a file that is sliced like one."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, span: slice, /) -> str: ...
-
-
-def read_log(text: Text, frames: str = "") -> tuple[Explanation, Rule | None]:
+def read_log(text: str | _LogFile, frames: str = "") -> tuple[Explanation, Rule | None]:
     """Explain the last certain error in `text`, or else the last likely one.
 
     Args:
@@ -210,7 +202,7 @@ def _read_in_context(hit: Hit, words: bytes, frames: Callable[[], str]) -> Hit:
     return hit
 
 
-def _parts_from_the_end(text: Text) -> Iterator[tuple[str, bytes, range]]:
+def _parts_from_the_end(text: str | _LogFile) -> Iterator[tuple[str, bytes, range]]:
     """Yield a log's chunks, last first: the text with overlap, its words, and their own range."""
     for start in reversed(range(0, len(text), _PART)):
         end = start + _PART
@@ -236,9 +228,8 @@ def _explain_hit(
     start, requested = min((h.start for h in tellings), default=0), None
     if resource in (DEVICE, HOST, SHARED) and cause != "killed":
         for telling in sorted(tellings, key=lambda hit: abs(last.start - hit.start)):
-            if (
-                requested := requested_bytes(words[telling.start : telling.start + 400])
-            ) is not None:
+            requested = requested_bytes(words[telling.start : telling.start + 400])
+            if requested is not None:
                 start = telling.start
                 break
     figures = words[start : last.end + 1500] if resource == DEVICE else b""

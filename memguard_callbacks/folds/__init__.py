@@ -9,9 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from memguard_callbacks.events import EventLog, contained
 from memguard_callbacks.folds import advice
-from memguard_callbacks.folds.holders import Holder, Survivors, describe, held_bytes
+from memguard_callbacks.folds.holders import Leftover, Leftovers, describe, held_bytes
 from memguard_callbacks.folds.reset import (
-    find_tpu_resolver,
     release_objects,
     restart_tpu,
     return_memory,
@@ -32,11 +31,12 @@ class _Series:
     """The folds of one loop, or those begun by hand."""
 
     fold: int | None = None
-    survivors: Survivors = field(default_factory=Survivors)
+    leftovers: Leftovers = field(default_factory=Leftovers)
 
 
 class Folds:
     """Counts one guard's folds, and resets the frameworks between them.
+
     Attributes:
         on_change: Called as a fold begins or ends.
     """
@@ -59,6 +59,7 @@ class Folds:
         return self._series.fold
 
     def attach(self, run: Run) -> None:
+        """Give a run its fold's number. Of a fit, remember the model and the TPU."""
         run.fold = self._series.fold
         if run.task != "fit":
             return
@@ -87,9 +88,16 @@ class Folds:
         )
 
     def over(self, iterable: Iterable[T]) -> Iterable[T]:
-        return fold_loop(iterable, self._walk)
+        """Wrap an iterable so that a reset comes between its items."""
+        if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+            raise TypeError(
+                "guard.folds takes an iterable, such as range(5) or KFold(5).split(x). "
+                f"Received: {iterable!r}"
+            )
+        return (SizedFoldLoop if isinstance(iterable, Sized) else FoldLoop)(iterable, self._walk)
 
     def reset(self) -> None:
+        """Begin a fold by hand."""
         if not self._loops:  # Within a loop, only the loop counts.
             self._by_hand.fold = (self._by_hand.fold or int(self._has_fitted)) + 1
         self._begin_fold(self._series)
@@ -102,7 +110,7 @@ class Folds:
         advice.advisor.knows_folds = True
         series = _Series()
         with interrupts_kept(), contained("noting what exists before the folds"):
-            series.survivors.note_start_of_loop()
+            series.leftovers.note_start_of_loop()
         try:
             for item in iterable:
                 if series.fold and self._is_out_of_time(series.fold + 1):
@@ -143,11 +151,11 @@ class Folds:
         self._tell_of_change()
         before = _memory_in_use()
         failures = release_objects()
-        tpu_restarted, about_tpu = self._restart_tpu()
-        holders: list[Holder] = []
-        lasting: list[Holder] = []
+        tpu_restarted, about_tpu = restart_tpu(self._tpu_resolver)
+        holders: list[Leftover] = []
+        lasting: list[Leftover] = []
         with contained("finding what is still alive"):
-            holders, lasting = series.survivors.find(list(self._trained.values()))
+            holders, lasting = series.leftovers.find(list(self._trained.values()))
         failures += return_memory()
         after = _memory_in_use()
 
@@ -167,21 +175,11 @@ class Folds:
             tpu_restarted=tpu_restarted,
             held_bytes=held_bytes(holders),
             holders=[
-                {"variable": h.variable, "models": h.models, "bytes": h.size} for h in holders
+                {"variable": h.variable, "models": len(h.models), "bytes": h.size} for h in holders
             ],
             failures=failures,
         )
-        self._warn_of(lasting)
-
-    def _restart_tpu(self) -> tuple[bool, str]:
-        resolver = self._tpu_resolver
-        if resolver is None:
-            with contained("looking for a TPU strategy"):
-                resolver = find_tpu_resolver()
-        return (False, "") if resolver is None else restart_tpu(resolver)
-
-    def _warn_of(self, holders: list[Holder]) -> None:
-        for holder in holders:
+        for holder in lasting:
             if holder.variable not in self._warned_of:
                 self._warned_of.add(holder.variable)
                 message = f"Memory is kept from fold to fold by {holder}. {holder.remedy()}"
@@ -212,12 +210,3 @@ class FoldLoop(Generic[T]):
 class SizedFoldLoop(FoldLoop[T]):
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
-
-
-def fold_loop(iterable: Iterable[T], walk: Callable[[Iterable[T]], Iterator[T]]) -> FoldLoop[T]:
-    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-        raise TypeError(
-            "guard.folds takes an iterable, such as range(5) or KFold(5).split(x). "
-            f"Received: {iterable!r}"
-        )
-    return (SizedFoldLoop if isinstance(iterable, Sized) else FoldLoop)(iterable, walk)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from memguard_callbacks.events import contained
@@ -18,31 +17,19 @@ _LEAST_TENSORS, _LEAST_MODELS = 8 * MIB, MIB
 _MOST_NAMED = 5
 
 
-class _Thing(NamedTuple):
-    """A model or a tensor in a variable.
-
-    Attributes:
-        model: The model's `id`, or None for a tensor.
-    """
-
-    path: str
-    model: int | None
-    buffers: set[Buffer]
-
-
-@dataclass(frozen=True)
-class Holder:
-    """A variable that holds memory of earlier folds.
+class Leftover(NamedTuple):
+    """Models and tensors that a variable keeps alive.
 
     Attributes:
         variable: None stands for whatever keeps a model that no variable in sight leads to.
         path: To the largest model or else tensor, such as `results[0]['model']`.
+        models: Their ids.
     """
 
     variable: str | None
     path: str
-    models: int
-    buffers: frozenset[Buffer]
+    models: set[int]
+    buffers: set[Buffer]
 
     @property
     def size(self) -> int:
@@ -54,7 +41,7 @@ class Holder:
 
     def __str__(self) -> str:
         who = f"`{self.variable}`" if self.variable else "something the guard can't name"
-        what = f"{self.models} model{'s' * (self.models > 1)}" if self.models else "tensors"
+        what = {0: "tensors", 1: "1 model"}.get(len(self.models), f"{len(self.models)} models")
         where = f", as in {self.path}" if self.variable and self.path != self.variable else ""
         return f"{who} ({what}, {format_size(self.size)}{where})"
 
@@ -70,54 +57,53 @@ class Holder:
         return "If that isn't meant, delete it."
 
 
-class Survivors:
-    """Compares what is alive at one reset with the last. Remembers numbers only, never objects."""
+class Leftovers:
+    """Compares what is alive at one reset with the last. Remembers numbers only, never objects.
+
+    It compares buffers and not sizes, since a variable that each fold fills anew has the same size
+    as one that keeps the first fold's tensors.
+    """
 
     def __init__(self) -> None:
         self._before_loop: set[Buffer] = set()
-        self._shared_models: set[int | None] = set()
+        self._shared_models: set[int] = set()
         self._at_last_reset: set[Buffer] = set()
         self._at_first_reset: set[Buffer] | None = None
 
     def note_start_of_loop(self) -> None:
         """Note what exists now, such as the data set or a backbone, as belonging to no fold."""
-        things = [thing for _, held in _things_by_variable() for thing in held]
-        self._before_loop, self._at_first_reset = _union(things), set()
-        self._shared_models = {thing.model for thing in things} - {None}
+        alive = [each for held in _models_and_tensors() for each in held]
+        self._before_loop, self._shared_models = _buffers(alive), _models(alive)
+        self._at_first_reset = set()
 
-    def find(self, trained: list[object]) -> tuple[list[Holder], list[Holder]]:
-        """List all holders, the largest first, and those whose hold has outlasted a whole fold.
+    def find(self, trained: list[object]) -> tuple[list[Leftover], list[Leftover]]:
+        """List each variable's leftovers, the largest first, and those that outlasted a whole fold.
 
         Args:
             trained: The models that the guard has seen trained, and that are still alive.
         """
-        variables = list(_things_by_variable())
-        things = [thing for _, held in variables for thing in held]
+        by_variable = list(_models_and_tensors())
+        alive = [each for held in by_variable for each in held]
         # The address of what has gone may be used again.
-        self._before_loop &= _union(things)
-        self._shared_models &= {thing.model for thing in things}
-        of_trained = [tensors.memory_of(model).buffers for model in trained]
-        older = self._before_loop.difference(*of_trained)
-        holders = [
-            _holder(name, held, set() if _is_a_cells_result(name) else older)
-            for name, held in variables
-        ]
-        holders = [holder for holder in holders if holder.models or holder.matters]
-        if hidden := [buffers for buffers in of_trained if buffers - _union(holders)]:
-            holders.append(Holder(None, "", len(hidden), frozenset(set().union(*hidden))))
-        holders.sort(key=lambda holder: (-holder.size, len(holder.path)))
+        self._before_loop &= _buffers(alive)
+        self._shared_models &= _models(alive)
+        unnamed = [Leftover(None, "", {id(m)}, tensors.memory_of(m).buffers) for m in trained]
+        older = self._before_loop - _buffers(unnamed)
+        found = [_joined(held, older) for held in by_variable]
+        found = [each for each in found if each.models or each.matters]
+        if hidden := [model for model in unnamed if model.buffers - _buffers(found)]:
+            found.append(_joined(hidden, set()))
+        found.sort(key=lambda each: (-each.size, len(each.path)))
 
         if self._at_first_reset is None:
             # With `new_fold` no start was seen, so tensors found now may be the data set.
-            self._at_first_reset = _union(holder for holder in holders if not holder.models)
+            self._at_first_reset = _buffers(each for each in found if not each.models)
         # A model that all folds share is meant to last.
-        shared = _union(thing for thing in things if thing.model in self._shared_models)
-        old, self._at_last_reset = (
-            self._at_last_reset - self._at_first_reset - shared,
-            _union(holders),
-        )
-        lasting = [h for h in holders if _is_a_cells_result(h.variable) or h.buffers & old]
-        return holders, [holder for holder in lasting if holder.matters]
+        shared = _buffers(each for each in alive if each.models & self._shared_models)
+        old = self._at_last_reset - self._at_first_reset - shared
+        self._at_last_reset = _buffers(found)
+        lasting = [x for x in found if _is_a_cells_result(x.variable) or x.buffers & old]
+        return found, [each for each in lasting if each.matters]
 
 
 def places_by_variable() -> Iterator[tuple[str, list[Place]]]:
@@ -126,46 +112,53 @@ def places_by_variable() -> Iterator[tuple[str, list[Place]]]:
         yield name, list(walk([(name, value)], thorough=True))
 
 
-def held_bytes(holders: list[Holder]) -> int:
-    return size_of(_union(holders))
+def held_bytes(leftovers: list[Leftover]) -> int:
+    """Add up the leftovers' memory, counting once what they share."""
+    return size_of(_buffers(leftovers))
 
 
-def describe(holders: list[Holder]) -> str:
-    """Name the holders that matter, in a sentence. Return "" if none does."""
-    names = [str(holder) for holder in holders if holder.matters]
+def describe(leftovers: list[Leftover]) -> str:
+    """Name the leftovers that matter, in a sentence. Return "" if none does."""
+    names = [str(each) for each in leftovers if each.matters]
     if len(names) > _MOST_NAMED:
         names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED} more"]
-    size = format_size(held_bytes(holders))
+    size = format_size(held_bytes(leftovers))
     return f"Still alive: {size}, held by {'; '.join(names)}." if names else ""
 
 
-def _things_by_variable() -> Iterator[tuple[str, list[_Thing]]]:
+def _models_and_tensors() -> Iterator[list[Leftover]]:
+    """Yield a list for each variable that holds any, with an entry for each model and tensor."""
     is_model: Callable[[type], bool] = functools.cache(tensors.is_model)
     is_tensor: Callable[[type], bool] = functools.cache(tensors.is_tensor)
     for variable, places in places_by_variable():
-        things = []
-        for name, value, *_ in places:
+        held = []
+        for path, value, *_ in places:
             if is_tensor(type(value)):
-                things.append(_Thing(name, None, tensors.buffers_of([value])))
+                held.append(Leftover(variable, path, set(), tensors.buffers_of([value])))
             elif is_model(type(value)):
                 with contained("measuring a model"):
-                    model = tensors.model_in(value)
-                    things.append(_Thing(name, id(model), tensors.memory_of(model).buffers))
-        if things:
-            yield variable, things
+                    buffers = tensors.memory_of(model := tensors.model_in(value)).buffers
+                    held.append(Leftover(variable, path, {id(model)}, buffers))
+        if held:
+            yield held
 
 
-def _holder(variable: str, things: list[_Thing], older: set[Buffer]) -> Holder:
-    things = [thing._replace(buffers=thing.buffers - older) for thing in things]
-    # A loss or a metric is a torch module too.
-    models = {thing.model for thing in things if thing.buffers} - {None}
-    largest = max(things, key=lambda thing: (thing.model in models, size_of(thing.buffers)))
-    return Holder(variable, largest.path, len(models), frozenset(_union(things)))
+def _joined(held: list[Leftover], older: set[Buffer]) -> Leftover:
+    """Join one variable's entries, without the `older` memory, which belongs to no fold."""
+    if not _is_a_cells_result(held[0].variable):
+        held = [each._replace(buffers=each.buffers - older) for each in held]
+    models = _models(each for each in held if each.buffers)  # A loss is a torch module too.
+    largest = max(held, key=lambda each: (bool(each.models & models), each.size))
+    return largest._replace(models=models, buffers=_buffers(held))
 
 
 def _is_a_cells_result(variable: str | None) -> bool:
     return str(variable).startswith("Out[")
 
 
-def _union(holders: Iterable[Holder | _Thing]) -> set[Buffer]:
-    return {buffer for holder in holders for buffer in holder.buffers}
+def _buffers(leftovers: Iterable[Leftover]) -> set[Buffer]:
+    return {buffer for each in leftovers for buffer in each.buffers}
+
+
+def _models(leftovers: Iterable[Leftover]) -> set[int]:
+    return {model for each in leftovers for model in each.models}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from memguard_callbacks.adapters.lightning import folds as lightning
 from memguard_callbacks.aliases import Array
+from memguard_callbacks.events import contained
 from memguard_callbacks.folds.holders import places_by_variable
 from memguard_callbacks.frameworks import jax, loaded, tensorflow, torch, torch_xla
 from memguard_callbacks.frameworks.keras import (
@@ -52,7 +53,7 @@ def return_memory() -> list[str]:
     )
 
 
-def live_instances(*classes: type[T]) -> list[T]:
+def _live_instances(*classes: type[T]) -> list[T]:
     """Find all live instances of `classes`, by `type`: `isinstance` would wake lazy proxies."""
     return [o for o in gc.get_objects() if issubclass(type(o), classes)] if classes else []
 
@@ -69,7 +70,7 @@ def _attempt(*steps: tuple[str, Callable[[], None]]) -> list[str]:
 
 
 def _stop_leftover_workers() -> None:
-    if trainers := live_instances(*trainer_classes()):
+    if trainers := _live_instances(*trainer_classes()):
         held_by_user = {id(p.value) for _, places in places_by_variable() for p in places}
         for trainer in trainers:
             lightning.stop_leftover_workers(trainer, held_by_user)
@@ -79,30 +80,27 @@ def _clear_keras_session() -> None:
     if keras := loaded_keras():
         from memguard_callbacks.adapters.keras.folds import clear_session
 
-        clear_session(live_instances(keras.Operation))
+        clear_session(_live_instances(keras.Operation))
 
 
 def _clear_tf_keras_session() -> None:
     if tf_keras := loaded_tf_keras():
         from memguard_callbacks.adapters.keras.legacy.folds import clear_session
 
-        clear_session(live_instances(tf_keras.layers.Layer))
+        clear_session(_live_instances(tf_keras.layers.Layer))
 
 
-def find_tpu_resolver() -> object | None:
-    """Return the resolver of the open scope's TPU strategy, or of any that is alive, or None."""
-    if not tensorflow.is_started():
-        return None
-    distribute = loaded("tensorflow").distribute
-    for strategy in (distribute.get_strategy(), *reversed(live_instances(distribute.Strategy))):
-        # One whose constructor raised has no `extended`.
-        if hasattr(strategy, "extended") and tensorflow.tpu_resolver(strategy) is not None:
-            return strategy.cluster_resolver
-    return None
+def restart_tpu(resolver: object | None) -> tuple[bool, str]:
+    """Restart TensorFlow's TPU, if any. Return whether that was done, and a sentence for the user.
 
-
-def restart_tpu(resolver: object) -> tuple[bool, str]:
-    """Restart the TPU. Return whether that was done, and a sentence for the user."""
+    Args:
+        resolver: That of the latest fit's TPU; None to look for one.
+    """
+    if resolver is None:
+        with contained("looking for a TPU strategy"):
+            resolver = _find_tpu_resolver()
+    if resolver is None:
+        return False, ""
     if names := _holders_of_bare_tpu_tensors():
         return False, (
             f"The TPU was not restarted, since that would destroy tensors held by "
@@ -129,13 +127,25 @@ def restart_tpu(resolver: object) -> tuple[bool, str]:
     return True, f"The TPU was restarted{moved if has_retired else ''}."
 
 
+def _find_tpu_resolver() -> object | None:
+    """Return the resolver of the open scope's TPU strategy, or of any that is alive, or None."""
+    if not tensorflow.is_started():
+        return None
+    distribute = loaded("tensorflow").distribute
+    for strategy in (distribute.get_strategy(), *reversed(_live_instances(distribute.Strategy))):
+        # One whose constructor raised has no `extended`.
+        if hasattr(strategy, "extended") and tensorflow.tpu_resolver(strategy) is not None:
+            return strategy.cluster_resolver
+    return None
+
+
 def _retire_keras_models() -> bool:
     if not (keras := _keras_on_tensorflow()):
         return False
     from memguard_callbacks.adapters.keras.tensorflow.retired_models import retire, tpu_variables
 
-    variables = tpu_variables(live_instances(keras.Variable))
-    retire(variables, live_instances(keras.Layer))
+    variables = tpu_variables(_live_instances(keras.Variable))
+    retire(variables, _live_instances(keras.Layer))
     return bool(variables)
 
 
@@ -146,7 +156,7 @@ def _holders_of_bare_tpu_tensors() -> list[str]:
     if keras := _keras_on_tensorflow():
         from memguard_callbacks.adapters.keras.tensorflow.retired_models import value_of
 
-        for value in map(value_of, live_instances(keras.Variable)):
+        for value in map(value_of, _live_instances(keras.Variable)):
             movable.update(map(id, (value, *getattr(value, "values", ()))))
 
     def would_be_lost(thing: Array) -> bool:

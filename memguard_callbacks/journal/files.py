@@ -89,10 +89,8 @@ class JournalFile:
         line = _line(end)
         self._file.seek(0)
         content = self._file.read()
-        first_line = content.index(b"\n")
-        self._file.seek(
-            max(content.rfind(b"\n", 0, max(len(content) - len(line), 0)), first_line) + 1
-        )
+        cut = content.rfind(b"\n", 0, max(len(content) - len(line), 0))
+        self._file.seek(max(cut, content.index(b"\n")) + 1)  # The start record stays.
         self._file.write(line)
         self._file.truncate()
 
@@ -135,11 +133,9 @@ class UnreadableJournal(Exception):
 def load_folder(folder: str | os.PathLike[str]) -> tuple[list[History], list[str]]:
     """Return the runs in a folder or one file, oldest first, and a note on each faulty file."""
     place = Path(folder)
-    names = (
-        [""] if place.is_file() else sorted(n for n in os.listdir(place) if n.endswith(".jsonl"))
-    )
+    paths = [place] if place.is_file() else [p for p in place.iterdir() if p.suffix == ".jsonl"]
     histories, notes = [], []
-    for path in (place / name for name in names):
+    for path in sorted(paths):
         try:
             history, damaged = load(path)
         except (UnreadableJournal, OSError) as error:

@@ -21,7 +21,9 @@ _AIM = 1.05
 _WORTH_A_CHANGE = 0.95
 
 
-class Piece(NamedTuple):
+class Placement(NamedTuple):
+    """Where a shard or an optimizer's slot is, and its bytes."""
+
     server: int | None
     """None is a device that is no parameter server, such as the chief."""
     size: int
@@ -39,8 +41,8 @@ class Variable:
 
     name: str
     shape: tuple[int, ...]
-    shards: tuple[Piece, ...]
-    slots: tuple[Piece, ...] = ()
+    shards: tuple[Placement, ...]
+    slots: tuple[Placement, ...] = ()
     slots_follow_shards: bool = True
 
     @property
@@ -49,15 +51,15 @@ class Variable:
 
     @cached_property
     def size(self) -> int:
-        return sum(piece.size for piece in self.shards)
+        return sum(placement.size for placement in self.shards)
 
     @cached_property
     def slot_size(self) -> int:
-        return sum(piece.size for piece in self.slots)
+        return sum(placement.size for placement in self.slots)
 
     @property
     def is_on_servers(self) -> bool:
-        return all(piece.server is not None for piece in self.shards)
+        return all(placement.server is not None for placement in self.shards)
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,12 @@ class Layout:
     most_shards: int | None = None
     notes: tuple[str, ...] = ()
 
-    def loads(self, pieces: Iterable[Piece] | None = None) -> tuple[int, ...]:
-        """Return the bytes on each server, of `pieces` or else of all shards and slots."""
-        if pieces is None:
-            pieces = (piece for v in self.variables for piece in (*v.shards, *v.slots))
+    def loads(self, placements: Iterable[Placement] | None = None) -> tuple[int, ...]:
+        """Return the bytes on each server, of `placements` or else of all shards and slots."""
+        if placements is None:
+            placements = (placement for v in self.variables for placement in (*v.shards, *v.slots))
         loads = [0] * self.servers
-        for server, size in pieces:
+        for server, size in placements:
             if server is not None:
                 loads[server] += size
         return tuple(loads)

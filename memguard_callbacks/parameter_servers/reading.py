@@ -11,21 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 from memguard_callbacks.adapters.keras import optimizer_state
 from memguard_callbacks.frameworks import loaded
-from memguard_callbacks.frameworks.keras import loaded_keras, loaded_libraries
-from memguard_callbacks.parameter_servers.balance import Layout, Piece, Variable
-
-if TYPE_CHECKING:
-    import tensorflow as tf
-
-_STRING_BYTES = 16  # What TensorFlow's partitioners assume.
+from memguard_callbacks.frameworks.keras import loaded_keras
+from memguard_callbacks.parameter_servers.balance import Layout, Placement, Variable
+from memguard_callbacks.probes.tensors import is_layer
 
 if TYPE_CHECKING:
     import keras
     import tensorflow as tf
 
+_STRING_BYTES = 16  # What TensorFlow's partitioners assume.
+
 
 def read_layout(subject: object) -> Layout:
-    gathered = Gathered(subject)
+    """Find where the variables and slots of a model, or of a list of variables, are placed."""
+    gathered = _Gathered(subject)
     parts = sorted(gathered.variables.values(), key=_birth)
     on_servers = [part for part in parts if _server(part) is not None]
     if not on_servers:
@@ -39,9 +38,9 @@ def read_layout(subject: object) -> Layout:
     for part in parts:
         if key(part) not in owners:
             wholes[_key_of_whole(part)].append(part)
-    slots: dict[str, list[Piece]] = defaultdict(list)
+    slots: dict[str, list[Placement]] = defaultdict(list)
     for slot, owner in owners.items():
-        slots[_key_of_whole(owner)].append(_piece(gathered.variables[slot]))
+        slots[_key_of_whole(owner)].append(_placement(gathered.variables[slot]))
     keras = loaded_keras()
     is_keras_3 = keras is not None and any(
         isinstance(optimizer, keras.optimizers.Optimizer)
@@ -51,17 +50,17 @@ def read_layout(subject: object) -> Layout:
 
     variables = []
     for whole, shards in wholes.items():
-        pieces = tuple(map(_piece, shards))
-        to_come = pieces
-        if is_keras_3 and len(pieces) > 1:
-            to_come = (Piece(None, sum(piece.size for piece in pieces)),)
+        placements = tuple(map(_placement, shards))
+        to_come = placements
+        if is_keras_3 and len(placements) > 1:
+            to_come = (Placement(None, sum(placement.size for placement in placements)),)
         made = tuple(slots[whole])
         has_slots_on_chief = any(slot.server is None for slot in made)
         variables.append(
             Variable(
                 _name(shards[0]).removesuffix("/part_0" if len(shards) > 1 else ""),
                 _whole_shape(shards),
-                pieces,
+                placements,
                 made + copies[key(shards[0])] * to_come,
                 slots_follow_shards=not (is_keras_3 or has_slots_on_chief),
             )
@@ -70,7 +69,7 @@ def read_layout(subject: object) -> Layout:
     return Layout(servers, tuple(variables), *_describe(partitioner), notes=tuple(notes))
 
 
-def _slots_to_come(gathered: Gathered) -> tuple[dict[str, int], list[str]]:
+def _slots_to_come(gathered: _Gathered) -> tuple[dict[str, int], list[str]]:
     """Return how many slots unbuilt optimizers will make for each variable, and any notes."""
     copies: dict[str, int] = defaultdict(int)
     notes = []
@@ -98,7 +97,7 @@ def _slots_to_come(gathered: Gathered) -> tuple[dict[str, int], list[str]]:
     return copies, notes
 
 
-def _owners_of_slots(gathered: Gathered, parts: list[tf.Variable]) -> dict[str, tf.Variable]:
+def _owners_of_slots(gathered: _Gathered, parts: list[tf.Variable]) -> dict[str, tf.Variable]:
     """Map each optimizer slot to its variable by name, which is all that a bare list offers."""
     named = defaultdict(list)
     owners: dict[str, tf.Variable] = {}
@@ -107,7 +106,7 @@ def _owners_of_slots(gathered: Gathered, parts: list[tf.Variable]) -> dict[str, 
         words, is_state = _words(part), key(part) in gathered.of_optimizers
         if not is_state and (key(part) in gathered.trainable or key(part) in gathered.of_models):
             named[words].append(part)
-            if (whole := whole_of(part)) is not None and key(whole.variables[0]) == key(part):
+            if (whole := _whole_of(part)) is not None and key(whole.variables[0]) == key(part):
                 named[words[:-2]].append(whole)
             continue
         if not part.shape.rank or not (is_state or "/" in part.name):
@@ -137,9 +136,8 @@ def _cluster(on_servers: list[tf.Variable]) -> tuple[int, object]:
     seen = 1 + max(_server(part) or 0 for part in on_servers)
     for part in on_servers:
         extended = getattr(part._distribute_strategy, "extended", None)
-        if extended is not None and hasattr(
-            extended, "_num_ps"
-        ):  # Asking its resolver could mean a call to a cloud.
+        # Asking its resolver could mean a call to a cloud.
+        if extended is not None and hasattr(extended, "_num_ps"):
             return max(extended._num_ps, seen), extended._variable_partitioner
     devices = loaded("tensorflow").config.list_logical_devices("CPU")
     return max(seen, *(1 + (_server_in(device.name) or 0) for device in devices)), None
@@ -153,7 +151,7 @@ def _describe(partitioner: object) -> tuple[str | None, int | None]:
 
 
 def _key_of_whole(part: tf.Variable) -> str:
-    whole = whole_of(part)
+    whole = _whole_of(part)
     return key(part if whole is None else whole.variables[0])
 
 
@@ -167,9 +165,9 @@ def _shape(part: tf.Variable) -> tuple[int, ...]:
     return (0,) if part.shape.rank is None else tuple(n or 0 for n in part.shape.as_list())
 
 
-def _piece(part: tf.Variable) -> Piece:
+def _placement(part: tf.Variable) -> Placement:
     each = _STRING_BYTES if part.dtype.name == "string" else part.dtype.size
-    return Piece(_server(part), math.prod(_shape(part)) * each)
+    return Placement(_server(part), math.prod(_shape(part)) * each)
 
 
 def _server(part: tf.Variable) -> int | None:
@@ -194,7 +192,7 @@ def _words(part: tf.Variable) -> tuple[str, ...]:
     return tuple(re.split("[/_]", _name(part)))
 
 
-class Gathered:
+class _Gathered:
     """The variables and optimizers in a model. Each variable or shard is there once, by `key`.
 
     Attributes:
@@ -224,7 +222,7 @@ class Gathered:
         elif optimizer_state.is_optimizer(thing):
             self.optimizers[id(thing)] = thing
             self.of_optimizers |= self._keep(optimizer_state.variables_of(thing))
-        elif _is_layer(thing):
+        elif is_layer(type(thing)):
             self._add_layer(thing)
         elif _is_module(thing):
             self.of_models |= self._keep(thing.variables)
@@ -260,7 +258,7 @@ class Gathered:
     def _add_attributes(self, module: tf.Module) -> None:
         """Add a `tf.Module`'s optimizers and Keras 3 layers, which its `variables` omits."""
         for value in loaded("tensorflow").nest.flatten(list(vars(module).values())):
-            is_holder = _is_module(value) or _is_layer(value)
+            is_holder = _is_module(value) or is_layer(type(value))
             if optimizer_state.is_optimizer(value) or (is_holder and is_built(value)):
                 self._add(value)
 
@@ -275,7 +273,7 @@ def key(variable: tf.Variable) -> str:
     return variable._unique_id
 
 
-def whole_of(part: tf.Variable) -> Any:
+def _whole_of(part: tf.Variable) -> Any:
     """Return the `ShardedVariable` that `part` is a shard of, or None."""
     container = getattr(part, "_sharded_container", None)
     return container and container()
@@ -297,7 +295,7 @@ def _parts(variable: tf.Variable) -> Iterator[tf.Variable]:
     if _is_sharded(variable):
         yield from variable.variables
     elif (tf := loaded("tensorflow")) and isinstance(variable, tf.Variable):
-        whole = whole_of(variable)
+        whole = _whole_of(variable)
         yield from (variable,) if whole is None else whole.variables
 
 
@@ -309,10 +307,6 @@ def _is_sharded(thing: object) -> bool:
 def _is_variable(thing: object) -> bool:
     kinds = tuple(module.Variable for module in (loaded("tensorflow"), loaded_keras()) if module)
     return isinstance(thing, kinds) or _is_sharded(thing)
-
-
-def _is_layer(thing: object) -> bool:
-    return isinstance(thing, tuple(library.layers.Layer for library in loaded_libraries()))
 
 
 def _is_module(thing: object) -> bool:

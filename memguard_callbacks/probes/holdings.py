@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.events import contained
@@ -135,7 +135,7 @@ def _kind(kind: type) -> _Kind:
 
 
 def _children(place: Place, kind: _Kind, thorough: bool) -> Iterator[tuple[int, Place]]:
-    value = place.value
+    value: Any = place.value
 
     def child(suffix: str | None, held: object, weight: float = 1.0) -> Place:
         is_named = place.is_named and suffix is not None
@@ -144,10 +144,8 @@ def _children(place: Place, kind: _Kind, thorough: bool) -> Iterator[tuple[int, 
 
     if container := objects.container_kind(value):
         length = container.__len__(value)
-        if issubclass(container, dict) and container.__contains__(
-            value, "__builtins__"
-        ):  # A module's globals.
-            return
+        if container is dict and dict.__contains__(value, "__builtins__"):
+            return  # A module's globals.
         if length <= (_MOST_OBJECTS if thorough else _FEW_ENTRIES):
             for key, entry in objects.keyed_entries(value):
                 yield _TO_ENTRY if place.parent else _TO_ATTRIBUTE, child(f"[{key!r}]", entry)

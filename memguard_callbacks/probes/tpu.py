@@ -21,7 +21,7 @@ _CHIP_FILE = re.compile(r"/dev/(?:accel\d+|vfio/(?P<group>\d+))")
 
 
 @dataclass(frozen=True)
-class Holder:
+class ChipHolder:
     pid: int
     command: str
     """The program and its script. Other arguments may be secrets."""
@@ -32,7 +32,7 @@ def attached_chips() -> list[str]:
     return [generation for _, generation in _chips()]
 
 
-def chip_holders() -> list[Holder]:
+def chip_holders() -> list[ChipHolder]:
     """List the other processes that have a TPU chip open, as far as this user may see them."""
     groups = {_link(folder / "iommu_group").rpartition("/")[2] for folder, _ in _chips()}
     if not groups:
@@ -49,7 +49,7 @@ def chip_holders() -> list[Holder]:
     # Forked workers inherit this process's own.
     ours = chips_open_in(ROOT / f"proc/{os.getpid()}")
     return [
-        Holder(int(process.name), _command(process))
+        ChipHolder(int(process.name), _command(process))
         for process in _entries(ROOT / "proc")
         if process.name.isdecimal() and chips_open_in(process) - ours
     ]

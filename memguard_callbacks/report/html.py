@@ -118,7 +118,7 @@ def _timelines(runs: list[RunSummary]) -> Iterator[str]:
 
 
 def _section(job: Job) -> str:
-    run = job.fullest
+    run, breakdown = job.fullest, job.worst.breakdown
     task, events = run.history.start["task"], job.events
     figures: list[tuple[str, ...]] = [
         (_text(peak.gauge.label), _bar(peak), _text(f"peak {peak}")) for peak in run.peaks
@@ -137,7 +137,7 @@ def _section(job: Job) -> str:
         f'<section><h3>{_text(job.title)} <span class="status {escape(printable(job.status))}">'
         f"{_text(job.status)}</span> {_tag('small', run.started)}</h3>"
         f"{_tag('p', ' '.join(job.story))}{_table(figures)}"
-        f"{_breakdown(job.breakdown) if job.breakdown else ''}{_table(happenings)}"
+        f"{_breakdown(breakdown) if breakdown else ''}{_table(happenings)}"
         f"{_tag('p', f'{more:,} more events were not kept.') if more else ''}</section>"
     )
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from memguard_callbacks.causes.breakdown import Breakdown
 from memguard_callbacks.journal.files import UnreadableJournal, load, load_ends
 from memguard_callbacks.journal.history import History, Record
 from memguard_callbacks.report.summary import RunSummary
@@ -44,10 +43,6 @@ class Job:
 
         fullest = self.fullest
         return max(self.ranks, key=badness)
-
-    @property
-    def breakdown(self) -> Breakdown | None:
-        return self.worst.breakdown
 
     @property
     def title(self) -> str:

@@ -129,7 +129,7 @@ def _job_lines(job: Job) -> Iterator[str]:
     rows = [*((peak.gauge.label, f"peak {peak}") for peak in run.peaks), *job.counts]
     width = max((len(label) for label, _ in rows), default=0)
     yield from (f"  {label:{width}}  {value}" for label, value in rows)
-    if breakdown := job.breakdown:
+    if breakdown := job.worst.breakdown:
         yield from (f"  {line}" for line in breakdown.lines())
     events = job.events[:_EVENTS_SHOWN]
     for event in events:

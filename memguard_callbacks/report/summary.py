@@ -47,10 +47,8 @@ class Peak(NamedTuple):
         return self.used / self.limit if self.limit else 0.0
 
     def __str__(self) -> str:
-        show = self.gauge.show
-        return show(self.used) + (
-            f" of {show(self.limit)} ({self.share:.0%})" if self.limit else ""
-        )
+        used, show = self.gauge.show(self.used), self.gauge.show
+        return f"{used} of {show(self.limit)} ({self.share:.0%})" if self.limit else used
 
 
 class RunSummary:
@@ -147,12 +145,10 @@ class RunSummary:
         sentences += [f"{g.gauge.label}: {growth_phrase(g)}." for g in self.growths]
         if self.status == "killed":
             if not self.memory_growing:
-                is_known = len(self.history.samples) >= 6
-                sentences.append(
-                    "Memory was not growing steadily."
-                    if is_known
-                    else "Too few samples for a trend."
-                )
+                if len(self.history.samples) >= 6:
+                    sentences.append("Memory was not growing steadily.")
+                else:
+                    sentences.append("Too few samples for a trend.")
             sentences.append(self._kill_reasoning)
         return sentences
 
@@ -168,21 +164,24 @@ class RunSummary:
 
     @property
     def advice(self) -> list[str]:
-        counts, task = self.history.event_counts, self.history.start["task"]
-        is_short_of_disk = bool(counts["save_skipped"] or counts["disk_low"])
-        remedies = self.error.get("remedies") if self.error else None
+        """List what to change, without repeats."""
+        error, counts = self.error or {}, self.history.event_counts
+        remedies = error.get("remedies")
         advice = list(map(str, remedies)) if isinstance(remedies, list) else []
-        resuming = [_RESUME_ADVICE] * bool(self.checkpoint and self.status != "running")
-        # Once the cause is known, peaks, trends and splits are only its symptoms.
-        if self.error and self.error.get("causes"):
-            return advice + [_DISK_ADVICE] * is_short_of_disk + resuming
-        # A prediction's outputs pile up by design.
-        named = self._advice_on_leaks
-        advice += named.values()
-        if task == "fit" or counts["leak"]:
-            advice += (leak_remedy(g, task) for g in self.growths if g.gauge.resource not in named)
+        disk = [_DISK_ADVICE] if counts["save_skipped"] or counts["disk_low"] else []
+        resuming = [_RESUME_ADVICE] if self.checkpoint and self.status != "running" else []
+        if error.get("causes"):  # Then peaks, trends and recoveries are only its symptoms.
+            return advice + disk + resuming
+        advice += [*self._advice_on_memory(), *resuming, *self._advice_on_recoveries(), *disk]
+        return list(dict.fromkeys(advice))
+
+    def _advice_on_memory(self) -> Iterator[str]:
+        task, named = self.history.start["task"], self._advice_on_leaks
+        yield from named.values()
+        if task == "fit" or self.history.event_counts["leak"]:  # Predictions pile up by design.
+            yield from (leak_remedy(g, task) for g in self.growths if g.gauge.resource not in named)
         if task == "predict" and self.kill_cause in ("memory_limit", "unknown"):
-            advice.append(GATHERED_OUTPUTS)
+            yield GATHERED_OUTPUTS
         near = [p.gauge.kind for p in self.peaks if p.share >= _NEAR and p.gauge.kind != "gpu"]
         if self.split_steps:  # The failed attempt made that peak, and has advice of its own.
             near = [kind for kind in near if kind not in ("host", "device")]
@@ -190,13 +189,10 @@ class RunSummary:
             near.insert(0, "host")
         leaking = {growth.gauge.kind for growth in self.growths}
         leaking |= {peak.gauge.kind for peak in self.peaks if peak.gauge.resource in named}
-        advice += [_NEAR_LIMIT_ADVICE[kind] for kind in near if kind not in leaking]
+        yield from (_NEAR_LIMIT_ADVICE[kind] for kind in near if kind not in leaking)
         is_unsaved = self.kill_cause == "memory_limit" and task == "fit" and not self.checkpoint
-        advice += [_RESCUE_ADVICE] * bool(is_unsaved and self.host_growth) + resuming
-        advice += self._advice_on_recoveries()
-        if is_short_of_disk:
-            advice.append(_DISK_ADVICE)
-        return list(dict.fromkeys(advice))
+        if is_unsaved and self.host_growth:
+            yield _RESCUE_ADVICE
 
     def _advice_on_recoveries(self) -> Iterator[str]:
         sizes: dict[str, int] = {}

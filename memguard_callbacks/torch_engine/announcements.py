@@ -88,11 +88,11 @@ class Reporter:
         if rows:
             self._before, self._latest = self._latest, self._step
             largest = self._largest_loads[phase]
-            self._run.causes.relative_load = largest and load / largest
+            self._run.causes.relative_size = largest and load / largest
 
     def forget(self) -> None:
         """Discard the latest step's figures, since the step under way was not watched."""
-        self._latest, self._run.causes.relative_load = _Step(), 0
+        self._latest, self._run.causes.relative_size = _Step(), 0
 
     def note_failure(self, tape: Tape, error: BaseException) -> None:
         with contained("reporting a recovery"):
@@ -107,7 +107,7 @@ class Reporter:
     def finish(self, tape: Tape, remedies: Remedies, error: BaseException | None) -> None:
         """End a step that has fitted, and announce any remedy that is new in this run."""
         step = self._step
-        step.peak, self._run.causes.relative_load = dict(tape.peak), 0
+        step.peak, self._run.causes.relative_size = dict(tape.peak), 0
         forward, step.forward = step.forward, []
         if step.rows:
             self._largest_loads[step.phase] = max(self._largest_loads[step.phase], self._load)

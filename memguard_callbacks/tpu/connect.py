@@ -16,7 +16,6 @@ from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.tpu import TpuError
 from memguard_callbacks.tpu.diagnose import (
     STACKS,
-    Problem,
     TpuDiagnosis,
     diagnose_tpu,
     tensorflow_without_tpu,
@@ -136,13 +135,8 @@ def _explain(error: Exception, stack: str, diagnosis: TpuDiagnosis) -> str:
         package = "tensorflow-tpu" if stack == "tensorflow" else f"{stack}[tpu]"
         fix = f'Run `pip install "{package}"` for the one that does, and restart Python.'
         return known("libtpu", f"libtpu's version doesn't match {stack}'s. {fix}")
-    return _list_suspects([problem for problem in suspects if problem.code != "no_tpu"])
-
-
-def _list_suspects(suspects: list[Problem]) -> str:
-    if not suspects:
-        return "No known cause fits."
-    return "\n".join(f"Likely cause: {problem}" for problem in suspects)
+    likely = [f"Likely cause: {problem}" for problem in suspects if problem.code != "no_tpu"]
+    return "\n".join(likely) or "No known cause fits."
 
 
 def _error(*lines: str) -> TpuError:

@@ -3,14 +3,15 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from memguard_callbacks.probes.tpu import Holder, attached_chips, chip_holders
+from memguard_callbacks.probes.tpu import ChipHolder, attached_chips, chip_holders
 
 STACKS = ("tensorflow", "jax", "torch_xla")
 
@@ -55,7 +56,7 @@ class TpuDiagnosis:
     """The generation of each attached chip, such as "v5e"."""
     name: str | None
     """The TPU that the environment names for TensorFlow, perhaps on another machine."""
-    holders: tuple[Holder, ...]
+    holders: tuple[ChipHolder, ...]
     packages: dict[str, str]
     environment: dict[str, str]
     problems: tuple[Problem, ...]
@@ -77,21 +78,31 @@ class TpuDiagnosis:
 def diagnose_tpu() -> TpuDiagnosis:
     """Read sysfs, proc, the environment and package versions. Imports and initialises nothing."""
     chips, holders = tuple(attached_chips()), tuple(chip_holders())
-    packages = {name: version for name in _PACKAGES if (version := _version(name))}
+    packages = installed_versions(_PACKAGES)
     environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     name = next(filter(None, map(environment.get, _NAME_VARIABLES)), None)
     if chips:
         problems = [
-            *([held_by(holders)] if holders else []),
+            *([_held_by(holders)] if holders else []),
             *_environment_problems(environment, len(chips)),
             *_package_problems(packages, environment),
         ]
     else:
-        problems = [no_tpu()]
+        problems = [_no_tpu()]
     return TpuDiagnosis(chips, name, holders, packages, environment, tuple(problems))
 
 
-def no_tpu() -> Problem:
+def installed_versions(packages: Iterable[str]) -> dict[str, str]:
+    """Return the version of each of these packages that is installed."""
+    versions = {}
+    for package in packages:
+        with suppress(metadata.PackageNotFoundError):
+            if version := metadata.version(package):
+                versions[package] = version
+    return versions
+
+
+def _no_tpu() -> Problem:
     if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # Kaggle sets Colab's variable too.
         fix = "Choose a TPU under Settings > Accelerator, and start the session again."
     elif "COLAB_RELEASE_TAG" in os.environ:
@@ -101,7 +112,7 @@ def no_tpu() -> Problem:
     return Problem("no_tpu", "No TPU is attached to this machine.", fix)
 
 
-def held_by(holders: tuple[Holder, ...]) -> Problem:
+def _held_by(holders: tuple[ChipHolder, ...]) -> Problem:
     who = ", ".join(f"pid {holder.pid} ({holder.command!r})" for holder in holders)
     pids = " ".join(str(holder.pid) for holder in holders)
     return Problem(
@@ -163,10 +174,3 @@ def _package_problems(packages: dict[str, str], environment: dict[str, str]) -> 
 def _libtpu_wanted_by(package: str) -> SpecifierSet | None:
     lines = (line for line in metadata.requires(package) or () if line.startswith("libtpu"))
     return next((r.specifier for r in map(Requirement, lines) if r.name == "libtpu"), None)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

@@ -153,7 +153,7 @@ def test_the_partitioners_arithmetic_is_tensorflows(stack):
 
     import tensorflow as tf
 
-    from memguard_callbacks.parameter_servers.balance import Partitioner, Piece, Variable
+    from memguard_callbacks.parameter_servers.balance import Partitioner, Placement, Variable
 
     rng = random.Random(0)
     kinds = {"MinSizePartitioner": "min_shard_bytes", "MaxSizePartitioner": "max_shard_bytes"}
@@ -162,7 +162,7 @@ def test_the_partitioners_arithmetic_is_tensorflows(stack):
         ours = Partitioner(
             name, {kinds[name]: rng.randint(1, 3000), "max_shards": rng.randint(1, 9)}
         )
-        variable = Variable("", shape, (Piece(0, 4 * shape[0] * shape[1]),))
+        variable = Variable("", shape, (Placement(0, 4 * shape[0] * shape[1]),))
         assert [ours.shards(variable), 1] == eval(str(ours))(tf.TensorShape(shape), tf.float32)
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from memguard_callbacks.parameter_servers import ParameterServerReport, parameter_server_report
-from memguard_callbacks.parameter_servers.balance import Layout, Piece, Variable, imbalance
+from memguard_callbacks.parameter_servers.balance import Layout, Placement, Variable, imbalance
 
 MIB = 1 << 20
 UNSEEN = None
@@ -19,13 +19,13 @@ def place(shapes, servers, shards=lambda variable: 1, slots=2, **partitioner):
             turn += 1
             continue
         rows, columns = shape
-        count = min(shards(Variable("", shape, (Piece(0, 4 * rows * columns),))), rows)
-        pieces = tuple(
-            Piece((turn + shard) % servers, 4 * columns * len(range(shard, rows, count)))
+        count = min(shards(Variable("", shape, (Placement(0, 4 * rows * columns),))), rows)
+        placements = tuple(
+            Placement((turn + shard) % servers, 4 * columns * len(range(shard, rows, count)))
             for shard in range(count)
         )
         turn += count
-        variables.append(Variable(f"v{number}", shape, pieces, slots * pieces))
+        variables.append(Variable(f"v{number}", shape, placements, slots * placements))
     return Layout(servers, tuple(variables), **partitioner)
 
 
@@ -88,7 +88,7 @@ def test_each_reason_is_told_from_the_others():
 
 
 def test_a_name_cannot_break_the_text():
-    variable = Variable("a\n\x1b[2Jb", (1, 9), (Piece(0, 36),))
+    variable = Variable("a\n\x1b[2Jb", (1, 9), (Placement(0, 36),))
     report = ParameterServerReport(Layout(2, (variable,)))
     assert "a\\n\\x1b[2Jb" in str(report)
     assert report.summary().isprintable()

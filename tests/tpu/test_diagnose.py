@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from memguard_callbacks.probes.tpu import Holder
+from memguard_callbacks.probes.tpu import ChipHolder
 from memguard_callbacks.tpu.diagnose import diagnose_tpu
 
 
@@ -49,8 +49,8 @@ def test_chips_and_the_processes_that_hold_them(machine):
     machine.run(13, "python our_forked_worker.py", "/dev/vfio/2")
     diagnosis = diagnose_tpu()
     assert diagnosis.holders == (
-        Holder(10, "python train.py"),
-        Holder(11, "python -m ipykernel_launcher"),
+        ChipHolder(10, "python train.py"),
+        ChipHolder(11, "python -m ipykernel_launcher"),
     )
     assert str(diagnosis).startswith("TPU: 4 x v5e\n")
     assert "pid 10 ('python train.py')" in str(diagnosis)

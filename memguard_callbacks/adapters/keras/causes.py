@@ -1,7 +1,5 @@
 """What Keras 3 and tf-keras do besides steps, as a traceback shows it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from types import FrameType, ModuleType
@@ -10,14 +8,7 @@ from typing import Any
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Output
 from memguard_callbacks.causes import Cause, Scene
-from memguard_callbacks.causes.activities import (
-    NOT_THE_BATCH,
-    Outputs,
-    in_hook,
-    loading,
-    reading_data,
-    saving,
-)
+from memguard_callbacks.causes.activities import NOT_THE_BATCH, in_data_or_checkpoint, in_hook
 from memguard_callbacks.causes.stack import Call, callers
 from memguard_callbacks.frameworks.keras import loaded_libraries
 from memguard_callbacks.probes.holdings import bytes_in
@@ -38,13 +29,20 @@ _RUNS_A_MODEL = ("__call__", "call", "predict_on_batch", "test_on_batch")
 
 
 def scene_of(loop: FrameType | None) -> Scene:
-    """Return the OOM checks for a Keras run. `loop` is the frame of its `fit` or the like."""
+    """Describe a Keras run. `loop` is the frame of its `fit`, `evaluate` or `predict`."""
+    return Scene(_cause_in, lambda: _gathered(Call(loop)) if loop else None, _PREDICT_IN_SLICES)
 
-    def outputs() -> Outputs:
-        return Outputs(_gathered(Call(loop)) if loop else None, _PREDICT_IN_SLICES)
 
-    activities = (_joining, _metric, reading_data, _saving, loading(), _hook)
-    return Scene(activities, outputs, _has_failed_step)
+def _cause_in(calls: list[Call], on_device: bool) -> Cause | None:
+    if _has_failed_step(calls):
+        return None
+    is_archive = any(_is_keras(c, "save_model") and c.module.endswith("saving_lib") for c in calls)
+    return (
+        _joining(calls)
+        or _metric(calls)
+        or in_data_or_checkpoint(calls, on_device, [_WEIGHTS_ONLY] if is_archive else [])
+        or _hook(calls)
+    )
 
 
 def _is_keras(call: Call, *names: str) -> bool:
@@ -78,7 +76,7 @@ def _holds_a_failure(call: Call) -> bool:
     return False
 
 
-def _joining(calls: list[Call], on_device: bool) -> Cause | None:
+def _joining(calls: list[Call]) -> Cause | None:
     """Return the cause if `predict` ran out of memory while concatenating its outputs."""
     # The guard catches the error of its own run's join below `predict`.
     caller = next(call for call in map(Call, callers(calls[0].frame)) if not call.is_ours)
@@ -94,7 +92,7 @@ def _joining(calls: list[Call], on_device: bool) -> Cause | None:
     return None
 
 
-def _metric(calls: list[Call], on_device: bool) -> Cause | None:
+def _metric(calls: list[Call]) -> Cause | None:
     for call in reversed(calls):  # The outer ones are Keras's containers of metrics.
         metric: Any = call.owner if call.name == "result" else None
         if _is_keras(call, "get_metrics_result"):  # In tf-keras, AutoGraph drops `result`'s frame.
@@ -110,12 +108,7 @@ def _metric(calls: list[Call], on_device: bool) -> Cause | None:
     return None
 
 
-def _saving(calls: list[Call], on_device: bool) -> Cause | None:
-    is_archive = any(_is_keras(c, "save_model") and c.module.endswith("saving_lib") for c in calls)
-    return saving(*[_WEIGHTS_ONLY] * is_archive)(calls, on_device)
-
-
-def _hook(calls: list[Call], on_device: bool) -> Cause | None:
+def _hook(calls: list[Call]) -> Cause | None:
     calls = [call for call in calls if not call.is_ours]
     for at, (call, hook) in enumerate(itertools.pairwise(calls)):
         is_listed = _is_a(call.owner, lambda keras: keras.callbacks.CallbackList)

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING
 
 import torch
 import torchmetrics
 
 from memguard_callbacks.causes import Cause, Scene
-from memguard_callbacks.causes.activities import (
-    NOT_THE_BATCH,
-    Outputs,
-    in_hook,
-    loading,
-    reading_data,
-    saving,
-)
+from memguard_callbacks.causes.activities import NOT_THE_BATCH, in_data_or_checkpoint, in_hook
 from memguard_callbacks.causes.stack import Call
 from memguard_callbacks.probes.holdings import bytes_in
 from memguard_callbacks.sizes import MIB, format_size
@@ -44,13 +36,19 @@ _LARGE_STATE = 8 * MIB
 
 
 def scene_of(trainer: pl.Trainer) -> Scene:
-    def outputs() -> Outputs:
-        gathered = trainer.predict_loop.predictions if trainer.predicting else None
-        return Outputs(gathered, _WRITE_PREDICTIONS)
+    """Describe a run of this trainer."""
 
-    metric, hook = (functools.partial(activity, trainer) for activity in (_metric, _hook))
-    activities = (metric, reading_data, saving(_SMALLER_FILE), loading(_WEIGHTS_ONLY), hook)
-    return Scene(activities, outputs)
+    def cause_in(calls: list[Call], on_device: bool) -> Cause | None:
+        return (
+            _metric(trainer, calls, on_device)
+            or in_data_or_checkpoint(calls, on_device, [_SMALLER_FILE], [_WEIGHTS_ONLY])
+            or _hook(trainer, calls)
+        )
+
+    def outputs() -> object:
+        return trainer.predict_loop.predictions if trainer.predicting else None
+
+    return Scene(cause_in, outputs, _WRITE_PREDICTIONS)
 
 
 def _metric(trainer: pl.Trainer, calls: list[Call], on_device: bool) -> Cause | None:
@@ -96,7 +94,7 @@ def _name_of(trainer: pl.Trainer, metric: torchmetrics.Metric) -> str | None:
     return None
 
 
-def _hook(trainer: pl.Trainer, calls: list[Call], on_device: bool) -> Cause | None:
+def _hook(trainer: pl.Trainer, calls: list[Call]) -> Cause | None:
     owners = set(map(id, (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)))
     for at, call in enumerate(calls):
         is_hook = call.name.startswith("on_") and call.name not in _STEP_HOOKS

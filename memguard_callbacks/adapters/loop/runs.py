@@ -8,7 +8,7 @@ from memguard_callbacks.adapters.loop.trainer import LoopTrainer
 from memguard_callbacks.adapters.torch_shared.obstacles import obstacle_in
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.causes import Scene
-from memguard_callbacks.causes.activities import loading, reading_data, saving
+from memguard_callbacks.causes.activities import in_data_or_checkpoint
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
 
@@ -42,7 +42,7 @@ class LoopRun:
         give_way: Callable[[], None] | None = None,
     ) -> None:
         self.run, self.view, self.trainer = run, view, trainer
-        run.causes.scene = Scene((reading_data, saving(), loading()))
+        run.causes.scene = Scene(in_data_or_checkpoint)
         self.runner = StepRunner(Attempts(run), trainer, give_way)
         self.obstacle = obstacle_in(trainer.module)
         self.retries = run.settings.retry_oom and not self.obstacle

@@ -1,19 +1,11 @@
 """What a `Trainer` does besides steps, as a traceback shows it."""
 
-import functools
 from collections.abc import Callable
 
 from transformers import Trainer, TrainerCallback
 
 from memguard_callbacks.causes import Cause, Scene
-from memguard_callbacks.causes.activities import (
-    NOT_THE_BATCH,
-    Outputs,
-    in_hook,
-    loading,
-    reading_data,
-    saving,
-)
+from memguard_callbacks.causes.activities import NOT_THE_BATCH, in_data_or_checkpoint, in_hook
 from memguard_callbacks.causes.stack import Call
 
 _KEEP_LESS = (
@@ -35,40 +27,35 @@ _GATHERING = (
 def scene_of(trainer: Trainer, gathered: Callable[[], object]) -> Scene:
     """Describe a run whose evaluation has gathered what `gathered` returns."""
 
-    def outputs() -> Outputs:
-        return Outputs(gathered(), _KEEP_LESS)
+    def cause_in(calls: list[Call], on_device: bool) -> Cause | None:
+        return (
+            _after_evaluation_step(trainer, calls)
+            or in_data_or_checkpoint(calls, on_device, [_SMALLER_FILE])
+            or _hook(calls)
+        )
 
-    metrics = functools.partial(_metrics, trainer)
-    activities = (_gathering, metrics, reading_data, saving(_SMALLER_FILE), loading(), _hook)
-    return Scene(activities, outputs)
+    return Scene(cause_in, gathered, _KEEP_LESS)
 
 
-def _within_loop(calls: list[Call]) -> list[Call]:
-    """List what the evaluation's loop has called, from the outermost."""
+def _after_evaluation_step(trainer: Trainer, calls: list[Call]) -> Cause | None:
+    """Return the cause if an evaluation ran out of memory in gathering or scoring its logits."""
     loops = [at for at, call in enumerate(calls) if call.name == "evaluation_loop"]
-    return calls[loops[-1] + 1 :] if loops else []
-
-
-def _gathering(calls: list[Call], on_device: bool) -> Cause | None:
-    names = {call.name for call in _within_loop(calls)}
-    if "prediction_step" in names or names.isdisjoint(_GATHERING):
-        return None
-    sentence = (
-        "It ran out while the trainer was gathering the logits of the whole evaluation set."
-        f" {NOT_THE_BATCH}"
-    )
-    return Cause("outputs", sentence, _KEEP_LESS, names_the_holder=True)
-
-
-def _metrics(trainer: Trainer, calls: list[Call], on_device: bool) -> Cause | None:
+    within = calls[loops[-1] + 1 :] if loops else []
+    names = {call.name for call in within}
+    if "prediction_step" not in names and names.intersection(_GATHERING):
+        sentence = (
+            "It ran out while the trainer was gathering the logits of the whole evaluation set."
+            f" {NOT_THE_BATCH}"
+        )
+        return Cause("outputs", sentence, _KEEP_LESS, names_the_holder=True)
     code = getattr(trainer.compute_metrics, "__code__", None)
-    if not any(call.frame.f_code is code for call in _within_loop(calls)):
-        return None
-    sentence = f"It ran out in compute_metrics, on the whole evaluation set. {NOT_THE_BATCH}"
-    return Cause("metric", sentence, _KEEP_LESS, names_the_holder=True)
+    if any(call.frame.f_code is code for call in within):
+        sentence = f"It ran out in compute_metrics, on the whole evaluation set. {NOT_THE_BATCH}"
+        return Cause("metric", sentence, _KEEP_LESS, names_the_holder=True)
+    return None
 
 
-def _hook(calls: list[Call], on_device: bool) -> Cause | None:
+def _hook(calls: list[Call]) -> Cause | None:
     if any(call.name == "prediction_step" for call in calls):  # A callback may evaluate.
         return None
     hooks = (c for c in calls if c.name.startswith("on_") and c.package != "transformers")
