@@ -53,9 +53,21 @@ def dies(job, *causes, **settings):
     return words
 
 
-def on_keras(test):
-    """Keras 3 on each backend, and tf-keras. The test takes `stack` and `library`."""
-    cases = [*((stack, "keras") for stack in KERAS_STACKS), ("tensorflow", "tf_keras")]
-    in_parent = on_stacks()(test)
-    in_parent.pytestmark = []
-    return pytest.mark.parametrize(("stack", "library"), cases)(in_parent)
+def on_keras(*usual):
+    """Keras 3 on each backend, and tf-keras. The test takes `stack` and `library`.
+
+    All but the `usual` ones, which are backends or "tf_keras", are exhaustive.
+    """
+    cases = {stack: (stack, "keras") for stack in KERAS_STACKS}
+    cases["tf_keras"] = ("tensorflow", "tf_keras")
+    marked = [
+        pytest.param(*case, marks=() if name in usual else pytest.mark.exhaustive)
+        for name, case in cases.items()
+    ]
+
+    def decorate(test):
+        in_parent = on_stacks()(test)
+        in_parent.pytestmark = []
+        return pytest.mark.parametrize(("stack", "library"), marked)(in_parent)
+
+    return decorate

@@ -31,7 +31,7 @@ def fit(model, *callbacks, **options):
 
 def predicting(keras, squeeze_in, mebibytes, rows, slice_rows=None):
     """A batch's output takes 64 MiB, so a failure leaves room for compilers, which would abort."""
-    model = build(keras, keras.layers.RepeatVector(1 << 20), keras.layers.Activation("tanh"))
+    model = build(keras, keras.layers.RepeatVector(1 << 20), keras.layers.Activation("relu"))
     model.predict(X[:8], 4, 0)
 
     def run(guard, squeeze):
@@ -43,7 +43,7 @@ def predicting(keras, squeeze_in, mebibytes, rows, slice_rows=None):
     return run
 
 
-@on_keras
+@on_keras("jax", "tf_keras")
 def test_the_join_of_predictions_is_named(stack, library):
     keras = pytest.importorskip(library)
     survives(predicting(keras, "on_predict_end", 200, 16))
@@ -56,8 +56,7 @@ def test_the_join_of_predictions_is_named(stack, library):
     survives(predicting(keras, "on_predict_end", 200, 16, slice_rows=4))
 
 
-@pytest.mark.exhaustive_where_traced
-@on_keras
+@on_keras("torch")
 def test_gathered_predictions_are_named(stack, library):
     keras = pytest.importorskip(library)
     # With the retry, every step may fit, and then it is the join that fails.
@@ -66,7 +65,7 @@ def test_gathered_predictions_are_named(stack, library):
     survives(predicting(keras, "on_predict_begin", 440, 40, slice_rows=4))
 
 
-@on_keras
+@on_keras(*KERAS_STACKS, "tf_keras")
 def test_a_prediction_has_ended_when_it_returns_and_leaves_no_trace(stack, library):
     keras = pytest.importorskip(library)
     model, statuses = build(keras), []
@@ -112,7 +111,7 @@ def costly_model(keras):
     return model
 
 
-@on_keras
+@on_keras("torch")
 def test_a_callbacks_own_predict_is_named(stack, library):
     keras = pytest.importorskip(library)
 
@@ -155,6 +154,7 @@ def test_a_steps_late_error_is_not_blamed_on_what_reads_its_result(stack, task):
     assert "smaller batch" in dies(job, "activations", retry_oom=False)
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_a_callback_that_keeps_arrays_is_named(stack):
     import keras
@@ -174,7 +174,7 @@ def test_a_callback_that_keeps_arrays_is_named(stack):
     assert "`Keep.images`, a list, has" in dies(job, "hook", "kept")
 
 
-@on_keras
+@on_keras("torch", "tf_keras")
 def test_a_metric_and_a_plain_hook_are_named(stack, library):
     keras = pytest.importorskip(library)
 
@@ -216,6 +216,7 @@ def large_model(keras, layers, width):
     return build(keras, *frozen, keras.layers.Dense(1))
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks(*KERAS_STACKS)
 def test_a_save_is_named_though_its_error_is_about_a_closed_file(stack):
     import keras
@@ -235,7 +236,7 @@ def test_a_save_is_named_though_its_error_is_about_a_closed_file(stack):
     survives(job("model.weights.h5", 60, save_weights_only=True))
 
 
-@on_keras
+@on_keras("tensorflow")
 def test_a_load_is_named(stack, library):
     keras = pytest.importorskip(library)
     model = large_model(keras, 1, 4096)
@@ -289,6 +290,9 @@ def test_one_long_row_is_not_taken_for_growth(stack):
 
     from tests.support.keras_jobs import Ballast
 
+    # Compilers need room of their own. In both, the model takes more than half as much as is left.
+    width, room = (2048, 150) if stack == "torch" else (4096, 600)
+
     class ByLength(Ballast):
         def call(self, x, training=False):
             self.fails_in = "forward" if x.shape[1] == 9 else None
@@ -296,14 +300,14 @@ def test_one_long_row_is_not_taken_for_growth(stack):
 
     def job(guard, squeeze):
         layers = keras.layers
-        large = [layers.Dense(4096, kernel_initializer="zeros") for _ in range(3)]
+        large = [layers.Dense(width, kernel_initializer="zeros") for _ in range(3)]
         middle = [ByLength(per_row=2000 * MIB), layers.GlobalAveragePooling1D(), *large]
         model = keras.Sequential([keras.Input((None, 4)), *middle, layers.Dense(1)])
         KEPT_ALIVE.append(model)
         model.compile("adam", "mse", run_eagerly=stack == "tensorflow")
         rows = ((np.ones((2, n, 4), "float32"), X[:2, :1]) for n in (3, 4, 4, 4, 4, 9))
         limit = keras.callbacks.Callback()
-        limit.on_batch_end = lambda batch, logs: batch == 4 and squeeze(600)
+        limit.on_batch_end = lambda batch, logs: batch == 4 and squeeze(room)
         model.fit(rows, verbose=0, shuffle=False, callbacks=[guard, limit])
 
     assert "5 earlier steps ran, but this one" in dies(job, "activations", split_step="last")

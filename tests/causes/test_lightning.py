@@ -193,8 +193,8 @@ def test_gathered_predictions_are_named(stack):
 
     def job(*writers):
         def run(guard, squeeze):
-            net = module(on_predict_start=lambda self: squeeze(150))
-            trainer([guard, *writers]).predict(net, batches(80, 64), return_predictions=not writers)
+            net = module(on_predict_start=lambda self: squeeze(100))
+            trainer([guard, *writers]).predict(net, batches(36, 64), return_predictions=not writers)
 
         return run
 
@@ -218,19 +218,19 @@ KEPT = []
 def test_what_holds_the_steps_outputs_is_named_and_not_a_list_of_the_same_size(stack):
     import torch
 
-    _rows = [torch.ones(MIB) for _ in range(34)]
+    _rows = [torch.ones(MIB) for _ in range(20)]
 
     def job(keep):
         def run(guard, squeeze):
             def training_step(self, x):
-                squeeze(150)
+                squeeze(100)
                 keep(self, p := self(x))
                 return p.mean()
 
             KEPT.clear()
             tighten_heap()  # Or what an earlier run has freed would be room.
             np.hidden = []
-            trainer([guard]).fit(module(training_step=training_step), batches(60, 64))
+            trainer([guard]).fit(module(training_step=training_step), batches(32, 64))
 
         return run
 
@@ -267,6 +267,9 @@ def test_a_validation_metric_that_is_never_reset_is_named_in_time_and_at_the_end
             self.scores = []
 
         def update(self, scores):
+            # It is this that is refused, while there is room left. At the very last bytes, any
+            # library's small allocation may be the one, and some abort the process.
+            np.empty(16 * MIB, "uint8")
             self.scores.append(scores.numpy().copy())
 
         def compute(self):

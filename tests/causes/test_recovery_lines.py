@@ -49,7 +49,10 @@ def follow(stack, rows):
     )
 
 
-@pytest.mark.parametrize("stack", CONTRACT_STACKS)
+@pytest.mark.parametrize(
+    "stack",
+    [pytest.param(s, marks=pytest.mark.exhaustive if s == "jax" else ()) for s in CONTRACT_STACKS],
+)
 def test_two_lines_are_said_and_the_batch_that_they_name_fits_unguarded(stack, tmp_path):
     rows = run_in_child(stack, recover, {"stack": stack}, tmp_path)
     run_in_child(stack, follow, {"stack": stack, "rows": rows}, tmp_path)

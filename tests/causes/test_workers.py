@@ -71,12 +71,12 @@ def warnings_of(guard):
 )
 @on_stacks("lightning")
 def test_they_are_held_back_and_give_the_same_batches(stack, trainer, options):
-    shm = mount("/dev/shm", 400 * MIB)
+    shm = mount("/dev/shm", 160 * MIB)
     healthy, guard = new_guard(), new_guard()
     expected = train(trainer, None, loader(**options))
     assert train(trainer, healthy, loader(**options)) == expected
     assert not healthy.events
-    (shm / "filler").write_bytes(bytes(378 * MIB))
+    (shm / "filler").write_bytes(bytes(138 * MIB))
     assert train(trainer, guard, loader(**options)) == expected
     (event,) = warnings_of(guard)
     assert (event.details["batch_bytes"], event.details["in_flight"]) == (4 * MIB, 8)

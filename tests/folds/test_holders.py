@@ -27,11 +27,6 @@ def array(mib=16):
     return np.zeros(mib * MIB, "uint8")
 
 
-@pytest.fixture
-def guard():
-    return MemGuard(log_dir=None)
-
-
 @on_stacks(gpu_too=True)
 def test_kept_models_and_tensors_are_named_measured_and_left_intact(stack, device):
     guard, ensemble, outputs = MemGuard(log_dir=None), [], {}
@@ -75,25 +70,22 @@ def test_a_notebooks_output_is_named_with_its_remedy(stack):
     assert "`%xdel _7`" in leak.message
 
 
-def test_in_real_ipython():
+@on_stacks("loop")
+def test_in_real_ipython(stack):
     pytest.importorskip("IPython")
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
-    main = sys.modules["__main__"]
     shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}), ipython_dir=".")
-    try:
-        for cell in (
-            "import numpy, weakref, memguard_callbacks; guard = memguard_callbacks.MemGuard()",
-            "numpy.zeros(2**21)",
-            "def f():\n global r; a = numpy.ones(1); r = weakref.ref(a); 1 / 0\nf()",
-            "was_alive = r() is not None; guard.new_fold()",
-            "%xdel _2",
-            "guard.new_fold()",
-        ):
-            shell.run_cell(cell, store_history=True)
-    finally:
-        sys.modules["__main__"] = main
+    for cell in (
+        "import numpy, weakref, memguard_callbacks; guard = memguard_callbacks.MemGuard()",
+        "numpy.zeros(2**21)",
+        "def f():\n global r; a = numpy.ones(1); r = weakref.ref(a); 1 / 0\nf()",
+        "was_alive = r() is not None; guard.new_fold()",
+        "%xdel _2",
+        "guard.new_fold()",
+    ):
+        shell.run_cell(cell, store_history=True)
     folds = events_of(shell.user_ns["guard"], "fold")
     assert [list(holders_of(fold)) for fold in folds] == [["Out[2]", "shell"], []]
     assert (shell.user_ns["was_alive"], shell.user_ns["r"]()) == (True, None)
@@ -117,22 +109,23 @@ def test_a_model_that_all_folds_share_is_no_leak(stack):
     assert [event.kind for event in guard.events] == ["fold", "fold"]
 
 
-def test_a_reset_at_a_breakpoint_leaves_the_variables_there(guard):
+@on_stacks("loop")
+def test_a_reset_at_a_breakpoint_leaves_the_variables_there(stack):
+    guard = MemGuard(log_dir=None)
+
     def loop():
         rows = array()
         commands = io.StringIO("guard.new_fold()\ncontinue\n")
         pdb.Pdb(stdin=commands, stdout=io.StringIO(), nosigint=True, readrc=False).set_trace()
         return rows, guard
 
-    tracer = sys.gettrace()
-    try:
-        assert loop()[0].nbytes == 16 * MIB
-    finally:
-        sys.settrace(tracer)
+    assert loop()[0].nbytes == 16 * MIB
     assert "rows" in holders_of(guard.events[0])
 
 
-def test_a_variable_that_each_fold_replaces_is_listed_but_is_no_leak(guard):
+@on_stacks("loop")
+def test_a_variable_that_each_fold_replaces_is_listed_but_is_no_leak(stack):
+    guard = MemGuard(log_dir=None)
     references = []
     for _ in guard.folds(range(3)):
         rows = array()
@@ -142,7 +135,9 @@ def test_a_variable_that_each_fold_replaces_is_listed_but_is_no_leak(guard):
     assert list(holders_of(guard.events[1])) == ["rows"]
 
 
-def test_a_leak_is_reported_once(guard):
+@on_stacks("loop")
+def test_a_leak_is_reported_once(stack):
+    guard = MemGuard(log_dir=None)
     kept = []
     for _ in guard.folds(range(4)):
         kept.append(array())
@@ -150,21 +145,28 @@ def test_a_leak_is_reported_once(guard):
     assert guard.events[-1].details["held_bytes"] == 48 * MIB
 
 
-def test_views_small_arrays_and_mapped_files_are_not_counted(guard):
+@on_stacks("loop")
+def test_views_small_arrays_and_mapped_files_are_not_counted(stack):
+    guard = MemGuard(log_dir=None)
     data = array()
     for _ in guard.folds(range(2)):
         _held = [data[1:], array(1), np.memmap("file", "uint8", "w+", shape=16 * MIB)]
     assert guard.events[0].details["holders"] == []
 
 
-def test_without_a_loop_the_data_set_is_not_called_a_leak(guard):
+@on_stacks("loop")
+def test_without_a_loop_the_data_set_is_not_called_a_leak(stack):
+    guard = MemGuard(log_dir=None)
     _data = array()
     guard.new_fold()
     guard.new_fold()
     assert [event.kind for event in guard.events] == ["fold", "fold"]
 
 
-def test_attributes_closures_classes_and_shared_memory(guard):
+@on_stacks("loop")
+def test_attributes_closures_classes_and_shared_memory(stack):
+    guard = MemGuard(log_dir=None)
+
     class Config:
         pass
 
@@ -182,7 +184,9 @@ def test_attributes_closures_classes_and_shared_memory(guard):
     assert event.details["held_bytes"] == 32 * MIB
 
 
-def test_looking_runs_none_of_the_users_code(guard):
+@on_stacks("loop")
+def test_looking_runs_none_of_the_users_code(stack):
+    guard = MemGuard(log_dir=None)
     calls = []
 
     class Proxy:

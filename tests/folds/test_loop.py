@@ -1,4 +1,4 @@
-"""The loop itself, which needs no framework."""
+"""The loop itself. A reset walks the whole heap, so it is run in a child, where that is small."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from memguard_callbacks import MemGuard
 from memguard_callbacks.folds import reset
 from tests.folds.training import events_of
 from tests.journal.support import PlainLoop
-from tests.support.children import stack_environment
+from tests.support.children import on_stacks, stack_environment
 
 
 @pytest.fixture
@@ -30,7 +30,9 @@ def fold_of_a_run(guard):
     return run.fold
 
 
-def test_items_come_unchanged_with_resets_only_between_them(guard):
+@on_stacks("loop")
+def test_items_come_unchanged_with_resets_only_between_them(stack):
+    guard = MemGuard(log_dir=None)
     items = [object(), None, [1]]
     seen = [(item, folds_begun(guard)) for item in guard.folds(iter(items))]
     assert all(got is item for (got, _), item in zip(seen, items, strict=True))
@@ -52,7 +54,9 @@ def test_length_is_the_iterables_own(guard):
         len(guard.folds(iter(range(5))))
 
 
-def test_tqdm_around_and_inside(guard):
+@on_stacks("loop")
+def test_tqdm_around_and_inside(stack):
+    guard = MemGuard(log_dir=None)
     bar = tqdm(guard.folds(range(2)), file=io.StringIO())
     assert (bar.total, list(bar)) == (2, [0, 1])
     assert list(tqdm(guard.folds(iter("a")), file=io.StringIO())) == ["a"]
@@ -60,7 +64,9 @@ def test_tqdm_around_and_inside(guard):
     assert folds_begun(guard) == [2, 2]
 
 
-def test_break_and_an_exception_end_the_numbering(guard):
+@on_stacks("loop")
+def test_break_and_an_exception_end_the_numbering(stack):
+    guard = MemGuard(log_dir=None)
     for _ in guard.folds(range(3)):
         assert fold_of_a_run(guard) == 1
         break
@@ -76,7 +82,9 @@ def test_break_and_an_exception_end_the_numbering(guard):
     assert guard.events == []
 
 
-def test_nested_loops_count_on_their_own(guard):
+@on_stacks("loop")
+def test_nested_loops_count_on_their_own(stack):
+    guard = MemGuard(log_dir=None)
     numbers = []
     for _ in guard.folds("ab"):
         numbers += [fold_of_a_run(guard) for _ in guard.folds("a")]
@@ -84,7 +92,9 @@ def test_nested_loops_count_on_their_own(guard):
     assert numbers == [1, 1, 1, 2]
 
 
-def test_new_fold_counts_from_one(guard):
+@on_stacks("loop")
+def test_new_fold_counts_from_one(stack):
+    guard = MemGuard(log_dir=None)
     guard.new_fold()
     guard.new_fold()
     assert (folds_begun(guard), fold_of_a_run(guard)) == ([1, 2], 2)
@@ -95,8 +105,9 @@ def test_a_number_is_refused_at_once(guard):
         guard.folds(5)
 
 
-def test_a_step_that_fails_is_reported_and_the_loop_goes_on(guard, monkeypatch):
-    monkeypatch.setattr(reset, "trim_heap", lambda: 1 / 0)
+@on_stacks("loop")
+def test_a_step_that_fails_is_reported_and_the_loop_goes_on(stack):
+    guard, reset.trim_heap = MemGuard(log_dir=None), lambda: 1 / 0
     assert list(guard.folds("ab")) == ["a", "b"]
     assert "failed at trimming the C heap (ZeroDivisionError" in guard.events[0].message
 

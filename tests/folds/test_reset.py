@@ -162,7 +162,8 @@ def test_compiled_functions_are_dropped_and_still_work(stack):
     assert (function(x), len(compilations)) == (2, 2)
 
 
-def test_the_last_errors_frames_let_go_of_their_variables(monkeypatch):
+@on_stacks("loop")
+def test_the_last_errors_frames_let_go_of_their_variables(stack):
     def fail(array):
         sys._getframe().f_locals  # noqa: B018, as a notebook's traceback does
         raise MemoryError
@@ -178,7 +179,7 @@ def test_the_last_errors_frames_let_go_of_their_variables(monkeypatch):
     references = []
     with pytest.raises(ValueError) as caught:  # noqa: PT011
         fail_again()
-    monkeypatch.setitem(vars(sys), "last_value", caught.value)
+    sys.last_value = caught.value
     assert references[0]() is not None
     new_fold()
     assert references[0]() is None

@@ -30,6 +30,7 @@ def test_a_healthy_fit_is_journalled_and_left_alone(stack):
         assert 50 * MIB < run["peaks"]["host"]["used"] < run["peaks"]["host"]["limit"]
 
 
+@pytest.mark.exhaustive_where_traced
 @on_stacks()
 def test_a_leaking_fit_is_warned_then_saved_and_stopped(stack):
     fit(stack, MemGuard(log_dir=None), epochs=1)

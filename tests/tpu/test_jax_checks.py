@@ -7,7 +7,7 @@ from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited
 from tests.support.outcomes import new_guard
 
-ROOM = 500 * MIB
+ROOM = 320 * MIB
 
 
 def results_on(count, guard=new_guard, room=ROOM, only_data_parallel=False):
@@ -28,6 +28,18 @@ def failed(results):
     return [claim for claim, holds in results.items() if not holds]
 
 
+@on_stacks("jax", timeout=400)
+def test_all_hold_with_replicas_and_sharded_weights(stack):
+    distributions = jax_checks._distributions
+    jax_checks._distributions = lambda: list(distributions())[1:]
+    results = results_on(4)
+    assert not failed(results)
+    assert len(results) == 6
+    assert "ModelParallel over 2x2: its pieces divide among 2 replicas" in results
+    assert any("with 4 of them sharded" in claim for claim in results), results
+
+
+@pytest.mark.exhaustive
 @on_stacks("jax", timeout=600)
 def test_all_hold_on_eight_devices(stack):
     results = results_on(8)
