@@ -61,7 +61,9 @@ def test_logits_that_host_memory_cannot_hold_go_to_a_file(stack, options):
     assert_dies_unguarded(predict, stack, headroom=90 * MIB)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)]
+)
 @on_stacks("sim")
 def test_logits_that_a_card_cannot_hold_go_to_the_host(stack, dtype):
     import torch

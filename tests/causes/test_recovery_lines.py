@@ -49,9 +49,12 @@ def follow(stack, rows):
     )
 
 
+USUAL = ("tensorflow", "lightning")  # One for each engine.
+
+
 @pytest.mark.parametrize(
     "stack",
-    [pytest.param(s, marks=pytest.mark.exhaustive if s == "jax" else ()) for s in CONTRACT_STACKS],
+    [pytest.param(s, marks=() if s in USUAL else pytest.mark.exhaustive) for s in CONTRACT_STACKS],
 )
 def test_two_lines_are_said_and_the_batch_that_they_name_fits_unguarded(stack, tmp_path):
     rows = run_in_child(stack, recover, {"stack": stack}, tmp_path)

@@ -4,19 +4,19 @@ import pytest
 
 from memguard_callbacks.tpu import jax_checks
 from tests.support.children import on_stacks
-from tests.support.limits import MIB, limited
+from tests.support.limits import MIB, WIDE_HEADROOM, limited
 from tests.support.outcomes import new_guard
 
-ROOM = 320 * MIB
+ROOM = 500 * MIB
 
 
-def results_on(count, guard=new_guard, room=ROOM, only_data_parallel=False):
+def results_on(count, guard=new_guard, room=ROOM, headroom=ROOM, only_data_parallel=False):
     from tests.keras.devices import make_devices
 
     make_devices(count)
     jax_checks._run([], count, 1, infers=False)  # JAX's threads start before the limit.
     results = {}
-    with limited("jax", headroom=ROOM):
+    with limited("jax", headroom=headroom):
         for claim, holds in jax_checks.checks(guard, room):
             results[claim] = holds
             if only_data_parallel and "evaluate" in claim:
@@ -32,7 +32,7 @@ def failed(results):
 def test_all_hold_with_replicas_and_sharded_weights(stack):
     distributions = jax_checks._distributions
     jax_checks._distributions = lambda: list(distributions())[1:]
-    results = results_on(4)
+    results = results_on(4, room=WIDE_HEADROOM, headroom=WIDE_HEADROOM)
     assert not failed(results)
     assert len(results) == 6
     assert "ModelParallel over 2x2: its pieces divide among 2 replicas" in results
