@@ -8,6 +8,7 @@ from dataclasses import replace
 from memguard_callbacks.events import contained, in_brief
 from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.mounts import Mounts
+from memguard_callbacks.rescue import format_1
 from memguard_callbacks.rescue.fit import CannotResume, ResumableFit, Resumption, SaveCost
 from memguard_callbacks.rescue.identity import Identity
 from memguard_callbacks.rescue.records import Record, Shelf, has_record
@@ -27,7 +28,7 @@ class Checkpoints:
 
     def __init__(self, run: Run, fit: ResumableFit) -> None:
         self._run, self._fit = run, fit
-        self._shelf = Shelf(run.settings, run.fold, fit.suffixes, fit.lightest_suffix, run.job_pid)
+        self._shelf = Shelf(run, fit)
         identity = self._identify()
         self._identity = replace(identity, number=_count_fit(self._shelf.folder + identity.key))
         self._record: Record | None = None
@@ -55,10 +56,8 @@ class Checkpoints:
             shelf.adopt(record)
             self._record, self._run.fit_key = record, record.identity.key
         elif record and record.checkpoint and not record.is_finished:
-            message = f"pass MemGuard(resume=True) to go on from {record.checkpoint}, which has"
-            message += (
-                f" {record.steps:,} steps of this fit. This run starts afresh, and leaves it."
-            )
+            message = f"pass MemGuard(resume=True) to go on from {record.checkpoint}, which has "
+            message += f"{record.steps:,} steps of this fit. This run starts afresh, and leaves it."
             log.record("checkpoint_waiting", message, path=record.checkpoint)
         elif settings.resume and not is_late:
             for other in reversed(shelf.waiting()):
@@ -130,10 +129,9 @@ class Checkpoints:
             record = record if run.is_main_process else shared
         if record is None:
             raise OSError(f"nothing can be written in {self._shelf.folder}")
+        steps, is_finished = state["steps"], state["point"] == "end"
         notes = {"key": self._identity.key, "state": name, "is_exact": run.settings.resume}
-        notes.update(
-            epoch=state["epoch"], steps=state["steps"], is_finished=state["point"] == "end"
-        )
+        notes.update(epoch=state["epoch"], steps=steps, is_finished=is_finished)
         try:
             self._write_state(record, name, state, together)
             path = self._write_weights(record, notes, state, together)
@@ -141,7 +139,7 @@ class Checkpoints:
             remove(os.path.join(record.folder, name))
             raise
         if run.is_main_process:
-            record.steps, record.is_finished = state["steps"], state["point"] == "end"
+            record.steps, record.is_finished = steps, is_finished
             record.store()
             record.drop_states(but=name)
         return path
@@ -155,9 +153,8 @@ class Checkpoints:
         with contained("noting a checkpoint"):
             self._make_record()
             if self._run.is_main_process and (record := self._record):
-                record.written = list(
-                    dict.fromkeys([*filter(os.path.exists, record.written), path])
-                )
+                others = (each for each in record.written if each != path and os.path.exists(each))
+                record.written = [*others, path]
                 record.store()
 
     def close(self, is_done: bool) -> None:
@@ -183,21 +180,18 @@ class Checkpoints:
             self._record = self._shelf.new_record(self._identity)
 
     def _read_without_record(self) -> Resumption | None:
-        """Look for a checkpoint of 0.3.0, which knew fits by their layout and their order."""
+        """Look for a checkpoint of format 1, and refuse a later one that has lost its record."""
         shelf = self._shelf
         number = _count_fit(shelf.stem) + 1
         stems = [stem for stem in (f"{shelf.stem}-fit{number}", shelf.stem) if not has_record(stem)]
-        length = self._run.trainer.planned_length(0)  # A smoke run must not use it up.
-        all_steps = length.epochs * length.epoch_steps
         for stem, path in ((stem, stem + suffix) for stem in stems for suffix in shelf.suffixes):
             notes = self._notes_in(path) if os.path.exists(path) else {}
             if notes.get("key") == self._identity.key:
                 raise CannotResume(path, f"the folder {stem}.fit must be copied with it")
             if (
                 notes.get("fit") == number
-                and all(_agree(notes[part], here) for part, here in self._fit.layout().items())
-                and (notes["epoch"] < length.epochs or notes["steps"] == all_steps)
-                and notes["steps"] <= min(length.steps, all_steps)
+                and format_1.has_layout(notes, self._fit.layout())
+                and format_1.is_within(notes, self._run.trainer.planned_length(0))
             ):
                 self._fit.any_rank(False)  # All ranks have looked before it gets a record.
                 if self._run.is_main_process:
@@ -245,11 +239,3 @@ def _count_fit(kind: str) -> int:
     """Count a fit, and return how many of its kind this process has begun before."""
     _fits_begun[os.getpid(), kind] += 1
     return _fits_begun[os.getpid(), kind] - 1
-
-
-def _agree(saved: list[str], present: list[str]) -> bool:
-    """Compare two layouts. "?" ends a phrase, and "..." a layout, whose rest isn't known yet."""
-    if present[-1:] == ["..."]:
-        saved, present = saved[: len(present) - 1], present[:-1]
-    pairs = zip(saved, present, strict=False)
-    return len(saved) == len(present) and all(a.startswith(b.removesuffix("?")) for a, b in pairs)

@@ -4,7 +4,7 @@ import functools
 import time
 
 from memguard_callbacks.probes.identity import age
-from memguard_callbacks.run import Clock
+from memguard_callbacks.run import Clock, Run
 
 
 class Deadline:
@@ -32,28 +32,26 @@ deadline_of = functools.cache(Deadline)
 
 
 class Stopwatch:
-    """Times a fit's steps and pauses, to foresee how long the next will take.
+    """Times a fit's steps and pauses, to foresee how long the next will take."""
 
-    Attributes:
-        step: The seconds that the latest step took.
-    """
-
-    def __init__(self, clock: Clock, deadline: Deadline | None) -> None:
-        self.step = 0.0
-        self._clock, self._deadline = clock, deadline
+    def __init__(self, run: Run, deadline: Deadline) -> None:
+        self._run, self._deadline = run, deadline
+        self._latest_step = 0.0
         self._longest: dict[str, float] = {}
         self._under_way: tuple[str, float] | None = None
 
     def lap(self, coming: str) -> float:
-        """Start timing a "step" or a "pause", and return the longest of that kind so far."""
-        assert self._deadline
-        now, longest = self._clock.monotonic(), self._longest
+        """Start timing a "step" or a "pause", and return the seconds to allow for it."""
+        now, longest = self._run.clock.monotonic(), self._longest
         if self._under_way:
             kind, seconds = self._under_way[0], now - self._under_way[1]
-            if kind == "step":
-                self.step = seconds = seconds if "step" in longest else 0  # The first compiles.
+            if kind == "step":  # The first one compiles.
+                self._latest_step = seconds = seconds if "step" in longest else 0
             longest[kind] = max(longest.get(kind, 0), seconds)
             if kind == "pause":
                 self._deadline.longest_pause = longest[kind]
         self._under_way = coming, now
-        return longest.get(coming, self._deadline.longest_pause if coming == "pause" else 0)
+        if coming == "step":
+            return longest.get("step", 0)
+        known = longest.get("pause", self._deadline.longest_pause)
+        return known or self._run.trainer.validation_steps() * self._latest_step

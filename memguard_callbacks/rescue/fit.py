@@ -19,7 +19,17 @@ class SaveCost(NamedTuple):
     memory: int
 
 
+class Backup(Protocol):
+    """A copy of what a forward pass changes, such as BatchNorm's statistics."""
+
+    def take(self) -> None: ...
+
+    def put_back(self) -> None: ...
+
+
 class CannotResume(ValueError):
+    """A fit's own checkpoint is damaged. Without a `reason`, `path` is the whole message."""
+
     def __init__(self, path: str, reason: str = "") -> None:
         sequel = "The file is untouched. To start afresh, delete it, or choose another log_dir."
         super().__init__(
@@ -32,13 +42,16 @@ class ResumableFit(Protocol):
 
     Attributes:
         suffixes: Those that `save` accepts, the most complete first.
-        lightest_suffix: The one for a checkpoint that the user hasn't asked for.
+        weights_suffix: That of a format for the weights alone, if there is one. It serves where
+            the user has named no path, or the model can't be saved whole.
         counts_steps: False where the user is to hear of epochs alone.
+        holds_signals: False where a signal would have to wait too long for a point.
     """
 
     suffixes: Sequence[str]
-    lightest_suffix: str
+    weights_suffix: str | None = None
     counts_steps: bool = True
+    holds_signals: bool = True
 
     def identity(self) -> Identity:
         """Return what tells this fit from others, and is the same in each run of the script."""
@@ -50,6 +63,10 @@ class ResumableFit(Protocol):
     def weights_digest(self) -> str:
         """Return a digest of the trained weights, or "" if reading them would cost too much."""
 
+    def backup(self) -> Backup | None:
+        """Return a backup for this epoch, with which a step that has failed can be run again."""
+        return None
+
     def snapshot(self, point: Point) -> State:
         """Return the fit's position, with its "epoch", and copies of all state that `save` omits.
 
@@ -60,7 +77,7 @@ class ResumableFit(Protocol):
     def snapshot_after(self, error: BaseException) -> State | None:
         """Return the state after an error in a step, or None if the weights may be torn.
 
-        If the step is to be run again, the state has "is_rewound".
+        If the step is to be run again, call `Rescue.rewind` before taking the snapshot.
 
         Args:
             error: What the step raised.

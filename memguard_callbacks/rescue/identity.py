@@ -10,7 +10,7 @@ import itertools
 import numbers
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class Seeding(NamedTuple):
     """The script's seed, and a digest of the RNG state if numbers have been drawn from it."""
 
     seed: int | None = None
-    draws: str = ""
+    rng: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,26 +37,24 @@ class Identity:
     Attributes:
         parts: Digests by the user's word for each, such as "model" or "data". All must agree.
         start: A digest of the weights that it starts from.
-        draws: A digest of the seeded generator that has made those weights, or "" if there is none.
+        rng: A digest of the seeded RNG state that has made those weights, or "" if there is none.
         number: How many fits with the same parts its process has begun before.
     """
 
     parts: dict[str, str]
     start: str
-    draws: str
+    rng: str
     number: int = 0
 
     @classmethod
     def of(cls, start: str, seeding: Seeding, **parts: object) -> "Identity":
         """Build an identity from descriptions whose `repr` is the same in every run."""
-        digests = {
-            name: _hashed(iter([part])) for name, part in {**parts, "seed": seeding.seed}.items()
-        }
-        return cls(digests, start, seeding.draws if start else "")
+        digests = {name: _hashed([part]) for name, part in {**parts, "seed": seeding.seed}.items()}
+        return cls(digests, start, seeding.rng if start else "")
 
     @property
     def key(self) -> str:
-        return _hashed(iter(self.parts.items()))
+        return _hashed(self.parts.items())
 
 
 def digest(value: object) -> str:
@@ -89,7 +87,7 @@ def is_table(value: object) -> bool:
     return hasattr(type(value), "shape") and hasattr(type(value), "__getitem__")
 
 
-def _hashed(features: Iterator[object]) -> str:
+def _hashed(features: Iterable[object]) -> str:
     summary = hashlib.blake2b(digest_size=8)
     for feature in features:
         summary.update(feature if isinstance(feature, bytes) else ascii(feature).encode())
@@ -97,6 +95,8 @@ def _hashed(features: Iterator[object]) -> str:
 
 
 class _Sampler:
+    """Yields a bounded sample of a value. Unless `is_ordered`, row numbers count in any order."""
+
     def __init__(self, is_ordered: bool) -> None:
         self._is_ordered = is_ordered
         self._budget = _OBJECTS
@@ -132,13 +132,9 @@ class _Sampler:
     def _table(self, table: Any, depth: int) -> Iterator[object]:
         numpy, shape = loaded("numpy"), tuple(table.shape)
         is_column = len(shape) == 1
-        if (
-            is_column
-            and not self._is_ordered
-            and type(table) is numpy.ndarray
-            and table.size <= _SORTED
-        ):
-            table = numpy.sort(table) if table.dtype.kind in "iu" else table
+        are_row_numbers = is_column and type(table) is numpy.ndarray and table.dtype.kind in "iu"
+        if are_row_numbers and not self._is_ordered and table.size <= _SORTED:
+            table = numpy.sort(table)
         rows = slice(None, None, _stride(shape[0] if shape else 1, _VALUES if is_column else _ROWS))
         if hasattr(table, "with_format"):  # Of `datasets`, without its transforms.
             yield from self.features(table.with_format("arrow")[rows].to_pydict(), depth + 1)

@@ -22,8 +22,10 @@ from pathlib import Path
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.probes.identity import process_table, start_time
 from memguard_callbacks.rescue.deadline import deadline_of
+from memguard_callbacks.rescue.fit import ResumableFit
 from memguard_callbacks.rescue.identity import Identity
 from memguard_callbacks.rescue.state import State
+from memguard_callbacks.run import Run
 from memguard_callbacks.settings import Settings
 from memguard_callbacks.storage import files
 
@@ -66,6 +68,7 @@ class Record:
         return json.dumps({name: value for name, value in asdict(self).items() if name != "stem"})
 
     def store(self) -> None:
+        """Write `fit.json`, so that a kill leaves either the old one or the new."""
         draft = Path(self.folder, _RECORD + ".new")
         draft.write_text(self.to_json())
         files.flush(str(draft))
@@ -137,25 +140,19 @@ class Record:
 class Shelf:
     """The rescue checkpoints in one place, as one process sees them.
 
-    Args:
-        suffixes: Those that the trainer can save with, the most complete first.
-        lightest: The one for a checkpoint that the user hasn't asked for.
-        job: The process that the user started.
+    Attributes:
+        stem: The path, without its suffix, that this fit's checkpoint gets unless it is taken.
+        suffixes: Those to save with, in the order in which to try them.
     """
 
-    def __init__(
-        self, settings: Settings, fold: int | None, suffixes: Sequence[str], lightest: str, job: int
-    ) -> None:
-        stem = _stem_of(settings, suffixes)
-        given = next(filter(stem.endswith, suffixes), None)
-        suffix = given or (suffixes[0] if settings.rescue_path else lightest)
-        # A model that Keras can't save whole is saved as weights.
-        self.suffixes = list(
-            dict.fromkeys([suffix, suffix if lightest == suffixes[0] else lightest])
-        )
-        self.stem = stem.removesuffix(suffix) + ("" if fold is None else f"-fold{fold}")
+    def __init__(self, run: Run, fit: ResumableFit) -> None:
+        stem = _stem_of(run.settings, fit.suffixes)
+        usual = (not run.settings.rescue_path and fit.weights_suffix) or fit.suffixes[0]
+        suffix = next(filter(stem.endswith, fit.suffixes), usual)
+        self.suffixes = list(dict.fromkeys([suffix, fit.weights_suffix or suffix]))
+        self.stem = stem.removesuffix(suffix) + ("" if run.fold is None else f"-fold{run.fold}")
         self.folder = os.path.dirname(stem)
-        self._owner = _name_of_process(job)
+        self._owner = _name_of_process(run.job_pid)
 
     def new_record(self, identity: Identity) -> Record:
         """Reserve the first name that no other fit has."""
@@ -163,8 +160,7 @@ class Shelf:
         for record in _records_in(self.folder):
             if not (record.checkpoint or record.written or _is_running(record)):
                 record.delete()
-        numbers = itertools.count(2)
-        stem = self.stem
+        stem, numbers = self.stem, itertools.count(2)
         while True:
             with suppress(FileExistsError):
                 if not any(os.path.lexists(stem + suffix) for suffix in self.suffixes):
@@ -183,7 +179,7 @@ class Shelf:
         free = (r for r in _records_in(self.folder) if not _is_running(r))
         return sorted(free, key=lambda record: record.created)
 
-    def find(self, identity: Identity, is_strict: bool = False) -> Record | None:
+    def find(self, identity: Identity, is_strict: bool) -> Record | None:
         """Return the record of this fit.
 
         Unless `is_strict`, fits that differ only in their random weights are taken in turn.
@@ -197,9 +193,9 @@ class Shelf:
         loose = (
             r
             for r in same
-            if not identity.draws
+            if not identity.rng
             or r.owner == self._owner
-            or (r.identity.draws != identity.draws and r.identity.number == identity.number)
+            or (r.identity.rng != identity.rng and r.identity.number == identity.number)
         )
         return next(loose, None)
 
@@ -225,10 +221,8 @@ class Shelf:
         An earlier run of the `unfinished` fit itself is left out: the user has asked for another.
         """
         for record in _records_in(self.folder):
-            is_same = (record.identity.key, record.identity.start) == (
-                unfinished.key,
-                unfinished.start,
-            )
+            known = record.identity
+            is_same = known.key == unfinished.key and known.start == unfinished.start
             if record.owner == self._owner and record.is_finished and not is_same:
                 record.is_used = False
                 record.store()

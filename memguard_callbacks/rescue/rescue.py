@@ -16,22 +16,23 @@ from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import in_brief, tell
 from memguard_callbacks.reasons import add_reason
 from memguard_callbacks.report.wording import duration
+from memguard_callbacks.rescue import format_1
 from memguard_callbacks.rescue.checkpoints import Checkpoints
 from memguard_callbacks.rescue.deadline import Stopwatch, deadline_of
-from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
+from memguard_callbacks.rescue.fit import Backup, Point, ResumableFit, Resumption, SaveCost
 from memguard_callbacks.rescue.records import clear_when_the_job_ends
 from memguard_callbacks.rescue.signals import HeldSignals
-from memguard_callbacks.rescue.state import Generators, State, rng_state_of_0_3_0
+from memguard_callbacks.rescue.state import Generators, State
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB, format_size
+from memguard_callbacks.watch.pressure import Level, Pressure
 
-_REASONS = ("sigterm", "interrupt", "time_limit", "host_memory", "save_every")
+_REASONS = ("sigterm", "interrupt", "time_limit", "host_memory", "large_step", "save_every")
 _SIGNALS: dict[int | None, str] = {signal.SIGTERM: "sigterm", signal.SIGINT: "interrupt"}
 # Ranks must stop together, and agreeing on it makes them wait for each other.
 _STEPS_BETWEEN_VOTES = 4
 _SAVE_EVERY_SECONDS, _SAVE_AGAIN_SECONDS, _SHARE_FOR_SAVES = 900, 600, 0.01
 _SLOWEST_DISK, _USUAL_DISK = 40 * MIB, 200 * MIB  # a second
-_LEAST_HOLD_SECONDS, _STEPS_HELD = 20, 3
 
 
 @dataclass
@@ -45,40 +46,47 @@ class _Pause:
 
 
 class Rescue:
-    """Saves, stops and resumes one fit. Its adapter calls `begin`, then `at` at each point.
+    """Saves, stops and resumes one fit.
+
+    Its adapter calls `begin`, then `begin_epoch` before each epoch's hooks and `at` at each point.
+    If `begin` finds a checkpoint, the adapter puts its state in place and calls `note_restored`.
 
     Attributes:
         generators: The fit's random generators.
         has_place: Whether there is a folder to save in.
         checkpoints: None until `begin`, and if there is no place or that has failed.
+        resumption: The checkpoint to go on from, between `begin` and `note_restored`.
         saves_whole_epochs: For the adapter to set where an epoch can't be resumed in its middle.
         signal_passed: The reason's name, once a held signal has been passed on.
     """
 
     feature = "the rescue (time_limit, resume, and saving on SIGTERM)"
 
-    def __init__(self, run: Run, fit: ResumableFit, holds_signals: bool = True) -> None:
+    def __init__(self, run: Run, fit: ResumableFit) -> None:
         settings, limit = run.settings, run.settings.time_limit
         self.generators = Generators()
         self.has_place = bool(settings.rescue_path or settings.log_dir)
         self.checkpoints: Checkpoints | None = None
+        self.resumption: Resumption | None = None
         self.saves_whole_epochs = False
         self.signal_passed: str | None = None
         self._run, self._fit, self._settings = run, fit, settings
-        self._resumption: Resumption | None = None
         self._deadline = deadline_of(limit, run.job_pid) if limit else None
-        self._stopwatch = Stopwatch(run.clock, self._deadline)
+        self._stopwatch = Stopwatch(run, self._deadline) if self._deadline else None
         self._signals = HeldSignals(run.clock)
-        self._awaits_signals = holds_signals and self.has_place
+        self._awaits_signals = fit.holds_signals and self.has_place
         self._saves_by_clock = bool(settings.resume or settings.save_every)
         # Without a vote, which a healthy job would pay for, rank 0 saves alone and nobody stops.
         is_asked_for = bool(limit or settings.rescue_path or self._saves_by_clock)
         self._votes = is_asked_for and (run.world_size or 1) > 1
-        self._next_save = self._next_memory_save = -math.inf
+        self._next_save = dict.fromkeys(_REASONS, -math.inf)
         self._point: Point | None = None
-        self._points = self._updates = self._earlier_steps = self._steps_seen = 0
-        self._before_update: tuple[int, State | None] = 0, None
-        """The steps done and the RNG state, for if a step of this update fails."""
+        self._points = self._updates = self._earlier_steps = 0
+        self._epoch_rng: State = {}
+        self._backup: Backup | None = None
+        self._before_update: State = {"steps": 0}
+        """The steps done and, with `resume`, the RNG state, for if a step of this update fails."""
+        self._rewound: State = {}
         self._pause: _Pause | None = None
         self._is_saving = self._had_finished = False
         run.on_step.append(self._within_pause)
@@ -91,6 +99,11 @@ class Rescue:
             run.pressure.steps_between_chances = _STEPS_BETWEEN_VOTES if self._votes else 1
         if settings.resume and run.job_pid == os.getpid():
             clear_when_the_job_ends(settings)
+
+    @property
+    def saved(self) -> State | None:
+        """Return the state that is still to be restored. A checkpoint of format 1 has none."""
+        return self.resumption.state if self.resumption else None
 
     def begin(self, *owners: object) -> Resumption | None:
         """Return the checkpoint to go on from, if there is one and the user wants that.
@@ -118,20 +131,31 @@ class Rescue:
         if not notes.get("is_exact") and self._fit.has_later_checkpoint(path, notes):
             tell(f"{path} is not used, since the trainer's own checkpoint is later.")
             return None
-        self._resumption, self._earlier_steps = resumption, notes["steps"]
+        self.resumption, self._earlier_steps = resumption, notes["steps"]
         self._had_finished = bool(notes.get("is_finished"))
         return resumption
 
+    def begin_epoch(self) -> None:
+        """Keep the RNG state that an epoch's first hooks see, or restore it for a resumed epoch."""
+        self._backup = None
+        if saved := self.saved:
+            self._epoch_rng = saved["epoch_rng"]
+            self.generators.restore(self._epoch_rng)
+        elif self.has_place:
+            with self._run.feature(self.feature):
+                self._epoch_rng = self.generators.capture()
+
     def note_restored(self, *caveats: str) -> None:
-        """Restore the RNG state, once all else is as it was, and tell the user."""
-        run, resumption, self._resumption = self._run, self._resumption, None
-        assert resumption
+        """Restore the RNG state once all else is as it was, and tell the user. Acts only once."""
+        run, resumption, self.resumption = self._run, self.resumption, None
+        if resumption is None:
+            return
         path, notes, state = resumption.path, resumption.notes, resumption.state
         if state is not None:
             self.generators.restore(state["rng"])
             caveats += tuple(state.get("caveats", ()))
         elif (run.world_size or 1) == 1 and "random" in notes:
-            self.generators.restore(rng_state_of_0_3_0(notes["random"]))
+            self.generators.restore(format_1.rng_state(notes["random"]))
             caveats += ("It doesn't have the order of shuffled data, which is shuffled anew.",)
         epoch, steps = notes["epoch"], notes["steps"]
         message = f"Resumed from {path}, in epoch {epoch + run.trainer.first_epoch_number}"
@@ -167,9 +191,7 @@ class Rescue:
                 self._awaits_signals = False
                 self._signals.install(with_interrupt=self._settings.resume)
             if point == "step" and starts_update:
-                self._updates += 1
-                rng = self.generators.capture() if self._settings.resume else None
-                self._before_update = run.step, rng
+                self._begin_update()
             elif point == "pause" and self.checkpoints:
                 weights = self._fit.weights_digest()
                 self._pause = _Pause(self._snapshot(), weights, has_other_weights=not weights)
@@ -189,44 +211,57 @@ class Rescue:
             self._pass_signal_on()
         return run.stopped_for is not None
 
+    def rewind(self) -> None:
+        """Undo what a failed update's steps have done, so that the save lets them run again."""
+        if self._backup:
+            self._backup.put_back()
+        self._rewound = self._before_update
+
+    def _begin_update(self) -> None:
+        self._updates += 1
+        self._before_update = {"steps": self._earlier_steps + self._run.step}
+        if self._settings.resume:
+            self._before_update["rng"] = self.generators.capture()
+            self._backup = self._backup or self._fit.backup()
+            if self._backup:
+                self._backup.take()
+
     # The reasons
 
     def _reason(self, point: Point) -> str | None:
-        run = self._run
         if self._signals.held:
             return _SIGNALS[self._signals.held]
-        if self._deadline:
+        if self._stopwatch:
             needed = self._stopwatch.lap("step" if point == "step" else "pause")
-            if point == "pause" and not needed:
-                needed = run.trainer.validation_steps() * self._stopwatch.step
             if self._is_late(needed * (_STEPS_BETWEEN_VOTES if self._votes else 1)):
                 return "time_limit"
-        if self._is_short_of_memory():
-            return "host_memory"
-        if not (self._saves_by_clock and run.step):
+        if reason := self._memory_reason():
+            return reason
+        if not (self._saves_by_clock and self._run.step):
             return None
-        is_due = (
-            point == "pause" if self.saves_whole_epochs else run.clock.time() >= self._next_save
-        )
+        is_due = point == "pause" if self.saves_whole_epochs else self._is_due("save_every")
         return "save_every" if is_due else None
 
     def _vote(self, own: str | None) -> str | None:
+        """Return the most pressing reason that any rank has."""
         if not self._fit.any_rank(own is not None):
             return None
         return next(reason for reason in _REASONS if self._fit.any_rank(reason == own))
 
-    def _is_short_of_memory(self) -> bool:
-        pressure, clock = self._run.pressure, self._run.clock
-        return bool(
-            pressure and pressure.is_running_out() and clock.time() >= self._next_memory_save
-        )
+    def _memory_reason(self) -> str | None:
+        if not isinstance(pressure := self._run.pressure, Pressure):
+            return None
+        reason = "host_memory" if pressure.is_running_out() else "large_step"
+        return reason if pressure.level >= Level.AT_RISK and self._is_due(reason) else None
+
+    def _is_due(self, reason: str) -> bool:
+        return self._run.clock.time() >= self._next_save[reason]
 
     def _is_late(self, seconds: float) -> bool:
         """Return whether there is no time for `seconds` more of work and then a save."""
-        if self._deadline is None:
-            return False
-        return self._deadline.is_within(
-            seconds + self._cost().file / _SLOWEST_DISK, self._run.clock
+        deadline, clock = self._deadline, self._run.clock
+        return bool(
+            deadline and deadline.is_within(seconds + self._cost().file / _SLOWEST_DISK, clock)
         )
 
     def _has_other_weights(self, pause: _Pause) -> bool:
@@ -239,14 +274,11 @@ class Rescue:
             return
         reason = _SIGNALS.get(self._signals.held)
         if not reason and not pause.is_saved:
-            if self._is_short_of_memory():
-                reason = "host_memory"
-            elif self._is_late(0):
-                reason = "time_limit"
+            reason = self._memory_reason() or ("time_limit" if self._is_late(0) else None)
         if reason:
             pause.has_other_weights = self._has_other_weights(pause)
         if reason and not pause.has_other_weights:
-            pause.is_saved = True
+            pause.is_saved = reason != "large_step"  # A graver reason must still be told.
             self._act(reason, may_stop=False)
             if self._signals.is_due:
                 run.interruption = self._pass_signal_on
@@ -263,6 +295,7 @@ class Rescue:
                 self._run.turn_off("skipping this fit if the job is run again", outcome.rstrip("."))
 
     def _save_before_error(self, error: BaseException) -> None:
+        """Save a fit that has run out of a resource, if its weights are whole."""
         run = self._run
         is_explained = isinstance(error, Exception) and explain(error).resource
         # A signal to the whole job also ends the loader's workers, and that raises.
@@ -278,8 +311,7 @@ class Rescue:
                 return add_reason(error, "Nothing is saved: these may not be the trained weights.")
             state = pause.state
         elif state := self._fit.snapshot_after(error):
-            steps, rng = self._before_update if state.get("is_rewound") else (run.step, None)
-            state.update(steps=self._earlier_steps + steps, rng=rng or self.generators.capture())
+            state = {**self._completed(state), **self._rewound}
         if state and state["steps"] > self._earlier_steps:
             self._votes = False  # The other ranks are elsewhere.
             add_reason(error, self._tell("error", *self._save("error", lambda: state)))
@@ -288,6 +320,7 @@ class Rescue:
     # What is done about them
 
     def _act(self, reason: str, may_stop: bool = True) -> None:
+        """Save the fit, and mark it as stopped if the reason calls for that."""
         run = self._run
         if reason in _SIGNALS.values():
             self._signals.release(signal.SIGINT if reason == "interrupt" else signal.SIGTERM)
@@ -295,8 +328,8 @@ class Rescue:
             run.stopped_for, self._deadline.has_stopped_work = reason, True
         elif may_stop and reason == "host_memory" and self._settings.rescue_path:
             run.stopped_for = reason
-        elif reason == "host_memory" and not self._settings.rescue_path:
-            self._next_memory_save = run.clock.time() + _SAVE_AGAIN_SECONDS
+        elif reason == "large_step" or (reason == "host_memory" and not self._settings.rescue_path):
+            self._next_save[reason] = run.clock.time() + _SAVE_AGAIN_SECONDS
         if self._votes or run.is_main_process:
             self._tell(reason, *self._save(reason, self._snapshot))
 
@@ -304,15 +337,21 @@ class Rescue:
         if self._pause:
             return self._pause.state
         assert self._point
-        steps = self._earlier_steps + self._run.step
-        return {**self._fit.snapshot(self._point), "steps": steps, "rng": self.generators.capture()}
+        return self._completed(self._fit.snapshot(self._point))
+
+    def _completed(self, state: State) -> State:
+        """Return an adapter's snapshot with what all fits have."""
+        steps, rng = self._earlier_steps + self._run.step, self.generators.capture()
+        return {**state, "steps": steps, "rng": rng, "epoch_rng": self._epoch_rng}
 
     def _cost(self) -> SaveCost:
         return self.checkpoints.cost() if self.checkpoints else SaveCost(0, 0)
 
     def _plan_next_save(self, save_seconds: float) -> None:
         usual = max(_SAVE_EVERY_SECONDS, save_seconds / _SHARE_FOR_SAVES)
-        self._next_save = self._run.clock.time() + (self._settings.save_every or usual)
+        self._next_save["save_every"] = self._run.clock.time() + (
+            self._settings.save_every or usual
+        )
 
     def _save(self, reason: str, snapshot: Callable[[], State]) -> tuple[str | None, str]:
         """Write a checkpoint. Return its path or None, and a sentence on how it went."""
@@ -348,6 +387,7 @@ class Rescue:
             "interrupt": f"Interrupted in {step}.",
             "time_limit": f"The time limit of {limit} is near, after {step}.",
             "host_memory": f"Host memory is running out after {step}: {left} is left.",
+            "large_step": f"After {step}, {left} of host memory may not hold another large step.",
             "save_every": f"After {step}:",
             "error": f"The fit has failed in {step}.",
         }[reason]
@@ -358,7 +398,8 @@ class Rescue:
         if path:
             how = "again" if self._settings.resume else "with MemGuard(resume=True)"
             outcome += f" To go on from it, run the script {how}."
-        is_routine = reason == "save_every" and (bool(path) or not run.is_first("unsaved"))
+        is_precaution = reason in ("save_every", "large_step")
+        is_routine = is_precaution and (bool(path) or not run.is_first("unsaved"))
         if not (is_routine and self.saves_whole_epochs) or run.is_first("saved an epoch"):
             run.log.record(
                 "rescue",
@@ -367,7 +408,7 @@ class Rescue:
                 path=path,
                 step=run.step,
                 host_available=room,
-                reason=reason,
+                reason="host_memory" if reason == "large_step" else reason,
                 stops=stops,
             )
         return outcome
@@ -386,12 +427,7 @@ class Rescue:
 
     def _limit_the_hold(self) -> None:
         """Stop holding SIGTERM back if the fit hangs. Runs on the watcher thread."""
-        run = self._run
-        if self._is_saving or run.all_steps != self._steps_seen:
-            self._signals.note_progress(max(run.all_steps - self._steps_seen, 1))
-            self._steps_seen = run.all_steps
-        held, usual = self._signals.seconds_stuck()
-        if held > max(_LEAST_HOLD_SECONDS, _STEPS_HELD * usual):
+        if held := self._signals.seconds_stuck(self._run.all_steps, self._is_saving):
             self._tell("sigterm", None, f"The step hasn't ended in {duration(held)}: no save.")
             self._signals.give_up()
 
@@ -404,12 +440,12 @@ class Rescue:
             run.stopped_for = self.signal_passed
         if run.stopped_for and run.status in ("finished", "interrupted"):
             run.status = "stopped"
-        self._pause = self._resumption = None
+        self._pause = self.resumption = None
         if self.checkpoints and run.is_main_process:
             is_done = run.status == "finished" or type(run.error).__name__ == "TrialPruned"
             self.checkpoints.close(is_done and not run.interruption)
 
     def _let_go(self) -> None:
         """Break the reference cycle with the fit, which would keep the model and workers alive."""
-        self.checkpoints = None
+        self.checkpoints = self._backup = None
         del self._fit

@@ -14,10 +14,12 @@ from typing import TypeAlias
 from memguard_callbacks.run import Clock
 
 Handler: TypeAlias = Callable[[int, FrameType | None], object] | int
+_LEAST_HOLD_SECONDS, _STEPS_HELD = 20, 3
 
 
 class HeldSignals:
     """The signal handlers of one fit.
+
     Attributes:
         held: The signal that has come, and not been passed on.
         is_due: The fit has been saved, so the signal may act.
@@ -29,7 +31,7 @@ class HeldSignals:
         self._clock = clock
         self._earlier: dict[int, Handler] = {}
         self._is_holding = self._has_wakeup = False
-        self._progress_at, self._usual_wait = clock.monotonic(), 0.0
+        self._steps, self._progress_at, self._step_seconds = 0, clock.monotonic(), 0.0
         self._came_at: float | None = None
         self._pid = os.getpid()
 
@@ -79,25 +81,27 @@ class HeldSignals:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    def note_progress(self, steps: int) -> None:
-        """Record that the fit has begun `steps` steps since the last call."""
-        now = self._clock.monotonic()
-        self._usual_wait, self._progress_at = (now - self._progress_at) / steps, now
-
-    def seconds_stuck(self) -> tuple[float, float]:
-        """Return how long SIGTERM has waited without progress, and how long a step takes.
+    def seconds_stuck(self, steps: int, is_saving: bool) -> float:
+        """Return how long SIGTERM has waited in a step that seems to hang, or else 0.
 
         Call it on the watcher thread, which sees the signal even while Python's handlers can't run.
+
+        Args:
+            steps: Those that the fit has begun.
+            is_saving: A save is under way, which counts as progress.
         """
+        now = self._clock.monotonic()
+        if is_saving or steps != self._steps:
+            self._step_seconds = (now - self._progress_at) / max(steps - self._steps, 1)
+            self._steps, self._progress_at = steps, now
         has_come = self.held == signal.SIGTERM
         if self._has_wakeup:
             with suppress(BlockingIOError):
                 has_come |= signal.SIGTERM in os.read(_wakeup_pipe(self._pid)[0], 4096)
-        now = self._clock.monotonic()
         if has_come and self._came_at is None:
             self._came_at = now
         waited = 0 if self._came_at is None else now - max(self._came_at, self._progress_at)
-        return waited, self._usual_wait
+        return waited if waited > max(_LEAST_HOLD_SECONDS, _STEPS_HELD * self._step_seconds) else 0
 
     def give_up(self) -> None:
         """Deliver SIGTERM as if it had never been held. Call this on the watcher thread."""

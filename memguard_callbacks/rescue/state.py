@@ -69,19 +69,6 @@ class Generators:
             self.restore(now)
 
 
-def rng_state_of_0_3_0(saved: State) -> State:
-    """Convert the JSON RNG state in a rescue checkpoint of 0.3.0 to today's form."""
-    version, keys, gauss = saved["python"]
-    state: State = {"python": (version, tuple(keys), gauss)}
-    if "numpy" in saved:
-        state["numpy"] = tuple(saved["numpy"])
-    if "torch" in saved and (torch := loaded("torch")):
-        state["torch"] = torch.ByteTensor(saved["torch"])
-        if "cuda" in saved:
-            state["devices"] = [torch.ByteTensor(saved["cuda"])]
-    return state
-
-
 class Attributes:
     """The plain data that a fit changes on some objects, such as a callback's best score.
 
@@ -111,12 +98,12 @@ class Attributes:
             for name, value in _plain_attributes(owner, room):
                 if (key, name) not in self._at_first or self._at_first[key, name] != digest(value):
                     self._at_first.pop((key, name), None)  # It needn't be compared again.
-                    state[key][name] = frozen(
-                        value, _KEPT_BYTES if is_table(value) else _COPIED_BYTES
-                    )
+                    most = _KEPT_BYTES if is_table(value) else _COPIED_BYTES
+                    state[key][name] = frozen(value, most)
         return state
 
     def restore(self, state: State) -> None:
+        """Set the attributes that `capture` has returned."""
         for key in self._owners.keys() & state.keys():
             for name, value in state[key].items():
                 own = vars(self._owners[key])

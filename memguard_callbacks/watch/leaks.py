@@ -32,13 +32,18 @@ class _Suspicion(NamedTuple):
 
 
 class LeakWatch:
+    """Gives a run's one warning for each resource that leaks."""
+
     def __init__(self, run: Run, relief: Relief) -> None:
         self._run, self._relief = run, relief
         self._first_epoch: int | None = None
         self._warned: set[Gauge] = set()
         self._suspicions: dict[Gauge, _Suspicion] = {}
+        self._unnamed: Growth | None = None
+        """Growth that has made host memory run out, and whose holder is still being looked for."""
 
     def check(self, samples: list[Record]) -> None:
+        """Judge each resource's trend, after a new sample."""
         now = samples[-1]
         if self._first_epoch is None and now["step"]:
             self._first_epoch = now["epoch"]  # A resumed run doesn't begin at 0.
@@ -55,30 +60,50 @@ class LeakWatch:
             elif growth and deserves_warning(growth, now, *self._lengths(samples)):
                 self._suspect(growth, samples)
 
-    def hurry(self, samples: list[Record], level: Level) -> None:
-        """Warn of a leak before the growth has proved steady, because host memory is short."""
+    def hurry(self, samples: list[Record], level: Level) -> bool:
+        """Warn of a leak before the growth has proved steady, because host memory is short.
+
+        Returns:
+            Whether the warning waits for more growth, which will show what holds it.
+        """
+        now = samples[-1]
         if HOST in self._warned:
-            return
-        if level is Level.NEAR:
-            if HOST not in self._suspicions:
-                self._suspicions[HOST] = _Suspicion(self._survey(), samples[-1], None)
-            return
-        between, now = [s for s in samples if s["step"] and not s.get("in_step")], samples[-1]
-        growth = Growth(HOST, between[0], now, 1.0)
-        if not self._run.trainer.is_training() and self._run.task == "fit":
-            before = next((s for s in reversed(between) if s["step"] < now["step"]), between[0])
-            in_validation = Growth(HOST, {**before, "step": now["step"]}, now, 0.0)
-            growth = in_validation if in_validation.amount > growth.amount / 2 else growth
-        growth = steady_growth(samples, HOST) or growth
-        if growth.amount >= HOST.least_growth(samples[-1]):
-            self._warn(growth, samples)
+            return False
+        if self._unnamed:
+            since = Growth(HOST, self._suspicions[HOST].sample, now, 1.0)
+            if since.amount >= HOST.least_growth(now) * _SHARE_TO_CONFIRM:
+                self._warn(since, samples)
+        elif level is Level.RUNNING_OUT:
+            growth = steady_growth(samples, HOST) or self._growth_so_far(samples)
+            if growth.amount >= HOST.least_growth(now):
+                self._warn(growth, samples, needs_holder=True)
+                if HOST not in self._warned:
+                    self._unnamed = growth
+                    self._suspicions[HOST] = _Suspicion(self._survey(), now, None)
+        elif HOST not in self._suspicions:
+            self._suspicions[HOST] = _Suspicion(self._survey(), now, None)
+        return self._unnamed is not None and HOST not in self._warned
 
     def finish(self, samples: list[Record]) -> None:
+        """Give the warnings that are still waiting, as the run ends."""
         for gauge, (_, then, growth) in list(self._suspicions.items()):
-            if growth and samples[-1][f"{gauge.name}_used"] > then[f"{gauge.name}_used"]:
+            if gauge == HOST and self._unnamed:
+                self._warn(self._unnamed, samples)
+            elif growth and samples[-1][f"{gauge.name}_used"] > then[f"{gauge.name}_used"]:
                 self._warn(growth, samples)
 
+    def _growth_so_far(self, samples: list[Record]) -> Growth:
+        """Return host memory's growth in the run, or in this validation if that is most of it."""
+        between, now = [s for s in samples if s["step"] and not s.get("in_step")], samples[-1]
+        growth = Growth(HOST, between[0], now, 1.0)
+        if self._run.trainer.is_training() or self._run.task != "fit":
+            return growth
+        before = next((s for s in reversed(between) if s["step"] < now["step"]), between[0])
+        in_validation = Growth(HOST, {**before, "step": now["step"]}, now, 0.0)
+        return in_validation if in_validation.amount > growth.amount / 2 else growth
+
     def _suspect(self, growth: Growth, samples: list[Record]) -> None:
+        """Try relief, and then take the first survey. Warn at once where those can't help."""
         gauge, key, now = growth.gauge, f"{growth.gauge.name}_used", samples[-1]
         if gauge.kind == "files" or growth.in_workers or not growth.per_step:
             return self._warn(growth, samples)
@@ -99,7 +124,7 @@ class LeakWatch:
 
     def _holders(self, growth: Growth, samples: list[Record]) -> list[Holder]:
         gauge, key = growth.gauge, f"{growth.gauge.name}_used"
-        suspicion = self._suspicions.pop(gauge, None)
+        suspicion = self._suspicions.get(gauge)
         if gauge.kind == "files" or (survey := self._survey()) is None:
             return []
         if growth.in_workers:
@@ -125,13 +150,18 @@ class LeakWatch:
         planned = epoch_steps * max(epochs - (self._first_epoch or 0), 1)
         return epochs_done, epoch_steps, min(steps, planned)
 
-    def _warn(self, growth: Growth, samples: list[Record]) -> None:
+    def _warn(self, growth: Growth, samples: list[Record], needs_holder: bool = False) -> None:
+        """Give a resource's one warning, unless it `needs_holder` and none is found."""
         gauge, per_step, now = growth.gauge, growth.per_step, samples[-1]
-        self._warned.add(gauge)
-        _, epoch_steps, steps = self._lengths(samples)
+        self._warned.add(gauge)  # Before the search, or the watcher thread might warn too.
         holders: list[Holder] = []
         with contained("naming what grows"):
             holders = self._holders(growth, samples)
+        if needs_holder and not holders:
+            self._warned.discard(gauge)
+            return
+        self._suspicions.pop(gauge, None)
+        _, epoch_steps, steps = self._lengths(samples)
         per_epoch = per_step * epoch_steps if per_step and math.isfinite(epoch_steps) else None
         limit, room = growth.limit_and_room(now)
         seconds_left = None if room is None else room / growth.per_second
@@ -147,10 +177,8 @@ class LeakWatch:
                 message += ", after this run's end" if now["step"] + steps_left > steps else ""
             message += "."
         source = "workers" if growth.in_workers else "main"
-        sentences, remedy = (
-            [f"{holder.sentence} {holder.remedy}".strip() for holder in holders],
-            leak_remedy(growth, self._run.task),
-        )
+        sentences = [f"{holder.sentence} {holder.remedy}".strip() for holder in holders]
+        remedy = leak_remedy(growth, self._run.task)
         if not holders or growth.in_workers or remedy is GATHERED_OUTPUTS:
             sentences.append(remedy)
         self._run.log.record(
@@ -171,6 +199,7 @@ class LeakWatch:
 
 
 def _has_gone_on(then: Record, now: Record, gauge: Gauge, is_steady: bool) -> bool:
+    """Return whether a resource has grown enough since `then` for a second survey to show where."""
     if now.get("in_step") or now["step"] == then["step"]:
         return False
     rise = now[f"{gauge.name}_used"] - then[f"{gauge.name}_used"]
@@ -189,6 +218,7 @@ def is_in_usual_step(samples: list[Record]) -> bool:
 def deserves_warning(
     growth: Growth, now: Record, epochs_done: int, epoch_steps: float, steps: float
 ) -> bool:
+    """Return whether steady growth threatens the run, or has outlasted any likely cache."""
     _, known_room = growth.limit_and_room(now)
     room = math.inf if known_room is None else known_room
     taken = growth.amount / (growth.amount + room)  # of the room there was when it began

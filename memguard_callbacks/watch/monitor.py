@@ -49,6 +49,7 @@ class Pace:
         self._began = self._clock.monotonic()
 
     def seconds(self, is_calm: bool = False) -> float:
+        """Return the time between two samples, which grows with the run's age."""
         age = self._clock.monotonic() - self._began
         seconds = max(age * _SHARE_OF_AGE, _LEAST_SECONDS) * (_CALM_TIME_FACTOR if is_calm else 1)
         return min(seconds, self._longest_seconds)
@@ -78,6 +79,8 @@ def _has_risen(samples: list[Record]) -> bool:
 
 
 class Monitor:
+    """Watches one run. `on_fault` is called when its journal can't be written."""
+
     def __init__(self, run: Run, on_fault: Callable[[OSError], None]) -> None:
         self.history = History(_start_record(run))
         relief = Relief(run)
@@ -130,9 +133,9 @@ class Monitor:
         if now >= self.pressure.due:
             self.pressure.is_running_out()
 
-    def _note_rise(self) -> None:
+    def _note_rise(self) -> bool:
         self._sample()
-        self._leaks.hurry(list(self.history.samples), self.pressure.level)
+        return self._leaks.hurry(list(self.history.samples), self.pressure.level)
 
     def _explain(self, error: BaseException) -> None:
         message = str(error).partition(MARK)[0].strip()[:_LONGEST_TEXT]

@@ -1,6 +1,7 @@
 """Follows the room left in host memory, frees what nothing needs, and says when it runs out."""
 
 import enum
+import heapq
 import math
 import sys
 from collections import deque
@@ -15,13 +16,13 @@ from memguard_callbacks.probes.host import own_memory
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import GIB, MIB, format_size
 
+if sys.platform == "linux":
+    import resource
+
 _LEAST_WORTH_FREEING = 16 * MIB
 _REST_SECONDS = 600
 _EVENTS = 10
 _MANY_PROGRAMS = 16
-if sys.platform == "linux":
-    import resource
-
 # No faster than this can memory be filled, so until then there is no need to look again.
 _FASTEST_GROWTH = 4 * GIB
 _LEAST_SECONDS, _MOST_SECONDS = 0.005, 1.0
@@ -32,10 +33,7 @@ _STEPS_AHEAD = 3
 
 
 class Relief:
-    """Frees garbage and caches.
-
-    Call it only between steps on the training thread: finalisers run.
-    """
+    """Frees garbage and caches. Finalisers run, so call it between steps on the training thread."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -44,6 +42,7 @@ class Relief:
         self._programs: int | None = None
 
     def note_warmed_up(self) -> None:
+        """Count the programs that JAX has compiled so far, which the run needs."""
         if self._run.backend == "jax":
             self._programs = jax.compiled_programs()
 
@@ -57,13 +56,29 @@ class Relief:
 
         Given the `room` that is left, record an event even if little was freed.
         """
-        parts = {"garbage": self._freed_by(_collect, on_device)}
-        parts["caches"] = self._freed_by(self._drop_caches, on_device)
-        freed = sum(parts.values())
+        garbage, caches = (self._freed_by(way, on_device) for way in (_collect, self._drop_caches))
+        run, freed = self._run, garbage + caches
         has_helped = freed >= _LEAST_WORTH_FREEING
-        if has_helped or room is not None:
-            self._record(parts, has_helped, room, on_device)
-            self._rest_until = 0 if has_helped else self._run.clock.monotonic() + _REST_SECONDS
+        if not has_helped and room is None:
+            return freed
+        self._rest_until = 0 if has_helped else run.clock.monotonic() + _REST_SECONDS
+        self._recorded += 1
+        if self._recorded <= _EVENTS:
+            memory = "device" if on_device else "host"
+            why = "kept growing" if room is None else f"was down to {format_size(room)}"
+            size = format_size(freed)
+            outcome = f"{size}. This is repeated as needed" if has_helped else f"only {size}"
+            run.log.record(
+                "relief",
+                f"{memory.capitalize()} memory {why}. Collecting garbage, trimming the heap and"
+                f" dropping caches gave back {outcome}.",
+                quiet=not (has_helped and run.is_first("relief")),
+                resource=f"{memory}_memory",
+                freed_bytes=freed,
+                cache_bytes=caches,
+                host_available=room,
+                step=run.step,
+            )
         return freed
 
     def _freed_by(self, action: Callable[[], None], on_device: bool) -> int:
@@ -86,29 +101,6 @@ class Relief:
             jax.clear_caches()
             _collect()
 
-    def _record(
-        self, parts: dict[str, int], has_helped: bool, room: int | None, on_device: bool
-    ) -> None:
-        self._recorded += 1
-        if self._recorded > _EVENTS:
-            return
-        freed, memory = sum(parts.values()), "device" if on_device else "host"
-        why = "kept growing" if room is None else f"was down to {format_size(room)}"
-        message = (
-            f"{memory.capitalize()} memory {why}. Collecting garbage, trimming the heap and"
-            f" dropping caches gave back {'' if has_helped else 'only '}{format_size(freed)}."
-        )
-        self._run.log.record(
-            "relief",
-            message + (" This is repeated as needed." if has_helped else ""),
-            quiet=not (has_helped and self._run.is_first("relief")),
-            resource=f"{memory}_memory",
-            freed_bytes=freed,
-            cache_bytes=parts["caches"],
-            host_available=room,
-            step=self._run.step,
-        )
-
 
 def _collect() -> None:
     collect_garbage()
@@ -119,7 +111,9 @@ class Level(enum.IntEnum):
     FINE = 0
     NEAR = 1
     """The run is growing and close to the limit, and relief has not changed that."""
-    RUNNING_OUT = 2
+    AT_RISK = 2
+    """The limit would be reached if a large step that has come only once came again."""
+    RUNNING_OUT = 3
     """The limit will be reached, and soon."""
 
 
@@ -151,6 +145,10 @@ class _PerStep:
 class Pressure:
     """Follows how close one run is to the limit of host memory.
 
+    Args:
+        on_rise: Called when the level has risen. If it returns True, it is also called once
+            memory has grown further.
+
     Attributes:
         due: The time from which it is worth checking again.
         level, room: As of the last check.
@@ -158,19 +156,19 @@ class Pressure:
         steps_between_chances: How often the fit can be saved.
     """
 
-    def __init__(self, run: Run, relief: Relief, on_rise: Callable[[], None]) -> None:
-        """Follow a run. `on_rise` is called when the level has risen."""
-        self._on_rise = on_rise
+    def __init__(self, run: Run, relief: Relief, on_rise: Callable[[], bool]) -> None:
         self.due, self.level, self.room = 0.0, Level.FINE, 0
         self.save_bytes: Callable[[], int] = lambda: 0
         self.steps_between_chances = 1
-        self._run, self._relief = run, relief
+        self._run, self._relief, self._on_rise = run, relief, on_rise
         self._first = self._last = _Reading(0, 0, 0, 0, 0)
         self._highest = self._rises = self._relieved_at = 0
-        self._activations = self._peak = self._high_water = 0
+        self._peak = self._high_water = 0
+        self._activations, self._jumps = [0, 0], [0, 0]
+        """The two most that steps have taken and given back, and the two most that they kept."""
         self._takings, self._growths = _PerStep(), _PerStep()
         """Before relief and after it."""
-        self._has_run_out = False
+        self._has_run_out = self._awaits_growth = False
 
     def note_peak(self) -> None:
         """Record the memory held now as a possible peak. Safe on any thread, in mid-step."""
@@ -180,9 +178,9 @@ class Pressure:
         """Return whether the limit will soon be reached, after a new check if one is due."""
         if self._run.clock.monotonic() >= self.due:
             with contained("watching host memory"):
-                before = self.level
-                if self._check() > before:
-                    self._on_rise()
+                level, rises = self.level, self._rises
+                if self._check() > level or (self._awaits_growth and self._rises > rises):
+                    self._awaits_growth = self._on_rise()
         return self.level is Level.RUNNING_OUT
 
     def _check(self) -> Level:
@@ -201,7 +199,7 @@ class Pressure:
         # A run that is to stop must still validate and end. One that goes on can be saved later.
         reserve /= 1 if run.settings.rescue_path else 2
         self._takings.add(self._last, now)
-        near = self._needed(self._takings, room < limit / 2) + 1.5 * reserve
+        near = self._needed(self._takings, self._activations[0], room < limit / 2) + 1.5 * reserve
         has_grown = used - self._relieved_at >= _LEAST_GROWTH
         if room < near and has_grown and not self._relief.is_resting:
             now = self._relieved(now)
@@ -219,28 +217,39 @@ class Pressure:
     def _level(self, reserve: float, near: float) -> Level:
         if self.room >= near:
             return Level.FINE
-        needed, growth = self._needed(self._growths), self._last.used - self._first.used
-        # A run that sits close to the limit, and takes a little more now and then, is left alone.
-        least_rises = _LEAST_RISES // 2 if self.room < needed else _LEAST_RISES
-        is_growing = growth >= _LEAST_GROWTH and self._rises >= least_rises
-        if is_growing and self.room < needed + reserve and not self._ends_first(growth):
+        growth, highest = self._last.used - self._first.used, self._activations[0]
+        # What only one step has taken or kept says nothing of the next steps.
+        usual = highest - _excess(self._activations), growth - _excess(self._jumps)
+        if self._will_run_out(reserve, *usual):
             return Level.RUNNING_OUT
         # Other processes take the memory, or workers that have not been measured yet.
         has_fallen = self._first.room - self.room >= _LEAST_GROWTH
         if has_fallen and self.room < min(reserve / 2, _LAST_ROOM) and self._steps_left() > 1:
             return Level.RUNNING_OUT
-        return Level.NEAR if is_growing else Level.FINE
+        if self._will_run_out(reserve, highest, growth):
+            return Level.AT_RISK
+        return Level.NEAR if self._is_growing(self._needed(self._growths, highest)) else Level.FINE
 
-    def _needed(self, rate: _PerStep, with_save: bool = True) -> float:
+    def _needed(self, rate: _PerStep, activations: int, with_save: bool = True) -> float:
+        """Return the room that the next few steps and then a save would take."""
         ahead = _STEPS_AHEAD * self.steps_between_chances * rate.usual()
         # Steps that the retry has cut down take whatever room there is.
-        activations = 0 if self._run.recovered_steps else self._activations
+        activations = 0 if self._run.recovered_steps else activations
         return activations + ahead + (self.save_bytes() if with_save else 0)
 
-    def _ends_first(self, growth: int) -> bool:
+    def _is_growing(self, needed: float) -> bool:
+        # A run that sits close to the limit, and takes a little more now and then, is left alone.
+        least_rises = _LEAST_RISES // 2 if self.room < needed else _LEAST_RISES
+        return self._last.used - self._first.used >= _LEAST_GROWTH and self._rises >= least_rises
+
+    def _will_run_out(self, reserve: float, activations: int, growth: int) -> bool:
+        """Return whether the run is short of room, and won't end before that is used up."""
+        needed = self._needed(self._growths, activations)
+        if not self._is_growing(needed) or self.room >= needed + reserve:
+            return False
         steps = max(self._last.all_steps - self._first.all_steps, 1)
         still_taken = 1.25 * max(self._growths.usual(), growth / steps) * (self._steps_left() + 1)
-        return self._activations + still_taken + _LEAST_GROWTH < self.room
+        return not activations + still_taken + _LEAST_GROWTH < self.room
 
     def _steps_left(self) -> float:
         """Estimate the steps left, including validation steps at the ratio seen so far."""
@@ -265,11 +274,13 @@ class Pressure:
     def _follow(self, now: _Reading, peak: int) -> None:
         last = self._last
         self._growths.add(last, now)
+        self._jumps = heapq.nlargest(2, [*self._jumps, now.used - last.used])
         if now.used >= self._highest + _RISE:
             self._highest, self._rises = now.used, self._rises + 1
         # Over several steps, a peak that is gone may have been garbage.
         if now.all_steps - last.all_steps == 1 or abs(now.held - last.held) < _LEAST_GROWTH:
-            self._activations = max(self._activations, peak - max(now.held, last.held))
+            activations = peak - max(now.held, last.held)
+            self._activations = heapq.nlargest(2, [*self._activations, activations])
         self._last, self.room = now, now.room
         self._relieved_at = min(self._relieved_at, now.used)
 
@@ -280,6 +291,12 @@ class Pressure:
         self._highest = min(self._highest, now.used)
         self._first = self._first._replace(used=min(self._first.used, now.used))
         return now
+
+
+def _excess(two_largest: list[int]) -> int:
+    """Return how far the largest size stands out from the next, or 0 if that is mere noise."""
+    excess = two_largest[0] - two_largest[1]
+    return excess if excess >= _LEAST_GROWTH else 0
 
 
 def _high_water() -> int:

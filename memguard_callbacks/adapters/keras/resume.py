@@ -27,7 +27,14 @@ from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.frameworks import lineage, loaded
 from memguard_callbacks.frameworks.keras import callbacks_of_class, is_tf_keras
 from memguard_callbacks.patching import Function, patch, replaced
-from memguard_callbacks.rescue.fit import CannotResume, Point, ResumableFit, Resumption, SaveCost
+from memguard_callbacks.rescue.fit import (
+    Backup,
+    CannotResume,
+    Point,
+    ResumableFit,
+    Resumption,
+    SaveCost,
+)
 from memguard_callbacks.rescue.identity import Identity, data_digest, digest
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.rescue.state import Attributes, State, frozen
@@ -36,8 +43,6 @@ from memguard_callbacks.storage.guarded_save import guarded_save
 
 if TYPE_CHECKING:
     import keras
-
-    from memguard_callbacks.adapters.torch_resume.modules import Backup
 
 Execution: TypeAlias = tuple[int, int, Iterator[object]]
 """The first and last step of one call of the step function, and where its batches come from."""
@@ -62,7 +67,7 @@ class KerasFit(ResumableFit):
     """
 
     suffixes = (".keras", ".weights.h5")
-    lightest_suffix = ".weights.h5"
+    weights_suffix = ".weights.h5"
 
     def __init__(
         self,
@@ -82,22 +87,17 @@ class KerasFit(ResumableFit):
         if self.has_points:
             PRIVATE_NAMES.check("rescue", model=model)
         self._rescue = Rescue(run, self)
-        self._resumption: Resumption | None = None
         self._data: KerasData | None = None
-        self._backup: Backup | None = None
         self._batch, self._steps_begun, self._is_training = 0, 0, False
-        self._epoch_rng: State = {}
         self._events_before = len(run.log.events)
         self._saved_earlier: list[str] = []
         stateful = (c for c in callbacks if _OF_THIS_PROCESS.isdisjoint(lineage(type(c))))
         users = (callback for callback in stateful if not isinstance(callback, DualCallback))
         self._attributes = Attributes(users, room=lambda: 2 * checkpoint_size(model, ".h5", False))
-        if self._iterator is not None:
+        if self.has_points:
             if self._rescue.has_place:
-                self._data = KerasData(run, self._iterator, arguments["x"])
-                self._rescue.saves_whole_epochs = (
-                    run.settings.resume and not self._data.is_reproducible
-                )
+                self._data = data = KerasData(run, self._iterator, arguments["x"])
+                self._rescue.saves_whole_epochs = run.settings.resume and not data.is_reproducible
             run.cleanup.enter_context(patch(self._iterator, "_enumerate_iterator", self._epoch))
             ending = patch(type(model), "_get_metrics_result_or_logs", self._after_steps)
             run.cleanup.enter_context(ending)
@@ -106,13 +106,12 @@ class KerasFit(ResumableFit):
 
     def identity(self) -> Identity:
         given = self._arguments
+        data = [given.get(name) for name in ("x", "y", "sample_weight", "class_weight")]
         return Identity.of(
             self.weights_digest() or digest(random.getstate()),  # That makes the weights.
             model_state.seeding(self._model),
             **model_state.describe(self._model),
-            data=data_digest(
-                [given.get(name) for name in ("x", "y", "sample_weight", "class_weight")]
-            ),
+            data=data_digest(data),
             batches=[given.get(name) for name in ("batch_size", "steps_per_epoch", "shuffle")],
             length=[given.get("initial_epoch"), given.get("epochs")],
         )
@@ -132,8 +131,7 @@ class KerasFit(ResumableFit):
         context = loaded("tensorflow.python.eager.context")
         seeds = getattr(context.context(), "_rng", None) if context else None
         owners = given.get("x"), given.get("val_x"), *self._callbacks, seeds
-        self._resumption = resumption = self._rescue.begin(*owners)
-        state = resumption and resumption.state
+        resumption, state = self._rescue.begin(*owners), self._rescue.saved
         for logger in callbacks_of_class("CSVLogger", self._callbacks) if resumption else ():
             if state and (text := state["tables"].get(str(logger.filename))) is not None:
                 Path(logger.filename).write_bytes(text)
@@ -142,31 +140,26 @@ class KerasFit(ResumableFit):
         if resumption is None:
             return
         notes, enter = resumption.notes, self._run.cleanup.enter_context
-        if (
-            not notes.get("is_exact")
-            and (getattr(model, "_initial_epoch", 0) or 0) > notes["epoch"]
-        ):
-            self._resumption = None  # BackupAndRestore is further on.
+        backed_up_epoch = getattr(model, "_initial_epoch", 0) or 0
+        if not notes.get("is_exact") and backed_up_epoch > notes["epoch"]:
+            self._rescue.resumption = None  # BackupAndRestore is further on.
             return
         epoch = given["epochs"] if state and state["point"] == "end" else notes["epoch"]
-        if self._iterator is not None:
+        if self.has_points:
             enter(replaced(model, "_initial_epoch", epoch))
         elif is_tf_keras(model) and model.built:
             counters = epoch, (state or notes)["batch"] * (epoch < given["epochs"])
             enter(patch(model, "_maybe_load_initial_counters_from_ckpt", lambda *_: counters))
         else:
             raise CannotResume(resumption.path, "the model must be built, and trained by `fit`")
-        if self._iterator is None or epoch >= given["epochs"]:
+        if not self.has_points or epoch >= given["epochs"]:
             self._restore_model(resumption)
             caveats = ["The rest of this epoch reads the data from its beginning."]
             self._note_restored(*caveats * (epoch < given["epochs"]))
 
     def begin_epoch(self) -> None:
-        if self._resumption and self._resumption.state:
-            self._epoch_rng = self._resumption.state["epoch_rng"]
-            self._rescue.generators.restore(self._epoch_rng)
-        elif self._data:
-            self._epoch_rng = self._rescue.generators.capture()
+        """Tell the rescue that the callbacks' `on_epoch_begin` is about to run."""
+        self._rescue.begin_epoch()
 
     def begin_step(self, batch: int) -> None:
         """Give the rescue its point before a step, in a loop that is not Keras 3's.
@@ -186,11 +179,12 @@ class KerasFit(ResumableFit):
     # The points
 
     def _epoch(self, original: Function) -> Iterator[Execution]:
+        """Feed an epoch's steps to `fit`, with a point before each."""
         executions: Iterator[Execution] = original()
         data, stride = self._data, self._iterator.steps_per_execution
-        self._is_training, self._backup = True, None
-        if self._resumption:
-            executions = self._restore(self._resumption, executions)
+        self._is_training = True
+        if resumption := self._rescue.resumption:
+            executions = self._restore(resumption, executions)
             yield from self._idle()
         for execution in executions:
             self._batch = execution[0]
@@ -200,9 +194,6 @@ class KerasFit(ResumableFit):
                 self._halt()
                 yield from self._idle()
                 return
-            if self._run.backend == "torch" and self._run.settings.resume:
-                self._backup = self._backup or model_state.backup(self._model)
-                self._backup.take()
             self._steps_begun = self._run.step
             yield execution
             if data:
@@ -222,6 +213,7 @@ class KerasFit(ResumableFit):
         self.is_idle, self._model.stop_training = False, is_ending
 
     def _after_steps(self, original: Function, model: keras.Model, logs: Logs) -> Logs:
+        """Pause where `fit` reads an epoch's logs, which is before it validates."""
         if model is not self._model or not self._is_training or self._is_in_a_callback():
             return original(model, logs)
         self._is_training = False
@@ -239,6 +231,7 @@ class KerasFit(ResumableFit):
         return frame.f_code.co_name != "fit"
 
     def _halt(self) -> None:
+        """End the fit without a validation, and keep the user's own backup."""
         model, enter = self._model, self._run.cleanup.enter_context
         self.is_halted = model.stop_training = True
         enter(replaced(model, "_should_eval", lambda *_: False))
@@ -292,10 +285,13 @@ class KerasFit(ResumableFit):
         self.logs, self._model.stop_training = state["logs"], state["stop_training"]
 
     def _note_restored(self, *caveats: str) -> None:
-        self._resumption = None
         self._rescue.note_restored(*caveats, *model_state.caveats(self._model))
 
     # The save
+
+    def backup(self) -> Backup | None:
+        is_eager = self._run.backend == "torch" and self.has_points
+        return model_state.backup(self._model) if is_eager else None
 
     def snapshot(self, point: Point) -> State:
         self._settle()
@@ -305,7 +301,6 @@ class KerasFit(ResumableFit):
             "point": point,
             "epoch": self._run.epoch,
             "batch": self._batch,
-            "epoch_rng": self._epoch_rng,
             "stop_training": self._model.stop_training,
             "logs": model_state.on_host(frozen(self.logs)),
             "model": model_state.capture(self._model),
@@ -325,18 +320,12 @@ class KerasFit(ResumableFit):
             state["batch"] += stride
             state["data"]["counters"]["_steps_seen"] += stride
             return {**state, "caveats": ["What had failed after that step is left out."]}
-        if model_state.may_be_torn(self._run.backend, error, self._was_refused()):
+        # Where the retry has refused a step, it would have flagged torn weights.
+        kinds = {event.kind for event in self._run.log.events[self._events_before :]}
+        if model_state.may_be_torn(self._run.backend, error, "refused" in kinds):
             return None
-        if self._backup:
-            self._backup.put_back()
-        return {**self.snapshot("step"), "is_rewound": True}
-
-    def _was_refused(self) -> bool:
-        """Return whether the retry refused a step of this fit.
-
-        It would have flagged torn weights.
-        """
-        return any(event.kind == "refused" for event in self._run.log.events[self._events_before :])
+        self._rescue.rewind()
+        return self.snapshot("step")
 
     def save(self, path: str, notes: State, state: State, alone: bool) -> None:
         def write_weights(file: str) -> None:

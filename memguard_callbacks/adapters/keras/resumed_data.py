@@ -7,6 +7,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from memguard_callbacks.frameworks import loaded
@@ -39,6 +40,7 @@ class KerasData:
         self._loaders: Loaders | None = None
         self._loader: object = None
         self._pipeline: _Pipeline | None = None
+        self._pipeline_rng: State | None = None
         self._passes: list[int] = []
         """The batches that each pass has given to the steps."""
         self._epoch_of_pass = 0
@@ -83,7 +85,8 @@ class KerasData:
         if self._pipeline:
             # A pass that is over still counts among those that move the shuffle on.
             self._pipeline.repeat(earlier if is_needed else state["passes"], data._get_iterator)
-            self._pipeline.expect(done if is_needed else 0, state["pipeline"])
+            self._pipeline.to_skip = done if is_needed and self.is_reproducible else 0
+            self._pipeline_rng = state["pipeline"]
         if self._loaders:
             loaders = state["loaders"]
             if not is_needed and 0 in loaders:
@@ -103,27 +106,24 @@ class KerasData:
         data._steps_seen = state["counters"]["_steps_seen"]
 
     def position_of_0_3_0(self, epochs_done: int, batch: int) -> State:
-        """Build the data's state for a checkpoint of 0.3.0, which has only a count of batches."""
+        """Build the data's state for a checkpoint of format 1, which has only a batch count."""
         data = self._data
         done = batch + epochs_done * (data.steps_per_epoch or 0)
         done %= data._num_batches if data.steps_per_epoch and data._num_batches else done + 1
         state = self.capture()
         state["counters"]["_steps_seen"] = done + data.steps_per_execution
         epoch = state["epochs"][1] + epochs_done
-        loaders = {0: {"pass": Pass(done)}}
-        return {
-            **state,
-            "passes": [done],
-            "pass": Pass(done),
-            "loaders": loaders,
-            "epochs": (epoch,) * 2,
-        }
+        state.update(passes=[done], loaders={0: {"pass": Pass(done)}}, epochs=(epoch, epoch))
+        return {**state, "pass": Pass(done)}
 
     def after_restoring_generators(self) -> None:
-        if self._pipeline:
-            self._pipeline.let_python_run_on()
+        """Rewind Python's and NumPy's RNG to the pass's start, for a pipeline that calls Python."""
+        if self._pipeline and (rng := self._pipeline_rng):
+            self._pipeline.rng = rng
+            Generators().restore({name: rng[name] for name in ("python", "numpy")})
 
     def stop(self) -> None:
+        """End the workers of a `PyDataset`, which `fit` leaves running in a halted epoch."""
         if enqueuer := getattr(self._adapter, "enqueuer", None):
             enqueuer.stop()
 
@@ -167,13 +167,8 @@ class KerasData:
         elif kind == "ArrayDataAdapter":
             enter(patch(adapter, "_get_iterator", self._follow_arrays))
         else:
-            enter(
-                patch(
-                    adapter,
-                    f"get_{backend}_{'iterator' if backend == 'jax' else 'dataloader'}",
-                    self._follow,
-                )
-            )
+            name = "get_jax_iterator" if backend == "jax" else f"get_{backend}_dataloader"
+            enter(patch(adapter, name, self._follow))
 
     def _note_loader(self, original: Function) -> object:
         self._loader = original()
@@ -193,9 +188,11 @@ class KerasData:
     def _follow_arrays(
         self, original: Function, take: Function, arrays: object
     ) -> Iterator[object]:
-        taker = _Taker(take)
+        taker = SimpleNamespace(take=take)
         skip = functools.partial(self._skip, replaced(taker, "take", lambda *_, **__: None))
-        yield from self._stream.follow(lambda: original(taker, arrays), skip)
+        yield from self._stream.follow(
+            lambda: original(lambda *args, **options: taker.take(*args, **options), arrays), skip
+        )
 
     def _skip(self, not_reading: replaced, batches: Iterator[object], count: int) -> int:
         with not_reading, replaced(self._adapter, "_epoch", self._epoch_of_pass):
@@ -213,19 +210,12 @@ class _Blank:
         return {}
 
 
-class _Taker:
-    def __init__(self, take: Function) -> None:
-        self.take = take
-
-    def __call__(self, *args: object, **options: object) -> object:
-        return self.take(*args, **options)
-
-
 class _Pipeline:
     """A `tf.data` pipeline. Its random state is out of reach, so earlier passes are made again.
 
     Attributes:
         rng: Python's and NumPy's RNG state as this pass began, if the pipeline calls Python.
+        to_skip: The batches that the next pass is to leave out.
     """
 
     def __init__(self, run: Run, owner: object, name: str) -> None:
@@ -233,7 +223,7 @@ class _Pipeline:
         dataset = getattr(owner, name)
         stages = list(_stages(getattr(dataset, "_original_dataset", dataset)))
         graphs = (f.function.graph for stage in stages for f in stage._functions())
-        operations = {op.type for graph in graphs for op in _stateful_operations(graph)}
+        operations = {name for graph in graphs for name in _stateful_operations(graph)}
         has_seed = loaded("tensorflow.python.eager.context").global_seed() is not None
         seeds = [(s._seed, s._seed2) for s in stages if "Shuffle" in type(s).__name__]
         self.is_reproducible = all(any(map(int, pair)) for pair in seeds) and (
@@ -245,38 +235,29 @@ class _Pipeline:
             "Random" in name or "Assign" in name for name in operations
         )
         self.rng: State | None = None
-        self._skipped = 0
-        self._expected_rng: State | None = None
+        self.to_skip = 0
         self._skipping = run.cleanup.enter_context(ExitStack())
 
     def repeat(self, passes: list[int], get_iterator: Callable[[], Any]) -> None:
+        """Make earlier passes again, as far as is needed to move the random state on."""
         for count in passes if self.is_reproducible else ():
             count = count + bool(count) if self._has_state else min(count, 1)
             deque(itertools.islice(get_iterator(), count), maxlen=0)
 
-    def expect(self, done: int, rng: State | None) -> None:
-        self._skipped, self._expected_rng = done * self.is_reproducible, rng
-
     def open(self, get_iterator: Function) -> Any:
+        """Begin a pass, and return its iterator."""
         self._skipping.close()
         self.rng = Generators().capture(with_devices=False) if self._calls_python else None
-        count, self._skipped = self._skipped, 0
+        count, self.to_skip = self.to_skip, 0
         dataset = getattr(self._owner, self._name)
         if count and hasattr(dataset, "skip"):
-            self._skipping.enter_context(
-                replaced(self._owner, self._name, _without_first(dataset, count))
-            )
+            rest = _without_first(dataset, count)
+            self._skipping.enter_context(replaced(self._owner, self._name, rest))
         elif count:  # It is distributed.
             batches = iter(get_iterator())
             deque(itertools.islice(batches, count), maxlen=0)
             return batches
         return get_iterator()
-
-    def let_python_run_on(self) -> None:
-        """Rewind Python's and NumPy's RNG to the pass's start, for a pipeline that calls Python."""
-        if rng := self._expected_rng:
-            self.rng, self._expected_rng = rng, None
-            Generators().restore({name: rng[name] for name in ("python", "numpy")})
 
 
 def _without_first(dataset: Dataset, count: int) -> Dataset:
@@ -294,7 +275,7 @@ def _without_first(dataset: Dataset, count: int) -> Dataset:
         return _without_first(source, count * int(size)).batch(size, dataset._drop_remainder)
     if kind in ("MapDataset", "ParallelMapDataset"):
         mapping = dataset._map_func
-        if not any(_stateful_operations(mapping.function.graph)):
+        if not _stateful_operations(mapping.function.graph):
             calls = getattr(dataset, "_num_parallel_calls", None)
             return _without_first(source, count).map(mapping._func, calls)
     return dataset.skip(count)
@@ -307,5 +288,5 @@ def _stages(dataset: Dataset) -> Iterator[Dataset]:
             yield from _stages(earlier)
 
 
-def _stateful_operations(graph: Any) -> Iterator[Any]:
-    yield from (op for op in graph.get_operations() if op.op_def.is_stateful)
+def _stateful_operations(graph: Any) -> list[str]:
+    return [op.type for op in graph.get_operations() if op.op_def.is_stateful]

@@ -29,6 +29,7 @@ _OF_CHECKPOINTS = ("dirpath", "_last_global_step_saved", "_last_checkpoint_saved
 
 
 def capture(trainer: pl.Trainer, point: Point) -> State:
+    """Return copies of the counters, callbacks, schedules and metrics, and the gradients."""
     module, epoch_loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
     is_accumulating = epoch_loop.batch_progress.current.ready % trainer.accumulate_grad_batches
     # Manual optimization may accumulate in any way.
@@ -56,9 +57,7 @@ def capture(trainer: pl.Trainer, point: Point) -> State:
 def restore_early(trainer: pl.Trainer, state: State) -> None:
     """Bring the fit to the saved epoch's start, for the hooks that run there."""
     _restore_modules(trainer, state)
-    _set_counters(
-        trainer, state["loop"] if state["point"] == "end" else state["epoch_start"]["loop"]
-    )
+    _set_counters(trainer, state["loop" if state["point"] == "end" else "epoch_start"])
     trainer.should_stop = state["point"] == "end"
 
 
@@ -85,13 +84,11 @@ def restore(trainer: pl.Trainer, state: State) -> None:
     _restore_logged(trainer, state["logged"], parts)
     trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
     if trainer.fit_loop.epoch_loop.batch_progress.current.ready:
-        trainer._logger_connector._first_loop_iter = (
-            False  # Or `self.log` would start its sums anew.
-        )
+        trainer._logger_connector._first_loop_iter = False  # Or `self.log` would sum anew.
 
 
 def restore_as_lightning_does(trainer: pl.Trainer) -> None:
-    """Load a checkpoint of 0.3.0, whose counters were made for Lightning's own restart."""
+    """Load a checkpoint of format 1, whose counters were made for Lightning's own restart."""
     connector = trainer._checkpoint_connector
     connector.restore_model()
     connector.restore_datamodule()
@@ -141,6 +138,7 @@ class Window:
             stream.mark = mark
 
     def rewound(self, state: State) -> State:
+        """Return a snapshot as it would have been before these batches."""
         batches = state["loop"][_BATCHES]
         for counts, done in zip((batches["current"], batches["total"]), self._batches, strict=True):
             counts.update(dict.fromkeys(counts, done))
@@ -150,7 +148,7 @@ class Window:
         for key, each in state["logged"].items():
             each["values"] = {name: self._logged[key][name] for name in each["values"]}
         state["metrics"].update(self._metrics)
-        return {**state, "gradients": {}, "is_rewound": True}
+        return {**state, "gradients": {}}
 
 
 def with_step_completed(state: State) -> State:

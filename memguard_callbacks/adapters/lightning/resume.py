@@ -11,7 +11,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -24,17 +24,16 @@ from memguard_callbacks.adapters.lightning.checkpoints.plans import (
 from memguard_callbacks.adapters.lightning.private_names import PRIVATE_NAMES
 from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.adapters.torch_resume import modules
-from memguard_callbacks.adapters.torch_resume.loaders import Loaders
+from memguard_callbacks.adapters.torch_resume.fit import TorchFit, load
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.patching import Around, Function, patch, replaced
-from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
+from memguard_callbacks.rescue.fit import Point, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.rescue.state import Generators, State
 from memguard_callbacks.rescue.streams import Pass, Stream
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.guarded_save import guarded_save
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -47,23 +46,19 @@ class _Stop(Exception):
     """Leaves an epoch without ending it."""
 
 
-class LightningFit(ResumableFit):
+class LightningFit(TorchFit):
+    """One call of `Trainer.fit`."""
+
     suffixes = (".ckpt", ".pt", ".pth")
-    lightest_suffix = ".ckpt"
 
     def __init__(self, run: Run, trainer: pl.Trainer) -> None:
         PRIVATE_NAMES.check("rescue", trainer=trainer)
-        self._run, self._trainer = run, trainer
+        self._trainer = trainer
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._rescue = Rescue(run, self)
-        self._resumption: Resumption | None = None
         self._epoch_start: State = {}
+        """The loop's counters as this epoch began."""
         self._window: fit_state.Window | None = None
-        self._backup: modules.Backup | None = None
         self._metrics: State = {}
-        # As the script made them, before a checkpoint of its own is loaded.
-        self._start = self.weights_digest() if self._rescue.has_place else ""
-        self._seeding = modules.seeding()
         self._optimizers: list[object] = []
         self._whole = Stream(run, Generators())
         """For data that isn't made of `DataLoader`s."""
@@ -76,17 +71,21 @@ class LightningFit(ResumableFit):
             (self._epoch_loop, "on_run_start", self._begin_batches),
             (self._epoch_loop, "advance", self._before_step),
             (self._epoch_loop, "on_advance_end", self._after_step),
+            (package_of(trainer).utilities.CombinedLoader, "__iter__", self._iter),
         ]
-        self._loaders = Loaders(run, self._place_in_training, trainer.accumulate_grad_batches)
-        seams.append((package_of(trainer).utilities.CombinedLoader, "__iter__", self._iter))
-        modules.note_saves(run)
-        for seam in seams:
-            run.cleanup.enter_context(patch(*seam))
+        self._attach(run, seams, trainer.accumulate_grad_batches)
+        # As the script made them, before a checkpoint of its own is loaded.
+        self._start = self.weights_digest() if self._rescue.has_place else ""
+        self._seeding = modules.seeding()
+
+    @property
+    def module(self) -> pl.LightningModule:
+        return self._trainer.lightning_module
 
     # What the fit is
 
     def identity(self) -> Identity:
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer, module = self._trainer, self.module
         data = [getattr(each, "dataset", each) for each in self._sources()]
         hyperparameters = [getattr(o, "hparams_initial", {}) for o in (module, trainer.datamodule)]
         has_begun = bool(self._epoch_start)
@@ -103,17 +102,13 @@ class LightningFit(ResumableFit):
         )
 
     def layout(self) -> State:
-        module = self._trainer.lightning_module
-        layout = [f"the class {type(module).__name__}"]
-        for name, part in modules.parts_of(module):
+        layout = [f"the class {type(self.module).__name__}"]
+        for name, part in modules.parts_of(self.module):
             weights = dict(part.named_parameters(prefix=name, recurse=False))
             layout += (f"`{key}` of shape {modules.shape_of(w)}" for key, w in weights.items())
             if not (weights or list(part.buffers()) or list(part.children())):
                 layout.append(f"the {type(part).__name__} `{name}`")
         return {"model": layout, "optimizer": [type(o).__name__ for o in self._trainer.optimizers]}
-
-    def weights_digest(self) -> str:
-        return modules.weights_digest(self._trainer.lightning_module.parameters())
 
     def _note_optimizers(self, original: Function) -> None:
         with self._run.feature(Rescue.feature):
@@ -126,8 +121,10 @@ class LightningFit(ResumableFit):
     # The data
 
     def _sources(self) -> list[object]:
-        combined = self._loop._combined_loader
-        return combined.flattened if combined is not None else []
+        return _loaders_of(self._loop)
+
+    def _streams(self) -> list[Stream]:
+        return [self._whole, *self._loaders.streams.values()]
 
     def _has_plain_loaders(self) -> bool:
         return all(isinstance(each, torch.utils.data.DataLoader) for each in self._sources())
@@ -135,16 +132,13 @@ class LightningFit(ResumableFit):
     def _keeps_own_state(self) -> bool:
         return all(hasattr(each, "load_state_dict") for each in self._sources())
 
-    def _place_of(self, loader: object) -> int | None:
-        if not self._has_plain_loaders() or self._keeps_own_state():
+    def _place_in_training(self, loader: object) -> int | None:
+        homes = (frame.f_globals.get("__name__", "") for frame in callers(sys._getframe()))
+        is_for_a_step = any(home.endswith(".combined_loader") for home in homes)
+        is_for_a_step = is_for_a_step and self._trainer.training
+        if not (is_for_a_step and self._has_plain_loaders()) or self._keeps_own_state():
             return None
         return next((at for at, each in enumerate(self._sources()) if each is loader), None)
-
-    def _place_in_training(self, loader: object) -> int | None:
-        """Return a loader's place, unless it is a hook or a validation that is reading it."""
-        homes = (frame.f_globals.get("__name__", "") for frame in callers(sys._getframe()))
-        is_ours = any(home.endswith(".combined_loader") for home in homes)
-        return self._place_of(loader) if is_ours and self._trainer.training else None
 
     def _iter(self, original: Function, combined: Any) -> Iterator[object]:
         is_training_data = combined is self._loop._combined_loader
@@ -156,7 +150,7 @@ class LightningFit(ResumableFit):
 
     def _note_position(self, fetcher: Any) -> None:
         ahead = fetcher.fetched - self._epoch_loop.batch_progress.current.ready
-        for stream in (self._whole, *self._loaders.streams.values()):
+        for stream in self._streams():
             stream.note_position(stream.fetched - ahead)
 
     # The points
@@ -165,7 +159,6 @@ class LightningFit(ResumableFit):
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
         data = *self._sources(), self._epoch_loop.val_loop._data_source.instance, trainer.datamodule
         resumption = self._rescue.begin(trainer.lightning_module, *data, *trainer.callbacks)
-        self._resumption = resumption
         if self._run.settings.resume and (checkpoints := self._rescue.checkpoints):
             with self._run.feature("reusing this fit's checkpoint names"):
                 fit_state.reuse_own_names(self._run, trainer, checkpoints)
@@ -181,42 +174,37 @@ class LightningFit(ResumableFit):
         original()
 
     def _begin_epoch(self, original: Function) -> None:
-        if self._resumption and self._resumption.state:
-            self._rescue.generators.restore(self._epoch_start["rng"])
-        elif self._rescue.has_place:
+        self._rescue.begin_epoch()
+        if self._rescue.has_place and not self._rescue.saved:
             with self._run.feature(Rescue.feature):
-                rng = self._rescue.generators.capture()
-                self._epoch_start = {"rng": rng, "loop": self._loop.state_dict()}
-        self._backup = None
+                self._epoch_start = self._loop.state_dict()
         original()
 
     def _begin_batches(self, original: Function, fetcher: Any) -> None:
+        """Put a resumed fit's state in place, now that the epoch's first hooks have run."""
         original(fetcher)
-        if not (resumption := self._resumption):
+        if not self._rescue.resumption:
             return
-        self._resumption, trainer, state = None, self._trainer, resumption.state
+        state, progress = self._rescue.saved or {}, self._epoch_loop.batch_progress
         if state:
-            fit_state.restore(trainer, state)
-            self._loaders.expect(state["loaders"], self._sources(), self._other_loaders())
-            self._whole.expected = state["loaders"].get("whole")
-            if state.get("own_loaders"):
-                self._loop._combined_loader._load_state_dicts(state["own_loaders"])
-        done = self._epoch_loop.batch_progress.current.ready
-        if not (state and (state["loaders"] or state.get("own_loaders"))):
-            self._loaders.expect_position(done, self._sources())
-            self._whole.expected = Pass(done)
-        if not self._keeps_own_state() or state:
-            for stream in (self._whole, *self._loaders.streams.values()):
-                stream.on_new_order = self._epoch_loop.batch_progress.reset_on_run
+            fit_state.restore(self._trainer, state)
+        loaders, own = state.get("loaders", {}), state.get("own_loaders")
+        if own:
+            self._loop._combined_loader._load_state_dicts(own)
+        elif not loaders:  # Only the number of batches done is known.
+            done = progress.current.ready
+            loaders = {place: {"pass": Pass(done)} for place in range(len(self._sources()) or 1)}
+            loaders["whole"] = Pass(done)
+        self._loaders.expect(loaders, self._sources(), _loaders_of(self._epoch_loop.val_loop))
+        self._whole.expected = loaders.get("whole")
+        if state or not self._keeps_own_state():
+            for stream in self._streams():
+                stream.on_new_order = progress.reset_on_run
             iter(fetcher)
-            fetcher.fetched += self._epoch_loop.batch_progress.current.ready
+            fetcher.fetched += progress.current.ready
         self._rescue.note_restored()
-        if state and state["point"] == "pause":
+        if state.get("point") == "pause":
             self._epoch_loop.on_advance_end(fetcher)
-
-    def _other_loaders(self) -> list[object]:
-        combined = self._epoch_loop.val_loop._combined_loader
-        return combined.flattened if combined is not None else []
 
     def _before_step(self, original: Function, fetcher: Any) -> None:
         trainer = self._trainer
@@ -225,14 +213,7 @@ class LightningFit(ResumableFit):
         self._note_position(fetcher)
         self._at("step", starts_update)
         if starts_update and self._rescue.has_place:
-            if self._run.settings.resume:
-                if self._backup is None:
-                    self._backup = modules.Backup.of_buffers(trainer.lightning_module)
-                    self._metrics = fit_state.metrics_in(trainer.lightning_module)
-                self._backup.take()
-            marks = {
-                stream: stream.mark for stream in (self._whole, *self._loaders.streams.values())
-            }
+            marks = {stream: stream.mark for stream in self._streams()}
             self._window = fit_state.Window(trainer, marks, self._metrics)
         elif self._window:
             self._window.rewind_streams()  # So that they keep what a failed step would need.
@@ -240,11 +221,8 @@ class LightningFit(ResumableFit):
 
     def _after_step(self, original: Function, fetcher: Any) -> None:
         loop = self._epoch_loop
-        if (
-            loop._is_training_done
-            or self._trainer.should_stop
-            or loop._should_check_val_fx(fetcher)
-        ):
+        ends_epoch = loop._is_training_done or self._trainer.should_stop
+        if ends_epoch or loop._should_check_val_fx(fetcher):
             self._note_position(fetcher)
             self._at("pause", not loop._should_accumulate())
         original(fetcher)
@@ -268,15 +246,17 @@ class LightningFit(ResumableFit):
         raise StopIteration
 
     def _end(self, original: Function) -> None:
-        if resumption := self._resumption:
-            self._resumption = None
-            if resumption.state:
-                fit_state.restore(self._trainer, resumption.state)
-            self._rescue.note_restored()
+        if state := self._rescue.saved:  # No epoch was left to begin.
+            fit_state.restore(self._trainer, state)
+        self._rescue.note_restored()
         self._rescue.at("end")
         original()
 
     # The save
+
+    def backup(self) -> modules.Backup:
+        self._metrics = fit_state.metrics_in(self.module)  # `Window` keeps their states.
+        return super().backup()
 
     def snapshot(self, point: Point) -> State:
         state = fit_state.capture(self._trainer, point)
@@ -293,8 +273,7 @@ class LightningFit(ResumableFit):
         if self._trainer.global_step != self._window.updates:
             self._note_position(self._loop._data_fetcher)
             return fit_state.with_step_completed(self.snapshot("pause"))
-        if self._backup:
-            self._backup.put_back()
+        self._rescue.rewind()
         self._window.rewind_streams()
         return self._window.rewound(self.snapshot("step"))
 
@@ -320,14 +299,14 @@ class LightningFit(ResumableFit):
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         if trainer.is_global_zero:
             complete(checkpoint)
-            write: Callable[[str], object] = functools.partial(torch.save, checkpoint)
-            spill_dir = self._run.settings.spill_dir
-            guarded_save(path, write, size=checkpoint_size(checkpoint), spill_dir=spill_dir)
+            self._write(
+                path, functools.partial(torch.save, checkpoint), checkpoint_size(checkpoint)
+            )
         return None
 
     def save_cost(self, path: str) -> SaveCost:
         trainer = self._trainer
-        module, states = trainer.lightning_module, [o.state for o in trainer.optimizers]
+        module, states = self.module, [o.state for o in trainer.optimizers]
         tensors = [*module.parameters(), *module.buffers()]
         file = trained_checkpoint_size(module, trainer.optimizers)
         file = file or checkpoint_size([tensors, states])
@@ -338,8 +317,7 @@ class LightningFit(ResumableFit):
 
     def read_notes(self, path: str) -> State | None:
         file = os.path.join(path, "meta.pt") if os.path.isdir(path) else path  # A sharded one.
-        checkpoint = torch.load(file, map_location="cpu", mmap=True, weights_only=False)
-        return json.loads(checkpoint.get(_NOTES, "null"))
+        return json.loads(load(file).get(_NOTES, "null"))
 
     def own_checkpoints(self, state: State) -> Iterator[str]:
         for each in state["callbacks"].values():
@@ -355,6 +333,10 @@ class LightningFit(ResumableFit):
 
     def from_rank_zero(self, value: T) -> T:
         return self._trainer.strategy.broadcast(value)
+
+
+def _loaders_of(loop: Any) -> list[object]:
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened
 
 
 def _load_all(original: Function, *args: object, **kwargs: object) -> object:

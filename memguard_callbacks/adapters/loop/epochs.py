@@ -10,28 +10,26 @@ import numbers
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from memguard_callbacks.adapters.loop.protected import ProtectedModels
 from memguard_callbacks.adapters.torch_resume import modules
+from memguard_callbacks.adapters.torch_resume.fit import TorchFit, load
 from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.events import tell
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.nests import leaves
-from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
+from memguard_callbacks.rescue.fit import Point, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.rescue.state import State
 from memguard_callbacks.run import NewRun, Run
 from memguard_callbacks.sizes import format_size
-from memguard_callbacks.storage.guarded_save import guarded_save
 from memguard_callbacks.trainer_view import FitLength, Place, TrainerView
-
-T = TypeVar("T")
 
 
 class Epochs:
@@ -103,24 +101,21 @@ class Epochs:
         run.close(error, status=None if error else "interrupted")
 
 
-class EpochLoop(TrainerView, ResumableFit):
-    """The user's loop. Each epoch has a pause before it, and counts as one step unless the model
-    is protected.
-    """
+class EpochLoop(TrainerView, TorchFit):
+    """The user's loop. An epoch follows a pause, and is one step unless the model is protected."""
 
     name = "a torch loop"
     framework = "epochs"
     backend = "torch"
     first_epoch_number = 0
     suffixes = (".pt", ".pth", ".ckpt")
-    lightest_suffix = ".pt"
     counts_steps = False
+    holds_signals = False  # One would have to wait for the epoch's end.
 
     def __init__(self, count: int, state: tuple[Any, ...], data: list[DataLoader]) -> None:
         self.epoch = 0
         """The next one."""
         self.trains = True
-        self._run: Run
         self._epoch_steps, self._step_at_start = math.inf, 0
         self._count, self._state, self._data = count, state, data
         self._modules = torch.nn.ModuleList(s for s in state if isinstance(s, torch.nn.Module))
@@ -129,17 +124,19 @@ class EpochLoop(TrainerView, ResumableFit):
         if in_process_group() and torch.distributed.get_world_size() > 1:
             self.place = Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
 
+    @property
+    def module(self) -> torch.nn.Module:
+        return self._modules
+
     def attach(self, run: Run) -> Rescue:
         """Start the run, and restore the state if there is a checkpoint to go on from."""
-        self._run, self._spill_dir = run, run.settings.spill_dir
-        # A signal would have to wait for the epoch's end.
-        rescue = Rescue(run, self, holds_signals=False)
+        self._attach(run, seams=())
+        rescue = self._rescue
         rescue.saves_whole_epochs = run.settings.resume and not run.settings.save_every
-        self._loaders = Loaders(run, lambda loader: None)
-        modules.note_saves(run)
         run.start()
         if resumption := rescue.begin(*self._state, *self._data):
-            self._restore(resumption)
+            assert resumption.state  # No loop had a checkpoint of format 1.
+            self._restore(load(resumption.path, mmap=False), resumption.state)
             rescue.note_restored()
         return rescue
 
@@ -203,34 +200,23 @@ class EpochLoop(TrainerView, ResumableFit):
             "gradients": [weight.grad for weight in self._modules.parameters()],
         }
         if not (self.place and self.place.rank):
-            guarded_save(path, functools.partial(torch.save, checkpoint), spill_dir=self._spill_dir)
+            self._write(path, functools.partial(torch.save, checkpoint))
 
     def save_cost(self, path: str) -> SaveCost:
-        held = [
-            list(self._modules.parameters()),
-            [list(o.state.values()) for o in self._optimizers],
-        ]
+        held = [*self._modules.parameters(), *(list(o.state.values()) for o in self._optimizers)]
         sizes = [leaf.nbytes for _, leaf in leaves(held) if isinstance(leaf, torch.Tensor)]
         return SaveCost(sum(sizes), max(sizes, default=0) * (self.platform() != "cpu"))
 
     def read_notes(self, path: str) -> State | None:
-        return _load(path).get("notes")
+        return load(path).get("notes")
 
     def any_rank(self, flag: bool) -> bool:
-        return any(self._from_all_ranks(flag))
-
-    def from_rank_zero(self, value: T) -> T:
-        return self._from_all_ranks(value)[0]
-
-    def _from_all_ranks(self, value: T) -> list[T]:
-        values = [value] * (self.place.world_size if self.place else 1)
+        flags = [flag] * (self.place.world_size if self.place else 1)
         if self.place:
-            torch.distributed.all_gather_object(values, value)
-        return values
+            torch.distributed.all_gather_object(flags, flag)
+        return any(flags)
 
-    def _restore(self, resumption: Resumption) -> None:
-        assert resumption.state
-        checkpoint, state = _load(resumption.path, mmap=False), resumption.state
+    def _restore(self, checkpoint: State, state: State) -> None:
         values = torch.load(io.BytesIO(checkpoint["values"]), weights_only=False)
         modules.set_modes(self._modules, checkpoint["modes"])
         modules.set_groups(self._optimizers, self._modules, checkpoint["groups"])
@@ -248,15 +234,12 @@ class EpochLoop(TrainerView, ResumableFit):
         self.epoch = self._count if state["point"] == "end" else state["epoch"]
 
 
-def _load(path: str, mmap: bool = True) -> State:
-    return torch.load(path, map_location="cpu", mmap=mmap, weights_only=False)
-
-
 def _has_state_dict(thing: object) -> bool:
     return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def _check(thing: object) -> None:
+    """Raise TypeError unless this can be restored in place."""
     if _has_state_dict(thing):
         return
     if not isinstance(thing, (dict, list)):

@@ -19,7 +19,7 @@ from memguard_callbacks.aliases import Batch
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.rescue.identity import data_digest, digest
 from memguard_callbacks.rescue.state import Attributes, Generators, State
-from memguard_callbacks.rescue.streams import Pass, Stream
+from memguard_callbacks.rescue.streams import Stream
 from memguard_callbacks.run import Run
 
 _STOCK = ("torch.", "accelerate.", "transformers.", "lightning", "pytorch_lightning.", "keras.")
@@ -57,6 +57,7 @@ class Loaders:
         return Attributes(own, keeps_all=True)
 
     def capture(self) -> dict[object, State]:
+        """Return each loader's state, as of its stream's mark."""
         now = {key: followed.capture() for key, followed in self._followed.items()}
         return {**now, **self._expected}
 
@@ -76,20 +77,15 @@ class Loaders:
                 known = self._key_of(loader, None) if key is None else key
                 if known in state:
                     loader._iterator = None  # Workers that have started have another RNG state.
-                    self._follower(known, loader).attributes.restore(
-                        state[known].get("sampler", {})
-                    )
-
-    def expect_position(self, done: int, loaders: Iterable[object]) -> None:
-        """Have the training loaders skip `done` batches, where no other state was saved."""
-        loaders = list(loaders)
-        self.expect({place: {"pass": Pass(done)} for place in range(len(loaders) or 1)}, loaders)
+                    sampler = state[known].get("sampler", {})
+                    self._follower(known, loader).attributes.restore(sampler)
 
     def _let_go(self) -> None:
         """Break the reference cycle with the fit: workers left to the GC take seconds to end."""
         self._followed, self.streams, self._place_of = {}, {}, lambda loader: None
 
     def _key_of(self, loader: DataLoader, place: int | None) -> object:
+        """Return what names a loader in every run, or None if it need not be followed."""
         if place is not None:
             return place
         if loader.persistent_workers and self._run.settings.resume:
@@ -146,6 +142,7 @@ class _Followed:
         return state
 
     def iterate(self, original: Function, saved: State | None, trains: bool) -> Iterator[Batch]:
+        """Begin a pass over the loader, from where `saved` says if that is given."""
         loader, saved = self.loader, saved or {}
         self._at_mark = self.capture() if self.stream.mark.of else {}
         self.stream.expected = now = saved.get("pass")
@@ -192,9 +189,8 @@ class _Followed:
                 name = "sampler" if loader.batch_sampler is None else "batch_sampler"
                 self._indices = _Indices(getattr(loader, name), loader.num_workers)
                 self._indices.is_idle = is_idle
-                self._indices.prepare(
-                    start, saved.get("first_indices") if saved.get("pass") else None
-                )
+                first = saved.get("first_indices") if saved.get("pass") else None
+                self._indices.prepare(start, first)
                 stack.enter_context(replaced(loader, name, self._indices))
                 stack.callback(setattr, self._indices, "is_idle", False)
             if self._hears_workers:

@@ -1,24 +1,21 @@
 """Describing torch modules and optimizers, and the state of theirs that `state_dict` leaves out."""
 
-import os
 import traceback
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import torch
 
-from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
 from memguard_callbacks.rescue.state import State
-from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import MIB
-from memguard_callbacks.storage.writer import is_writing
 
 Groups: TypeAlias = list[list[State]]
 _VALUES_SAMPLED = 64
 
 
 def seeding() -> Seeding:
+    """Return the seed that the script has given to torch, and how far its RNG has moved on."""
     if (seed := torch.initial_seed()) >= 2**32:  # Without a seed, torch draws one of 64 bits.
         return Seeding()
     now, fresh = torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state()
@@ -105,28 +102,16 @@ def set_groups(
             ]
 
 
-def note_saves(run: Run) -> None:
-    """Note the files that the script saves itself, which it may load again after the fit."""
-
-    def noting(original: Function, *args: object, **kwargs: object) -> None:
-        original(*args, **kwargs)
-        path = kwargs.get("f", args[1] if args[1:] else None)
-        if isinstance(path, (str, os.PathLike)) and not is_writing():
-            path = os.path.abspath(path)
-            run.overwritten_files = [*(p for p in run.overwritten_files if p != path), path][-2:]
-
-    if run.settings.resume:
-        run.cleanup.enter_context(patch(torch, "save", noting, this_thread=True))
-
-
 def has_failed_in_update(error: BaseException) -> bool:
     """Return whether the error came from within an optimizer's `step`, and not its closure."""
     is_updating = False
     for frame, _ in traceback.walk_tb(error.__traceback__):
         name, home = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+        # The guard's own `step` is the forward pass.
+        is_a_step = name == "step" and not home.startswith("memguard_callbacks.")
         if "closure" in name:
             is_updating = False
-        elif name == "step" or home.startswith("torch.optim."):
+        elif is_a_step or home.startswith("torch.optim."):
             is_updating = True
     return is_updating
 

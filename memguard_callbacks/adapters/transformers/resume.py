@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from types import SimpleNamespace
 
 import torch
 import transformers.trainer
@@ -24,20 +24,17 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 from memguard_callbacks.adapters.torch_resume import modules
-from memguard_callbacks.adapters.torch_resume.loaders import Loaders
+from memguard_callbacks.adapters.torch_resume.fit import TorchFit
 from memguard_callbacks.adapters.transformers.private_names import PRIVATE_NAMES
 from memguard_callbacks.adapters.transformers.view import TransformersView
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.patching import Around, Function, patch, replaced
-from memguard_callbacks.rescue.fit import Point, ResumableFit, Resumption, SaveCost
+from memguard_callbacks.rescue.fit import Point, SaveCost
 from memguard_callbacks.rescue.identity import Identity, Seeding, data_digest, settings_in
-from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.rescue.state import State, by_kind, frozen
 from memguard_callbacks.run import Run
-from memguard_callbacks.storage.guarded_save import guarded_save
 
-T = TypeVar("T")
 _NOTES = "memguard_rescue.json"
 _TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 _LOOPS = ("_run_epoch", "_inner_training_loop")
@@ -48,20 +45,17 @@ _OF_OPTIMIZER = (
 _OF_BATCHES = "per_device_train_batch_size gradient_accumulation_steps data_seed"
 
 
-class TransformersFit(ResumableFit):
+class TransformersFit(TorchFit):
+    """One call of `Trainer.train`."""
+
     suffixes = (".ckpt",)
-    lightest_suffix = ".ckpt"
 
     def __init__(self, run: Run, trainer: Trainer, view: TransformersView) -> None:
         PRIVATE_NAMES.check("rescue")
-        self._run, self._trainer, self._view = run, trainer, view
-        self._rescue = Rescue(run, self)
+        self._trainer, self._view = trainer, view
         self._given: str | bool | None = None
         self._trial: str | None = None
-        self._resumption: Resumption | None = None
         self._until_restored = run.cleanup.enter_context(ExitStack())
-        self._loaders = Loaders(run, self._place_of, trainer.args.gradient_accumulation_steps)
-        self._backup: modules.Backup | None = None
         self._loss: torch.Tensor | None = None
         """The trainer's running loss after the latest update."""
         self._batches_done = self._batches_before = self._updates = 0
@@ -78,9 +72,11 @@ class TransformersFit(ResumableFit):
             (handler, "on_epoch_end", self._end_epoch),
             (trainer, "_maybe_log_save_evaluate", self._log_save_evaluate),
         ]
-        modules.note_saves(run)
-        for seam in seams:
-            run.cleanup.enter_context(patch(*seam))
+        self._attach(run, seams, trainer.args.gradient_accumulation_steps)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self._trainer.model
 
     def checkpoint_to_resume(self, given: str | bool | None, trial: object) -> str | bool | None:
         """Return what `train` is to resume from, in place of what the user has given it."""
@@ -88,14 +84,14 @@ class TransformersFit(ResumableFit):
         # A search sets a trial's arguments within `train`, so nothing else tells them apart.
         self._trial = None if trial is None else secrets.token_hex()
         owners = trainer.model, trainer.train_dataset, trainer.eval_dataset, trainer.data_collator
-        self._resumption = self._rescue.begin(*owners, *trainer.callback_handler.callbacks)
-        if self._resumption is None:
+        resumption = self._rescue.begin(*owners, *trainer.callback_handler.callbacks)
+        if resumption is None:
             return given
         self._until_restored.enter_context(replaced(trainer.args, "eval_on_start", False))
         if self._saved_pass():  # Its own skipping draws other random numbers.
             skipping = patch(transformers.trainer, "skip_first_batches", lambda _, data, *n: data)
             self._until_restored.enter_context(skipping)
-        return self._resumption.path
+        return resumption.path
 
     # What the fit is
 
@@ -125,10 +121,7 @@ class TransformersFit(ResumableFit):
         optimizer = f'optim="{self._trainer.args.optim.value}"'
         return {"model": [f"the class {type(model).__name__}", *weights], "optimizer": [optimizer]}
 
-    def weights_digest(self) -> str:
-        return modules.weights_digest(self._trainer.model.parameters())
-
-    def _place_of(self, loader: object) -> int | None:
+    def _place_in_training(self, loader: object) -> int | None:
         data = self._trainer.callback_handler.train_dataloader
         if not self._is_fetching:  # A callback is reading it.
             return None
@@ -136,18 +129,18 @@ class TransformersFit(ResumableFit):
         return 0 if loader is getattr(data, "base_dataloader", data) and not is_dispatched else None
 
     def _saved_pass(self) -> object:
-        state = self._resumption and self._resumption.state
-        is_skipped = state and not self._trainer.args.ignore_data_skip
-        return state["loaders"].get(0, {}).get("pass") if state and is_skipped else None
+        """Return the pass over the training data that is to be continued, or None."""
+        state = None if self._trainer.args.ignore_data_skip else self._rescue.saved
+        return state["loaders"].get(0, {}).get("pass") if state else None
 
     # The points
 
     def _begin(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         trainer = self._trainer
         trainer.control = original(*args, **kwargs)
-        state = self._resumption and self._resumption.state
+        state = self._rescue.saved
         if state and (state["point"] == "end" or state["are_steps_over"]):
-            self._restore()  # The trainer will go straight to the next epoch, if there is one.
+            self._restore(state)  # The trainer will go straight to the next epoch, if there is one.
             if state["point"] == "pause" and not self._is_halted:
                 trainer.control = self._event("on_epoch_end")
                 self._run_what_is_due(state)
@@ -158,15 +151,18 @@ class TransformersFit(ResumableFit):
         if self._is_halted:
             return self._trainer.control
         self._has_epoch_ended = self._are_steps_over = self._is_data_over = False
-        self._batches_done, self._backup = 0, None
+        self._batches_done = 0
+        self._rescue.begin_epoch()
         for stream in self._loaders.streams.values():
             stream.forget()
         return original(*args, **kwargs)
 
     def _before_step(self, original: Function, *args: Nest, **kwargs: Nest) -> object:
         trainer = self._trainer
-        if self._resumption:
-            self._restore()
+        if state := self._rescue.saved:
+            self._restore(state)
+        elif self._rescue.resumption:  # Format 1 has the RNG state with the step's batches in hand.
+            self._run.on_step.append(self._rescue.note_restored)
         if not (self._is_halted or self._are_steps_over or trainer.control.should_training_stop):
             self._at("step")
         if self._is_halted or trainer.control.should_training_stop:
@@ -178,9 +174,6 @@ class TransformersFit(ResumableFit):
         self._updates, self._batches_before = trainer.state.global_step, self._batches_done
         if not self._batches_done:  # The epoch's pass begins within this step.
             self._loaders_before = self._loaders.capture()
-        if self._run.settings.resume:
-            self._backup = self._backup or modules.Backup.of_buffers(trainer.model)
-            self._backup.take()
         if self._is_data_over:
             return [], None
         self._is_fetching = True
@@ -234,12 +227,9 @@ class TransformersFit(ResumableFit):
 
     # Resuming
 
-    def _restore(self) -> None:
-        assert self._resumption
-        trainer, state, saved_pass = self._trainer, self._resumption.state, self._saved_pass()
-        self._resumption = None
-        if state is None:  # 0.3.0 saved the RNG state with the step's batches in hand.
-            return self._run.on_step.append(self._note_restored_once)
+    def _restore(self, state: State) -> None:
+        """Put in place what the trainer has not loaded, and run a pause that was cut short."""
+        trainer, saved_pass = self._trainer, self._saved_pass()
         loaders = dict(state["loaders"])
         if not saved_pass and 0 in loaders:
             loaders[0] = {**loaders[0], "pass": None}
@@ -260,11 +250,6 @@ class TransformersFit(ResumableFit):
         if state["point"] == "pause":
             trainer.control = self._event("on_step_end")
             self._run_what_is_due(state)
-        return None
-
-    def _note_restored_once(self) -> None:
-        self._run.on_step.remove(self._note_restored_once)
-        self._rescue.note_restored()
 
     def _event(self, name: str) -> TrainerControl:
         trainer = self._trainer
@@ -317,9 +302,8 @@ class TransformersFit(ResumableFit):
         if self._trainer.state.global_step != self._updates:
             self._note_position()
             return self.snapshot("pause")
-        if self._backup:
-            self._backup.put_back()
-        state = {**self.snapshot("step"), "batches_done": self._batches_before, "is_rewound": True}
+        self._rescue.rewind()
+        state = {**self.snapshot("step"), "batches_done": self._batches_before}
         state["is_data_over"] &= self._batches_done == self._batches_before
         return state if self._batches_before else {**state, "loaders": self._loaders_before}
 
@@ -329,7 +313,8 @@ class TransformersFit(ResumableFit):
         def write(folder: str) -> None:
             trainer.save_model(folder, _internal_call=True)
             with ExitStack() as stack:  # A plateau's scheduler may have moved in a pause.
-                stack.enter_context(replaced(trainer, "lr_scheduler", _Saved(state["scheduler"])))
+                scheduler = SimpleNamespace(state_dict=lambda: state["scheduler"])
+                stack.enter_context(replaced(trainer, "lr_scheduler", scheduler))
                 for group, rate in zip(trainer.optimizer.param_groups, state["rates"], strict=True):
                     stack.callback(group.update, lr=group["lr"])
                     group["lr"] = rate
@@ -340,7 +325,7 @@ class TransformersFit(ResumableFit):
             Path(folder, _NOTES).write_text(json.dumps(notes))
 
         if trainer.args.should_save:
-            guarded_save(path, write, spill_dir=self._run.settings.spill_dir)
+            self._write(path, write)
 
     def save_cost(self, path: str) -> SaveCost:
         on_device = sum(w.nbytes for w in self._view.saved_weights() if not w.is_cpu)
@@ -361,17 +346,6 @@ class TransformersFit(ResumableFit):
 
     def any_rank(self, flag: bool) -> bool:
         return self._view.any_rank(flag)
-
-    def from_rank_zero(self, value: T) -> T:
-        values = [value]
-        if self._view.place:
-            torch.distributed.broadcast_object_list(values)
-        return values[0]
-
-
-class _Saved:
-    def __init__(self, state: State) -> None:
-        self.state_dict = lambda: state
 
 
 def _variables_of_the_loop() -> State:
