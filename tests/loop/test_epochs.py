@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
+from tests.rescue.programs import warm_up
 from tests.rescue.scripts import fold_rows, torch_loader, torch_network
 from tests.support.children import on_stacks
 from tests.support.clock import Clock, guard_with
@@ -92,6 +93,7 @@ def rescue_files():
 )
 @on_stacks("loop")
 def test_a_loop_that_is_ended_three_times_ends_as_the_uninterrupted_one(stack, options):
+    warm_up(stack)
     plain = {**options, "inside": "nothing"}
     expected, whole = run_program(lambda: script(None, **plain)).result
 
@@ -113,6 +115,8 @@ def test_a_loop_that_is_ended_three_times_ends_as_the_uninterrupted_one(stack, o
 
 @on_stacks("loop")
 def test_no_epoch_is_begun_that_would_not_finish(stack):
+    warm_up(stack)
+
     def session():
         clock = Clock()
         guard = guard_with(clock, time_limit="2h50m", resume=True)
@@ -128,6 +132,8 @@ def test_no_epoch_is_begun_that_would_not_finish(stack):
 @on_stacks("loop")
 def test_other_data_is_another_fit(stack):
     import torch
+
+    warm_up(stack)
 
     def train(fold, fails):
         torch.manual_seed(0)
@@ -174,6 +180,8 @@ def test_ranks_stop_together_and_each_gets_its_own_random_numbers_back(stack):
     import torch
 
     from tests.support.ranks import on_ranks
+
+    warm_up(stack)
 
     def train(rank, late_in=None):
         torch.manual_seed(rank)

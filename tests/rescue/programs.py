@@ -1,5 +1,7 @@
 """One small, seeded fit on any stack, with Adam, dropout, a schedule and a validation."""
 
+import importlib
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +9,14 @@ import numpy as np
 from memguard_callbacks import MemGuard
 
 X = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
+
+
+def warm_up(stack):
+    """Import once what each of a test's forked programs would otherwise import for itself."""
+    adapter = {"lightning": "lightning.session", "transformers": "transformers.session"}
+    adapter = {**adapter, "loop": "loop.epochs"}.get(stack, "keras.session")
+    importlib.import_module(f"memguard_callbacks.adapters.{adapter}")
+    sys.modules.setdefault("gcsfs", None)  # Lightning imports it to ask if a folder is in a cloud.
 
 
 class Trained(NamedTuple):

@@ -69,8 +69,7 @@ def _lightning(guards, x, layers, in_step):
     [(4096, 1), pytest.param(512, 16, marks=pytest.mark.exhaustive)],
     ids=["large tensors", "many tensors"],
 )
-@pytest.mark.exhaustive_where_traced
-@on_stacks()
+@on_stacks(default=["lightning"])
 def test_a_batch_too_large_for_the_machine_is_retried(stack, length, layers):
     def program(guard):
         return lambda: fit(stack, guard, length, layers)
@@ -115,7 +114,7 @@ def map_a_file():
 
 
 @pytest.mark.parametrize("in_step", [reserve_in_numpy, reserve_in_torch, map_a_file])
-@on_stacks("torch", "lightning")
+@on_stacks("torch", "lightning", default=["lightning"])
 def test_a_step_that_only_reserves_more_than_there_is_stays_the_same(stack, in_step):
     weights, events = run_program(lambda: fit(stack, {}, in_step=in_step), room=500).result
     assert events == []

@@ -1,5 +1,6 @@
 """Real fits on a machine that kills."""
 
+import ctypes
 import gc
 import os
 
@@ -11,11 +12,12 @@ from memguard_callbacks import MemGuard
 from memguard_callbacks.frameworks.jax import compiled_programs
 from memguard_callbacks.watch.pressure import Relief
 from tests.journal.support import PlainLoop, begin_run, events
-from tests.rescue.programs import assert_same, train
+from tests.rescue.programs import assert_same, train, warm_up
 from tests.support.children import on_stacks
 from tests.support.clock import Clock, guard_with
 from tests.support.machine import MIB, die_if_outgrown, end_script, events_of, last_run, run_program
 
+PR_SET_THP_DISABLE = 41
 kept = []
 
 
@@ -39,9 +41,10 @@ def checkpoints():
     return [name for name in os.listdir("memguard_logs") if not name.endswith((".jsonl", ".fit"))]
 
 
-@pytest.mark.exhaustive_where_traced
-@on_stacks()
+@on_stacks(default=["lightning"])
 def test_a_run_whose_growth_is_garbage_finishes(stack):
+    warm_up(stack)
+
     def program(guard):
         return lambda: train(stack, guard, make_garbage, epochs=2, steps=60)
 
@@ -65,6 +68,8 @@ def test_a_run_whose_growth_is_holes_in_the_heap_finishes(stack):
     def program(guard):
         return lambda: train(stack, guard, fragment, epochs=2, steps=70)
 
+    # A huge page would make the untouched blocks resident too, and leave no holes.
+    assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0
     assert run_program(program(None), room=250).status == -9
     assert run_program(program({}), room=250).status == 0
     assert events_of(last_run(), "relief")
@@ -86,9 +91,10 @@ def test_compiled_programs_are_dropped_only_once_they_pile_up(stack):
         assert compiled_programs() == left
 
 
-@pytest.mark.exhaustive_where_traced
-@on_stacks()
+@on_stacks(default=["lightning"])
 def test_a_leak_is_named_and_saved_before_the_kill_and_the_next_run_goes_on(stack):
+    warm_up(stack)
+
     def program(guard, each_step=None):
         return lambda: (train(stack, guard, each_step, epochs=4, steps=25), end_script())[0]
 
@@ -143,6 +149,65 @@ def test_a_leak_of_a_few_large_steps_is_named_and_stopped(stack):
     assert os.path.exists("r.ckpt")
 
 
+def leak_slowly(stack, at_step, steps, **settings):
+    """Leak 2 MiB a step, and call `at_step` with each step. Returns the run, as it is reported."""
+
+    def each_step(step):
+        clock.advance(1)
+        kept.append(block(2))
+        at_step(step)
+
+    guard = guard_with(clock := Clock(), **settings)
+    run_program(lambda: train(stack, guard, each_step, 3, steps // 3, limit_val_batches=0), 450)
+    return last_run()
+
+
+def all_but(mebibytes):
+    return block(psutil.virtual_memory().available / MIB - mebibytes)
+
+
+def alarms(run):
+    return [event for event in events_of(run, "rescue") if "running out" in event["message"]]
+
+
+@on_stacks("lightning")
+def test_one_large_step_amid_a_slow_leak_is_no_alarm_and_the_leak_is_named(stack):
+    run = leak_slowly(stack, lambda step: step == 20 and all_but(60), 300, rescue_path="r.ckpt")
+    (alarm,), (warning,) = alarms(run), events_of(run, "leak")
+    # A fit that is to stop keeps a fifth of the limit free.
+    assert alarm["details"]["host_available"] < warning["details"]["limit"] / 5 + 16 * MIB
+    assert (run["status"], run["stopped_for"]) == ("stopped", "host_memory")
+    assert "kept`, a list" in warning["message"]
+
+
+@on_stacks("lightning")
+def test_a_fit_that_a_second_large_step_kills_has_been_saved(stack):
+    sizes = []
+
+    def twice(step):
+        if step in (20, 70):
+            sizes.append(psutil.virtual_memory().available / MIB - 60)
+            block(sizes[0])
+
+    run = leak_slowly(stack, twice, 300)
+    assert (run["status"], run["kill_cause"], alarms(run)) == ("killed", "memory_limit", [])
+    assert os.path.exists(run["checkpoint"])
+
+
+@pytest.mark.parametrize("steps", [30, 300])
+@on_stacks("lightning")
+def test_a_step_that_keeps_much_amid_a_slow_leak_is_not_taken_for_its_rate(stack, steps):
+    once = []
+    run = leak_slowly(stack, lambda step: step == 20 and once.append(all_but(80)), steps)
+    if steps == 30:  # The slow leak leaves room to the end.
+        assert (run["status"], alarms(run)) == ("finished", [])
+    else:
+        (warning,) = events_of(run, "leak")
+        assert alarms(run)
+        assert "kept`, a list" in warning["message"]
+        assert MIB < warning["details"]["growth_per_step"] < 5 * MIB  # Over 13 with that step.
+
+
 @on_stacks("torch", "lightning")
 def test_a_leak_in_the_last_validation_does_not_cost_the_training(stack):
     def program(in_validation):
@@ -173,9 +238,9 @@ def test_the_save_of_a_large_model_does_not_kill(stack, name):
     assert os.path.getsize(name) > 180 * MIB
 
 
-@pytest.mark.exhaustive_where_traced
-@on_stacks()
+@on_stacks(default=["lightning"])
 def test_healthy_runs_near_the_limit_are_left_alone(stack):
+    warm_up(stack)
     clock = Clock()
 
     def sits_close(step):

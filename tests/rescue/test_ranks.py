@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
-from tests.rescue.programs import assert_same, train
+from tests.rescue.programs import assert_same, train, warm_up
 from tests.rescue.test_resume import checkpoints, sigterm_in
 from tests.support.children import on_stacks
 from tests.support.clock import Clock, guard_with
@@ -18,6 +18,8 @@ from tests.support.machine import end_script, last_run, run_program
 @on_stacks("lightning")
 def test_ranks_stop_together_in_time_and_go_on_together(stack):
     from tests.support.ranks import cluster, on_ranks
+
+    warm_up(stack)
 
     def fit(rank, guard, each_step=None):
         options = {"seed": rank, "accumulate_grad_batches": 2, **cluster()}
@@ -41,6 +43,8 @@ def test_ranks_stop_together_in_time_and_go_on_together(stack):
 def test_a_trainers_ranks_stop_and_go_on_together(stack):
     from tests.support.ranks import on_ranks
 
+    warm_up(stack)
+
     def fit(rank, guard, each_step=None):
         os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
         return train(stack, guard, each_step, steps=12, ddp_backend="gloo")
@@ -58,6 +62,8 @@ def test_a_trainers_ranks_stop_and_go_on_together(stack):
 @on_stacks("lightning")
 def test_rank_0_saves_alone_on_sigterm(stack):
     from tests.support.ranks import cluster, on_ranks
+
+    warm_up(stack)
 
     def fit(rank):
         return train(stack, {}, sigterm_in(4), steps=12, **cluster())
@@ -121,6 +127,8 @@ def test_a_sharded_model_goes_on_to_the_same_shards(stack, version):
     from tests.lightning.fsdp_cases import _OnTheCpu
     from tests.rescue.scripts import fold_rows, torch_loader
     from tests.support.ranks import on_ranks
+
+    warm_up(stack)
 
     class Net(pl.LightningModule):
         def __init__(self, each_step):

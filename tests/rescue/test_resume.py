@@ -12,7 +12,7 @@ import pytest
 
 from memguard_callbacks import MemGuard
 from memguard_callbacks.report.report import Report
-from tests.rescue.programs import X, assert_same, train
+from tests.rescue.programs import X, assert_same, train, warm_up
 from tests.support.children import on_stacks, stack_environment
 from tests.support.clock import Clock, guard_with
 from tests.support.machine import end_script, events_of, last_run, run_program
@@ -56,8 +56,9 @@ def whole_job(stack, settings=RESUME, **options):
 # Whose checkpoint is whose
 
 
-@on_stacks(*TRAINERS)
+@on_stacks(*TRAINERS, default=("lightning", "transformers"))
 def test_no_other_fit_resumes_replaces_or_deletes_a_checkpoint(stack):
+    warm_up(stack)
     run_program(lambda: train(stack, {}, sigterm_in(8)))
     (name,) = checkpoints()
     others = {
@@ -83,6 +84,8 @@ def test_no_other_fit_resumes_replaces_or_deletes_a_checkpoint(stack):
 @pytest.mark.parametrize("seeds", [(0, 1, 2), (None,) * 3], ids=["seeded", "unseeded"])
 @on_stacks("lightning")
 def test_fits_that_differ_only_in_their_first_weights_are_not_mixed_up(stack, seeds):
+    warm_up(stack)
+
     def script(interrupted):
         guard, trained = MemGuard(resume=True), []
         for number, seed in enumerate(seeds):
@@ -102,6 +105,8 @@ def test_fits_that_differ_only_in_their_first_weights_are_not_mixed_up(stack, se
 @on_stacks("lightning")
 def test_a_seeded_script_may_skip_its_own_folds_but_not_load_other_weights(stack):
     import torch
+
+    warm_up(stack)
 
     def script(draws, interrupted=-1, scale=1.0):
         torch.manual_seed(0)
@@ -174,22 +179,23 @@ def test_a_checkpoint_that_a_living_process_is_using_is_left_alone(stack):
 
 
 def test_finished_fits_are_kept_until_a_script_ends_well():
+    """Python itself must exit. The first run is a fork, so that torch is imported only once."""
     script = (
-        "import sys, torch; from memguard_callbacks import MemGuard\n"
-        "print(len(list(MemGuard(resume=True).epochs(2, []))))\n"
-        "assert sys.argv[1] == 'well'\n"
+        "import glob, os, torch; from memguard_callbacks import MemGuard\n"
+        "ends_well = os.fork() and os.wait()\n"
+        "found = glob.glob('memguard_logs/*.pt')\n"
+        "print(found, len(list(MemGuard(resume=True).epochs(2, []))))\n"
+        "assert ends_well\n"
     )
-
-    def run(ending):
-        command = [sys.executable, "-c", script, ending]
-        return subprocess.run(command, env=stack_environment("loop"), capture_output=True).stdout
-
-    assert (run("badly"), checkpoints()) == (b"2\n", ["rescue.pt"])
-    assert (run("well"), list(Path("memguard_logs").glob("rescue*"))) == (b"0\n", [])
+    command = [sys.executable, "-c", script]
+    printed = subprocess.check_output(command, env=stack_environment("loop"), text=True)
+    assert printed.splitlines() == ["[] 2", "['memguard_logs/rescue.pt'] 0"]
+    assert list(Path("memguard_logs").glob("rescue*")) == []
 
 
 @on_stacks("lightning")
 def test_a_copied_folder_resumes_and_a_damaged_one_is_refused(stack):
+    warm_up(stack)
     run_program(lambda: train(stack, RESUME, sigterm_in(8)))
     for copy in ("moved", "cut", "alone"):
         shutil.copytree("memguard_logs", copy)
@@ -204,6 +210,8 @@ def test_a_copied_folder_resumes_and_a_damaged_one_is_refused(stack):
 @on_stacks("torch")
 def test_a_model_without_a_config_is_saved_as_weights(stack):
     import keras
+
+    warm_up(stack)
 
     class Opaque(keras.optimizers.Adam):
         def get_config(self):
@@ -236,6 +244,8 @@ def test_a_stop_ends_no_epoch_and_a_later_fit_trains_no_step(stack):
 
 @on_stacks("torch", "lightning")
 def test_a_stop_leaves_the_trainers_own_checkpoint_at_the_last_whole_epoch(stack):
+    warm_up(stack)
+
     def own():
         if stack == "lightning":
             saver = sys.modules["pytorch_lightning"].callbacks.ModelCheckpoint(
@@ -340,6 +350,16 @@ def test_an_error_that_the_guard_explains_is_saved_first(stack):
 
 
 @on_stacks("lightning", "transformers")
+def test_an_update_whose_second_batch_fails_is_saved_as_of_its_start(stack):
+    option = "accumulate_grad_batches" if stack == "lightning" else "gradient_accumulation_steps"
+    with pytest.raises(MemoryError):
+        train(stack, RESUME, lambda step: step == 9 and np.empty(1 << 60, "uint8"), **{option: 2})
+    resumed = train(stack, RESUME, **{option: 2})
+    assert resumed.steps == 18 - 8
+    assert_same(resumed, train(stack, None, **{option: 2}))
+
+
+@on_stacks("lightning", "transformers")
 def test_weights_that_a_failed_update_has_torn_are_not_saved(stack):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -360,6 +380,8 @@ def test_weights_that_a_failed_update_has_torn_are_not_saved(stack):
 @on_stacks("lightning")
 def test_done_batches_are_skipped_without_being_read(stack):
     import torch
+
+    warm_up(stack)
 
     class Rows(torch.utils.data.Dataset):
         def __len__(self):
@@ -407,6 +429,8 @@ def test_a_hook_that_looks_at_a_batch_does_not_move_the_place(stack):
     import pytorch_lightning as pl
     import torch
 
+    warm_up(stack)
+
     class Preview(pl.Callback):
         def on_train_batch_end(self, trainer, *_):
             next(iter(trainer.train_dataloader))
@@ -441,6 +465,8 @@ def test_what_a_callback_leaks_is_not_saved_with_its_state(stack):
 def test_an_order_that_turns_out_to_be_another_starts_the_epochs_data_over(stack):
     import torch
 
+    warm_up(stack)
+
     class Unseeded(torch.utils.data.Sampler):
         def __len__(self):
             return 24
@@ -462,6 +488,7 @@ def test_an_order_that_turns_out_to_be_another_starts_the_epochs_data_over(stack
 
 @on_stacks("torch", "lightning")
 def test_the_earlier_handler_acts_after_the_save(stack):
+    warm_up(stack)
     ending = run_program(lambda: train(stack, {}, sigterm_in(3)))
     assert (ending.status, ending.result) == {
         "torch": (-signal.SIGTERM, None),
@@ -546,6 +573,8 @@ def test_a_step_that_hangs_in_native_code_can_still_be_ended(stack):
 def test_the_best_checkpoint_survives_a_loggers_new_folder(stack):
     import pytorch_lightning as pl
 
+    warm_up(stack)
+
     def fit(guard, each_step=None):
         best = pl.callbacks.ModelCheckpoint(monitor="score", mode="max")  # The first epoch's.
         options = {"logger": pl.loggers.CSVLogger("."), "enable_checkpointing": True}
@@ -562,6 +591,8 @@ def test_a_full_dev_shm_is_saved_first(stack):
     import torch
 
     from tests.storage.disks import MIB, fill, mount
+
+    warm_up(stack)
 
     def data(x):
         return torch.utils.data.DataLoader(torch.from_numpy(x), 4, True, num_workers=1, timeout=20)
@@ -581,6 +612,8 @@ def test_a_full_dev_shm_is_saved_first(stack):
 @on_stacks("torch", "tensorflow")
 def test_a_model_with_two_optimizers_of_its_own(stack):
     import keras
+
+    warm_up(stack)
 
     class Pair(keras.Model):
         def __init__(self):

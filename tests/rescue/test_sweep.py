@@ -19,18 +19,18 @@ import pytest
 
 from memguard_callbacks.nests import leaves
 from tests.rescue import scripts
+from tests.rescue.programs import warm_up
 from tests.support.children import KERAS_STACKS, run_in_child
 from tests.support.clock import Clock, guard_with
 from tests.support.machine import end_script, run_program
 
 STACKS = (*KERAS_STACKS, "lightning", "transformers")
 WAYS = ("clock", "sigterm", "sigkill", "ctrl_c", "error")
-FOLDS = 2
 # How many jobs `make test` tries of which variations. `make test-all` tries the others.
 QUICK = {
     "tensorflow": {"tf_data": 1},
     "jax": {"arrays": 1},
-    "torch": {"arrays": 3, "py_dataset": 1, "steps_per_epoch": 1},
+    "torch": {"arrays": 2, "py_dataset": 1, "steps_per_epoch": 1},
     "lightning": {"plain": 2, "often_validated": 1, "workers": 1, "iterable": 1, "averaged": 1},
     "transformers": {"plain": 2, "by_steps": 1},
 }
@@ -51,7 +51,7 @@ class Interruption(NamedTuple):
     """Of the times that its process reaches the site, from 0."""
 
 
-def job(stack, variation, interruption=None, is_guarded=True):
+def job(stack, variation, folds, interruption=None, is_guarded=True):
     """Run the script once. Returns what its user sees, and how often each site was reached."""
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
@@ -74,7 +74,7 @@ def job(stack, variation, interruption=None, is_guarded=True):
     seed_everything(stack)
     seen = [
         scripts.script_of(stack)(guards, *scripts.fold_rows(fold), reach, variation)
-        for fold in range(FOLDS)
+        for fold in range(folds)
     ]
     end_script()
     events = [event for guard in guards for event in guard.events]
@@ -123,16 +123,16 @@ def finished(*arguments, **options):
     return ending.result
 
 
-def assert_ends_the_same(stack, variation, interruptions, expected, whole):
+def assert_ends_the_same(script, interruptions, expected, whole):
     with in_a_new_folder():
         for interruption in interruptions:
-            ending = run_program(lambda each=interruption: job(stack, variation, each))
+            ending = run_program(lambda each=interruption: job(*script, each))
             if ending.status == 0 and ending.result:  # There was less left than its number.
                 found = ending.result[0]
                 break
             assert ending.status <= 0 or ending.result.startswith(ENDINGS), ending.result
         else:
-            found, reached = finished(stack, variation)
+            found, reached = finished(*script)
             if len(interruptions) == 1 and interruption.site == "step":
                 again = reached["step"] - (whole["step"] - interruption.number)
                 # Next to nothing is done again.
@@ -157,8 +157,11 @@ def everywhere(whole):
 
 def sweep(stack, variation, seed, count):
     """Try `count` generated jobs, or with None each place once."""
+    warm_up(stack)
+    # Each fold is traced anew in each process, which takes most of the time.
+    script = stack, variation, 1 if count == 1 and stack in ("tensorflow", "jax") else 2
     with in_a_new_folder():
-        expected, whole = finished(stack, variation, is_guarded=False)
+        expected, whole = finished(*script, is_guarded=False)
     rng, places = random.Random(f"{stack} {variation} {seed}"), everywhere(whole)
     ways = itertools.cycle(rng.sample(WAYS, len(WAYS)))
 
@@ -174,9 +177,7 @@ def sweep(stack, variation, seed, count):
     if count and "workers" in variation:  # Between two passes, they must be seeded anew.
         jobs[0][0] = Interruption("sigterm", "epoch_end", 0)
     for interruptions in jobs:
-        assert_ends_the_same(
-            stack, variation, interruptions or [at("step", 10**6)], expected, whole
-        )
+        assert_ends_the_same(script, interruptions or [at("step", 10**6)], expected, whole)
 
 
 def cases():
