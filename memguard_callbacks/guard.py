@@ -109,27 +109,7 @@ class MemGuard(DualCallback):
         sample_seconds: float = 10.0,
         verbose: bool | int | Literal["auto"] = True,
     ) -> None:
-        self.settings = Settings.checked(
-            retry_oom=retry_oom,
-            split_step=split_step,
-            min_batch_size=min_batch_size,
-            loss_weight=loss_weight,
-            count_rows=count_rows,
-            take_rows=take_rows,
-            join_outputs=join_outputs,
-            host_limit=host_limit,
-            check_disk=check_disk,
-            disk_reserve=disk_reserve,
-            on_disk_full=on_disk_full,
-            spill_dir=spill_dir,
-            log_dir=log_dir,
-            rescue_path=rescue_path,
-            time_limit=time_limit,
-            resume=resume,
-            save_every=save_every,
-            sample_seconds=sample_seconds,
-            verbose=verbose,
-        )
+        self.settings = Settings.checked(locals())
         self._start_afresh()
         question_host_limit(self.settings, self._log)
         question_time_limit(self.settings)

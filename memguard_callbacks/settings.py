@@ -5,7 +5,7 @@ import numbers
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, get_args
@@ -49,27 +49,26 @@ class Settings:
     save_every: float | None
 
     @classmethod
-    def checked(cls, **arguments: object) -> "Settings":
-        if arguments["split_step"] is None:
-            arguments["split_step"] = _implied_order(arguments)
-        settings = cls(**{name: checked(name, value) for name, value in arguments.items()})
+    def checked(cls, arguments: Mapping[str, object]) -> "Settings":
+        """Return the settings, or raise TypeError or ValueError with what is allowed.
+
+        Args:
+            arguments: Has a value for each field. Other entries are ignored.
+        """
+        given = {name: arguments[name] for name in _CHECKS}
+        if given["split_step"] is None:
+            says_how = any(given[name] is not None for name in _FOR_SPLITTING)
+            given["split_step"] = "first" if says_how else "never"
+        settings = cls(**{name: checked(name, value) for name, value in given.items()})
         if (settings.count_rows is None) != (settings.take_rows is None):
-            given = "count_rows" if settings.count_rows else "take_rows"
-            raise ValueError(f"count_rows and take_rows go together. Received only {given}.")
-        if settings.log_dir is None and settings.rescue_path is None:
-            if settings.resume:
-                raise ValueError(
-                    "resume=True needs a place to look in: give log_dir or rescue_path."
-                )
-            if settings.save_every:
-                raise ValueError(
-                    "save_every needs a place to save in: give log_dir or rescue_path."
-                )
+            alone = "count_rows" if settings.count_rows else "take_rows"
+            raise ValueError(f"count_rows and take_rows go together. Received only {alone}.")
+        has_place = settings.log_dir or settings.rescue_path
+        if settings.resume and not has_place:
+            raise ValueError("resume=True needs a place to look in: give log_dir or rescue_path.")
+        if settings.save_every and not has_place:
+            raise ValueError("save_every needs a place to save in: give log_dir or rescue_path.")
         return settings
-
-
-def _implied_order(arguments: dict[str, object]) -> SplitOrder:
-    return "first" if any(arguments[name] is not None for name in _FOR_SPLITTING) else "never"
 
 
 def checked(name: str, value: object) -> Any:

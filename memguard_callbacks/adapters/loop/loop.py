@@ -7,8 +7,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from memguard_callbacks.adapters.loop.runs import LoopRun
-from memguard_callbacks.adapters.loop.trainer import Accelerator, LoopTrainer, LoopView, Scaler
+from memguard_callbacks.adapters.loop.trainer import (
+    Accelerator,
+    LoopRun,
+    LoopTrainer,
+    LoopView,
+    Scaler,
+)
 from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.adapters.torch_shared import alarm
 from memguard_callbacks.adapters.torch_shared.obstacles import ddp_in

@@ -20,9 +20,8 @@ from torch import nn
 from memguard_callbacks import nests
 from memguard_callbacks.adapters.loop import entries
 from memguard_callbacks.adapters.loop.private_names import PRIVATE_NAMES
-from memguard_callbacks.adapters.loop.runs import LoopRun, View
 from memguard_callbacks.adapters.loop.saves import guarding_saves
-from memguard_callbacks.adapters.loop.trainer import LoopTrainer, LoopView, Models
+from memguard_callbacks.adapters.loop.trainer import LoopRun, LoopTrainer, LoopView, Models, View
 from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.adapters.torch_shared.prefetching import Prefetching
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner, trainers_runner
@@ -112,12 +111,15 @@ class ProtectedModels:
             self.error = error or self.error
             loop.runner.forget_model()
         else:
-            self._loop, self._graphs, self._is_in_step = None, [], False
+            self._drop_loop()
             loop.run.close(error)
 
     def _leave_host(self) -> None:
-        self._host = self._loop = self.error = None
-        self._graphs, self._is_in_step = [], False
+        self._host = self.error = None
+        self._drop_loop()
+
+    def _drop_loop(self) -> None:
+        self._loop, self._graphs, self._is_in_step = None, [], False
 
     def _install(self) -> ExitStack:
         with ExitStack() as patches:
@@ -141,7 +143,7 @@ class ProtectedModels:
 
     def _open_loop(self) -> LoopRun | None:
         if self._loop and (self._loop.run.status != "running" or self._process != os.getpid()):
-            self._loop, self._graphs, self._is_in_step = None, [], False
+            self._drop_loop()
         return self._loop
 
     def _loop_for(self, trains: bool) -> LoopRun | None:
@@ -194,10 +196,7 @@ class ProtectedModels:
         return protection.watch if isinstance(protection, Protection) else None
 
     def _take_turn(self) -> bool:
-        """Try to take the lock.
-
-        Fail within a call or backward, or if another thread has a watch.
-        """
+        """Take the lock, unless within a call or backward, or another thread has a watch."""
         if is_in_backward() or not self.lock.acquire(blocking=False):
             return False
         if (thread := threading.get_ident()) != self._thread and self._watch:
@@ -360,10 +359,7 @@ class ProtectedModels:
             self._end_step_between_calls()
 
     def _on_graphs_death(self, _: object) -> None:
-        """End the step once its last autograd graph is freed.
-
-        May run at any time, on any thread.
-        """
+        """End the step once its last autograd graph is freed, at any time and on any thread."""
         is_own_thread = self._thread == threading.get_ident() and not self.lock.locked()
         if is_own_thread and (watch := self._watch) and not self._has_graph():
             watch.after_operator(self._end_step_between_calls)
