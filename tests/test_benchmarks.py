@@ -41,6 +41,7 @@ def test_every_benchmark_imports(stack):
         assert callable(getattr(importlib.import_module(f"benchmarks.cases.{module}"), function))
 
 
+@pytest.mark.exhaustive
 def test_a_healthy_run_has_the_unguarded_peak():
     (row,) = quick_table("healthy")
     assert list(row) == ["Stack", "Step", "Time", "A/A", "Peak memory", "Host memory"]
@@ -60,6 +61,7 @@ def test_split_step_finds_the_microbatch_that_was_tuned_by_hand():
     assert row["Rows a microbatch"] == "16 against 16"
 
 
+@pytest.mark.exhaustive
 def test_the_resume_benchmark_resumes():
     command = [sys.executable, "-m", "benchmarks.resume", "jax-dataset", "--batches", "50"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)

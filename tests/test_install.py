@@ -47,9 +47,10 @@ import importlib.util, sys, psutil, memguard_callbacks
 assert memguard_callbacks.__file__.startswith(sys.prefix)
 assert not any(map(importlib.util.find_spec, ["tensorflow", "lightning", "{absent}"]))
 limit = psutil.Process().memory_info().rss + 2**29
-guard = memguard_callbacks.MemGuard(host_limit=limit, split_step="last")
+guard = memguard_callbacks.MemGuard(host_limit=limit)
 fit(guard)
-assert "split" in [event.kind for event in guard.events]
+kinds = [event.kind for event in guard.events]
+assert "split" in kinds and "approximate" not in kinds, guard.events
 """
 JOBS = {
     "keras": (["keras", "jax"], KERAS_JOB + MAIN_JOB.format(absent="torch")),
@@ -104,7 +105,8 @@ def new_environment(*wanted):
 
 
 def versions(python):
-    return set(run(python, "-m", "pip", "list", "--format=freeze").split())
+    listing = "for d in m.distributions(): print(d.name + '==' + d.version)"
+    return set(run(python, "-c", f"import importlib.metadata as m\n{listing}").split())
 
 
 def test_the_wheel_has_every_module_the_licence_and_the_types_marker(built):
@@ -129,7 +131,7 @@ def test_no_extra_asks_for_a_release_of_torch(built):
     ("source", "framework"),
     [
         ("wheel", "keras"),
-        ("git", "lightning"),
+        pytest.param("git", "lightning", marks=pytest.mark.exhaustive),
         pytest.param("sdist", "keras", marks=pytest.mark.exhaustive),
     ],
 )
@@ -137,7 +139,7 @@ def test_it_installs_changing_nothing_and_runs_with_one_framework(built, source,
     distributions, job = JOBS[framework]
     python = new_environment(*distributions, "psutil", "nvidia-ml-py", "packaging")
     before = versions(python)
-    run(python, "-m", "pip", "install", "--no-build-isolation", built[source])
+    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-compile", built[source])
     assert [line.partition("==")[0].replace("_", "-") for line in versions(python) ^ before] == [
         "memguard-callbacks"
     ]
@@ -145,6 +147,7 @@ def test_it_installs_changing_nothing_and_runs_with_one_framework(built, source,
     assert "finished" in run("env/bin/memguard-callbacks", "report", "memguard_logs")
 
 
+@pytest.mark.exhaustive
 def test_the_notebooks_first_cell_installs_from_a_folder_of_wheels(built):
     Path("wheels").mkdir()
     shutil.copy(built["wheel"], "wheels")

@@ -67,7 +67,10 @@ def runs():
     return Report.of_folder("memguard_logs").to_dict()["runs"]
 
 
-@pytest.mark.parametrize("name", ["keras_quick_start", "lightning_quick_start"])
+@pytest.mark.parametrize(
+    "name",
+    ["keras_quick_start", pytest.param("lightning_quick_start", marks=pytest.mark.exhaustive)],
+)
 def test_a_quick_start_fails_recovers_is_interrupted_and_runs_again(name):
     with has_run(name) as session:
         assert explain(session.printed("failure")).resource in ("host_memory", "device_memory")
@@ -81,6 +84,7 @@ def test_a_quick_start_fails_recovers_is_interrupted_and_runs_again(name):
     assert [run["status"] for run in runs()] == ["finished", "interrupted", "finished"]
 
 
+@pytest.mark.exhaustive
 def test_a_protected_pretrained_model_trains_and_predicts_on_longer_data():
     try:
         huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
@@ -94,6 +98,7 @@ def test_a_protected_pretrained_model_trains_and_predicts_on_longer_data():
     assert [run["status"] for run in runs()] == ["finished"] * 2
 
 
+@pytest.mark.exhaustive
 def test_the_plain_loop_dies_in_a_later_fold_and_the_guarded_one_finishes():
     if diagnose_tpu().chips:
         pytest.skip("the notebook would take this machine's TPU")
@@ -106,6 +111,7 @@ def test_the_plain_loop_dies_in_a_later_fold_and_the_guarded_one_finishes():
     assert [run["status"] for run in runs()] == ["finished"] * 10
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_is_explained_and_the_next_is_rescued():
     with has_run("my_notebook_died") as session:
         assert session.printed("failure").split()[-1] == "Killed"

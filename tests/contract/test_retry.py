@@ -138,7 +138,8 @@ def test_a_step_that_only_pieces_would_help_is_refused_with_the_argument_that_al
     assert_pieces_add_up(job, stack)
 
 
-@on_stacks(*CONTRACT_STACKS, default=_QUICK, gpu_too=True)
+@pytest.mark.exhaustive_where_traced
+@on_stacks(*CONTRACT_STACKS, gpu_too=True)
 def test_in_a_split_step_batch_norm_is_named_and_never_gets_one_row(stack, device):
     job = contract_job(
         stack, noisy=True, fails_in="backward", rows=21, batch_size=21, epochs=1, ballast=True

@@ -22,6 +22,14 @@ def examples(page):
         yield "\n" * text.count("\n", 0, found.start(2)) + code
 
 
+def stack_for(page):
+    """Return a stack whose parent has already imported the most of what a page needs."""
+    words = set(re.findall(r"\w+", "".join(examples(page))))
+    if words & {"tf", "strategy"}:
+        return "tensorflow"
+    return next((name for name in ("transformers", "lightning", "torch") if name in words), "jax")
+
+
 def run_examples(page):
     scene, names = SCENES.get(page.name, Scene)(), {}
     for code in examples(page):
@@ -37,7 +45,7 @@ def run_examples(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path):
-    run_in_child("tensorflow", run_examples, {"page": page}, tmp_path)
+    run_in_child(stack_for(page), run_examples, {"page": page}, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

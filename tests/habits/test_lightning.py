@@ -26,11 +26,23 @@ def real_limit(stack):
     return limited(stack, headroom=48 * MIB)
 
 
+def costly_at_first(module):
+    """Have only the first two steps of a fit, and the validation after them, need much memory."""
+
+    def choose(*_):
+        module.fails_in = "forward" if module.global_step < 2 else None
+
+    module.on_train_batch_start = choose
+    return module
+
+
 def weights(module):
     return [value.numpy().copy() for value in module.state_dict().values()]
 
 
-@pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
+@pytest.mark.parametrize(
+    "bar", ["TQDMProgressBar", pytest.param("RichProgressBar", marks=pytest.mark.exhaustive)]
+)
 @on_lightning
 def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack, bar):
     import pytorch_lightning as pl
@@ -52,7 +64,7 @@ def test_the_usual_callbacks_do_the_same_beside_whole_and_split_steps(stack, bar
         usual = [stopper, pl.callbacks.LearningRateMonitor(), getattr(pl.callbacks, bar)()]
         loggers = [pl.loggers.CSVLogger(name, ""), pl.loggers.TensorBoardLogger(name, "", 1)]
         options = {"logger": loggers, "enable_progress_bar": True, "num_sanity_val_steps": 1}
-        module = Module(**REAL)
+        module = costly_at_first(Module(**REAL))
         with contextlib.redirect_stdout(io.StringIO()) as shown:
             new_trainer([*guard, *usual], max_epochs=9, **options).fit(module, loader(), loader())
         assert "2/2" in shown.getvalue()
@@ -130,27 +142,27 @@ def test_the_batch_size_finder_stays_under_host_limit(stack):
     assert Tuner(new_trainer([guard])).scale_batch_size(tunable(2)) == 8
 
 
-@pytest.mark.parametrize("splits", [False, True])
 @on_lightning
-def test_the_learning_rate_finder_draws_the_same_curve(stack, splits):
+def test_the_learning_rate_finder_draws_the_same_curve(stack):
     from pytorch_lightning.tuner import Tuner
 
     from tests.support.lightning_jobs import new_trainer
 
     def find_and_fit(*guard):
-        trainer, module = new_trainer(guard, max_epochs=4), tunable(32, **REAL)
+        trainer, module = new_trainer(guard, max_epochs=4), costly_at_first(tunable(32, **REAL))
         curve = Tuner(trainer).lr_find(module, num_training=16, early_stop_threshold=None)
         trainer.fit(module)
         assert module.lr == pytest.approx(curve.suggestion())
         return curve.results["loss"], module
 
-    (expected, plain), guard = find_and_fit(), new_guard()
-    with real_limit(stack) if splits else contextlib.nullcontext():
-        found, module = find_and_fit(guard)
-    assert found == pytest.approx(expected, abs=1e-5 * splits)
-    assert module.lr == plain.lr
-    assert largest_difference(weights(plain), weights(module)) <= 1e-5 * splits
-    assert bool(kinds(guard)) == splits
+    expected, plain = find_and_fit()
+    for splits in (False, True):
+        with real_limit(stack) if splits else contextlib.nullcontext():
+            found, module = find_and_fit(guard := new_guard())
+        assert found == pytest.approx(expected, abs=1e-5 * splits)
+        assert module.lr == plain.lr
+        assert largest_difference(weights(plain), weights(module)) <= 1e-5 * splits
+        assert bool(kinds(guard)) == splits
 
 
 @on_lightning

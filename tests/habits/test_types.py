@@ -47,11 +47,13 @@ follow_imports = silent
 """
 
 
-def only(package):
-    return pytest.param([package], marks=pytest.mark.exhaustive)
+def slow(packages):
+    return pytest.param(packages, marks=pytest.mark.exhaustive)
 
 
-@pytest.mark.parametrize("packages", [LIGHTNINGS, *map(only, LIGHTNINGS)], ids="+".join)
+@pytest.mark.parametrize(
+    "packages", [LIGHTNINGS[:1], slow(LIGHTNINGS[-1:]), slow(LIGHTNINGS)], ids="+".join
+)
 def test_mypy_checks_the_arguments_and_accepts_the_guard_in_each_list(packages):
     script = SCRIPT + "".join(map(FOR_LIGHTNING.format, packages))
     Path("script.py").write_text(script)

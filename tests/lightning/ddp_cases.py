@@ -195,21 +195,23 @@ def static_graph(rank):
 
 
 EXACT = [
-    forward,
     first_backward_on_rank_zero,
     later_backward_with_synced_logs,
     forward_between_synced_logs,
     validation,
     all_at_different_sizes,
     accumulation_failing_before_the_update,
-    accumulation_failing_at_the_update,
-    unused_parameters_in_forward,
-    unused_parameters_in_backward,
     unused_parameters_while_accumulating,
     hooks_clipping_and_ignored_targets,
     copy_to_the_device,
-    reentrant_checkpoints_in_forward,
     checkpoints_in_backward,
+]
+VARIATIONS = [
+    forward,
+    unused_parameters_in_forward,
+    unused_parameters_in_backward,
+    accumulation_failing_at_the_update,
+    reentrant_checkpoints_in_forward,
 ]
 WITH_ACTIVATIONS = [
     later_backward_with_synced_logs,

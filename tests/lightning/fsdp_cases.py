@@ -20,7 +20,7 @@ from tests.engine.models import ROWS, WIDTH, Block, Network, Norm, Wide, rows, t
 from tests.support.limits import MIB
 from tests.support.torch_ballast import ballast
 
-HEADROOM = 100 * MIB  # A batch's wide tensor takes 128 MiB.
+PER_ROW, HEADROOM = 4 * MIB, 56 * MIB  # A batch's wide tensor takes 64 MiB.
 
 
 class _OnTheCpu(FSDPStrategy):
@@ -90,7 +90,7 @@ class Costly(nn.Module):
 
     def __init__(self, fails_in=None, *middle):
         super().__init__()
-        self.first, self.wide = nn.Linear(WIDTH, WIDTH), Wide(fails_in)
+        self.first, self.wide = nn.Linear(WIDTH, WIDTH), Wide(fails_in, PER_ROW)
         self.last = nn.Sequential(*middle, nn.Linear(WIDTH, WIDTH))
 
     def forward(self, x):
@@ -185,7 +185,7 @@ def a_unit_passed_as_an_argument(version, rank):
     class Caller(nn.Module):
         def __init__(self, fails_in):
             super().__init__()
-            self.wide = Wide(fails_in)
+            self.wide = Wide(fails_in, PER_ROW)
 
         def forward(self, x, unit):
             return unit(self.wide(x))
@@ -262,7 +262,7 @@ def a_result_that_fsdp_does_not_see(version, rank):
         def __init__(self, fails_in=None):
             super().__init__()
             self.inner = Costly()
-            self.probe = nn.Sequential(Wide(fails_in), nn.Linear(WIDTH, 1))
+            self.probe = nn.Sequential(Wide(fails_in, PER_ROW), nn.Linear(WIDTH, 1))
 
         def forward(self, x):
             output = self.inner(x)
@@ -326,15 +326,17 @@ def a_checkpoint_around_units(version, rank):
 
 # Activations that really fill the memory
 
+Deep = functools.partial(Network, length=4096)  # They take about 100 MiB.
+
 
 def activations(version, rank):
-    return fsdp_job(version, Network, steps=2)
+    return fsdp_job(version, Deep, steps=2)
 
 
 def batch_norm_and_dropout(version, rank):
-    return fsdp_job(version, lambda: Network(lambda: [Norm(WIDTH), nn.Dropout(0.3)]), steps=2)
+    return fsdp_job(version, lambda: Deep(lambda: [Norm(WIDTH), nn.Dropout(0.3)]), steps=2)
 
 
 def every_layer_a_unit(version, rank):
     """Little can be made again, so offloading must serve."""
-    return fsdp_job(version, Network, units=(nn.Linear,), steps=2)
+    return fsdp_job(version, Deep, units=(nn.Linear,), steps=2)

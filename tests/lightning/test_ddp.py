@@ -1,6 +1,7 @@
 """Recovery under DDP. A hang would show as the child's timeout."""
 
 import contextlib
+import functools
 
 import pytest
 
@@ -30,11 +31,11 @@ def counting_collectives(job, callbacks):
 
 
 def with_real_activations():
-    """Have the cases need 3 MiB a row, as activations, in place of their ballast."""
+    """Have the cases need 2 MiB a row, as activations, in place of their ballast."""
     from tests.support import lightning_jobs, torch_ballast
 
     def costly(x, fails_in, per_row, is_ballast):
-        return torch_ballast.wide(x, fails_in, per_row * 3 // 64)
+        return torch_ballast.wide(x, fails_in, per_row // 32)
 
     lightning_jobs.costly = costly
     tighten_heap()
@@ -58,7 +59,7 @@ def assert_ranks_recover(cases, world_size, way):
             print("case", case.__name__, flush=True)
             job, guard = case(rank), new_guard(check_disk=False, split_step=order)
             expected, collectives = counting_collectives(job, [])
-            with limited_rank(80 * MIB if is_real else HEADROOM):
+            with limited_rank(56 * MIB if is_real else HEADROOM):
                 found, guarded_collectives = counting_collectives(job, [guard])
             assert guarded_collectives == collectives > 0
             assert {e.kind for e in guard.events} <= {*REMEDIES, "approximate", "use_folds"}
@@ -76,11 +77,14 @@ def assert_ranks_recover(cases, world_size, way):
 
 
 @pytest.mark.parametrize("way", ["first", pytest.param("last", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "cases", ["EXACT", pytest.param("VARIATIONS", marks=pytest.mark.exhaustive)]
+)
 @on_stacks("lightning")
-def test_split_steps_keep_the_update_and_the_collectives(stack, way):
-    from tests.lightning.ddp_cases import EXACT
+def test_split_steps_keep_the_update_and_the_collectives(stack, cases, way):
+    from tests.lightning import ddp_cases
 
-    assert_ranks_recover(EXACT, 2, way)
+    assert_ranks_recover(getattr(ddp_cases, cases), 2, way)
 
 
 @pytest.mark.parametrize(
@@ -193,6 +197,7 @@ def test_a_network_with_sync_batch_norm_recovers_around_it(stack, fails_in):
             self.network = torch.nn.Sequential(self.network, norm)
 
     def synced(rank):
-        return ddp_job(lambda: Synced(light(fails_in if rank else None)))
+        network = functools.partial(light, fails_in if rank else None, per_row=2 * MIB)
+        return ddp_job(lambda: Synced(network()), max_epochs=1)
 
     assert_ranks_recover([synced], 2, "watched")

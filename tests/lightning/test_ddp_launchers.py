@@ -2,11 +2,12 @@
 
 import json
 import os
-import subprocess
+import runpy
 import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from memguard_callbacks import MemGuard
@@ -39,7 +40,9 @@ def test_the_user_sees_what_every_rank_did(stack, strategy, log_dir):
 
     enter_private_machine()
     if strategy == "ddp":
-        subprocess.run([sys.executable, launched.__file__, strategy, log_dir], check=True)
+        sys.argv = [launched.__file__, strategy, log_dir]  # Rank 1 gets a new interpreter.
+        runpy.run_path(launched.__file__, run_name="__main__")
+        psutil.wait_procs(psutil.Process().children())
     else:
         launched.main(strategy, log_dir)
 

@@ -160,7 +160,7 @@ def test_a_rank_that_waits_for_nobody_goes_on(stack):
         guard = new_guard(min_batch_size=32)
         with limited_rank(), contextlib.suppress(RuntimeError):
             trainer = new_trainer([guard], **cluster())
-            trainer.predict(Slow(per_row=only_on(rank)), loader(*table(64 * 40)))
+            trainer.predict(Slow(per_row=only_on(rank)), loader(*table(64 * 25)))
         return [event.kind for event in guard.events], guard.report().runs[0].status
 
     assert on_ranks(main) == [(["rank_failed"], "finished"), (["refused"], "failed")]

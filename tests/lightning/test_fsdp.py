@@ -7,10 +7,14 @@ import re
 import pytest
 
 from tests.support.children import on_stacks
+from tests.support.limits import MIB
 from tests.support.outcomes import REMEDIES, assert_same, kinds, new_guard
 
 _COLLECTIVE = re.compile("gather|scatter|all_?reduce|broadcast|^barrier|all_?to_?all")
 on_both_versions = pytest.mark.parametrize("version", [1, 2], ids=["fsdp1", "fsdp2"])
+on_the_newer_by_default = pytest.mark.parametrize(
+    "version", [pytest.param(1, marks=pytest.mark.exhaustive), 2], ids=["fsdp1", "fsdp2"]
+)
 
 
 def with_collectives(job, callbacks):
@@ -61,19 +65,29 @@ def assert_ranks_recover(names, version, headroom=None, tolerance=1e-5):
     return set().union(*by_case)
 
 
-@on_both_versions
-@on_stacks("lightning")
-def test_ranks_recover_with_the_same_update_and_the_same_collectives(stack, version):
-    names = [
-        "forward_and_validation",
-        "backward_on_rank_zero",
+_CASES = {
+    "one rank": ["forward_and_validation", "backward_on_rank_zero", "accumulation"],
+    "others": [
         "both_ranks_in_different_passes",
-        "accumulation",
         "dropout",
         "units_without_a_root",
         "a_unit_passed_as_an_argument",
-    ]
-    assert "split" in assert_ranks_recover(names, version)
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("version", "cases"),
+    [
+        (1, "one rank"),
+        (2, "others"),
+        pytest.param(1, "others", marks=pytest.mark.exhaustive),
+        pytest.param(2, "one rank", marks=pytest.mark.exhaustive),
+    ],
+)
+@on_stacks("lightning")
+def test_ranks_recover_with_the_same_update_and_the_same_collectives(stack, version, cases):
+    assert "split" in assert_ranks_recover(_CASES[cases], version)
 
 
 @on_both_versions
@@ -127,7 +141,7 @@ def test_mixed_precision_differs_only_by_rounding(stack, version):
     assert_ranks_recover(["bfloat16"], version, tolerance=2e-2)
 
 
-@on_both_versions
+@on_the_newer_by_default
 @pytest.mark.parametrize(
     "name",
     [
@@ -138,9 +152,7 @@ def test_mixed_precision_differs_only_by_rounding(stack, version):
 )
 @on_stacks("lightning")
 def test_activations_that_fill_both_ranks(stack, version, name):
-    from tests.engine.models import HEADROOM
-
-    assert_ranks_recover([name], version, HEADROOM)
+    assert_ranks_recover([name], version, 72 * MIB)
 
 
 @on_both_versions

@@ -10,7 +10,7 @@ import pytest
 from memguard_callbacks import MemGuard
 from memguard_callbacks.report.report import Report
 from tests.lightning.test_ddp_refusals import assert_all_ranks_end
-from tests.lightning.test_fsdp import on_both_versions
+from tests.lightning.test_fsdp import on_both_versions, on_the_newer_by_default
 from tests.support.children import on_stacks
 from tests.support.limits import BALLAST_PER_ROW, MIB
 from tests.support.outcomes import full_text, new_guard
@@ -80,7 +80,7 @@ def test_weights_that_do_not_fit(stack, version, hook, reason):
     assert_all_ranks_end(make_job, reason, announced=False)
 
 
-@on_both_versions
+@on_the_newer_by_default
 @on_stacks("lightning", timeout=90)
 def test_an_unforeseen_failure(stack, version):
     assert_all_ranks_end(lambda rank: unforeseen(version, rank == 0), UNWATCHED, False, failing=0)

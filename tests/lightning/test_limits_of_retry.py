@@ -4,8 +4,10 @@ import pickle
 
 import pytest
 
+from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import on_stacks
-from tests.support.limits import MIB, WIDE_HEADROOM, WIDE_PER_ROW, limited
+from tests.support.jobs import headroom_for
+from tests.support.limits import MIB, limited
 from tests.support.outcomes import (
     assert_pieces_add_up,
     assert_refuses,
@@ -28,7 +30,7 @@ def test_real_activations_of_a_failed_backward_are_freed(stack, device):
 
     class Module(Classifier):
         def training_step(self, batch, batch_idx):
-            wide = self.first(batch[0])[:, None].expand(-1, 1 << 18, -1).tanh()  # 8 MiB a row
+            wide = self.first(batch[0])[:, None].expand(-1, 1 << 17, -1).tanh()  # 4 MiB a row
             self.logits = self.last(wide.amax(1))
             return {"loss": F.cross_entropy(self.logits, batch[1]), "logits": self.logits}
 
@@ -38,7 +40,7 @@ def test_real_activations_of_a_failed_backward_are_freed(stack, device):
             )
 
     failed_in_backward = []
-    _, _, guard = run_both(job(Module, max_steps=1), stack, device, headroom=420 * MIB, **FIRST)
+    _, _, guard = run_both(job(Module, max_steps=1), stack, device, headroom=210 * MIB, **FIRST)
     assert failed_in_backward[1]
     assert piece_rows(guard) >= 8
 
@@ -179,15 +181,18 @@ def test_predictions_that_a_split_step_cannot_join_get_the_exact_remedies(stack)
 
     from tests.support.lightning_jobs import Classifier, loader, new_trainer
 
+    headroom = headroom_for(stack)
+    tighten_heap()
+
     def predicting(step):
         module = type("Module", (Classifier,), {"predict_step": step})(
-            per_row=WIDE_PER_ROW, ballast=False
+            per_row=headroom // 29, ballast=False
         )
         return lambda callbacks: new_trainer(callbacks).predict(module, loader())
 
     opaque = predicting(lambda m, batch: torch.distributions.Categorical(logits=m(batch[0])))
     guard = new_guard(**FIRST)
-    with limited(stack, headroom=WIDE_HEADROOM):
+    with limited(stack, headroom=headroom):
         assert [d.logits.shape for d in opaque([guard])] == [(32, 3)] * 2
     assert [event.details["scope"] for event in guard.events if event.kind == "split"] == [
         "network"
@@ -196,7 +201,7 @@ def test_predictions_that_a_split_step_cannot_join_get_the_exact_remedies(stack)
         predicting(lambda m, batch: m(batch[0].div_(2))),
         stack,
         "in place",
-        headroom=WIDE_HEADROOM,
+        headroom=headroom,
         **FIRST,
     )
 

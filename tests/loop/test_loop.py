@@ -5,18 +5,19 @@ import pytest
 from memguard_callbacks import MemGuard
 from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.support.children import on_stacks
+from tests.support.clock import Clock, guard_with
 from tests.support.limits import MIB, host_headroom, limited
 from tests.support.outcomes import (
     Outcome,
     assert_pieces_add_up,
-    assert_recovers_exactly,
     assert_refuses,
     assert_same,
     kinds,
     new_guard,
+    run_both,
 )
 
-HEADROOM = 80 * MIB
+HEADROOM = 56 * MIB
 
 
 def job(helper=None, fails_in="backward", shrinks=False):
@@ -29,7 +30,7 @@ def job(helper=None, fails_in="backward", shrinks=False):
 
     def run(guards):
         torch.manual_seed(0)
-        model, outcome = Classifier(fails_in, 3 * MIB, ballast=False), Outcome()
+        model, outcome = Classifier(fails_in, 2 * MIB, ballast=False), Outcome()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         scaler = torch.amp.GradScaler("cpu", enabled=helper == "scaler")
         given, backward = {"scaler": scaler}, lambda loss: scaler.scale(loss).backward()
@@ -62,8 +63,10 @@ def job(helper=None, fails_in="backward", shrinks=False):
 @on_stacks("loop")
 def test_a_scaler_an_accelerator_and_autocast_are_honoured(stack, helper):
     tolerance = 2e-2 if helper == "autocast" else 1e-5
-    assert_recovers_exactly(job(helper), stack, tolerance=tolerance, headroom=HEADROOM)
-    assert_same(job(helper)([]), job(helper)([new_guard()]), tolerance=0)
+    expected, found, guard = run_both(job(helper), stack, headroom=HEADROOM)
+    assert "approximate" not in kinds(guard)
+    assert_same(expected, found, tolerance)
+    assert_same(expected, job(helper)([new_guard()]), tolerance=0)
 
 
 @pytest.mark.parametrize("split_step", ["first", "last"])
@@ -112,7 +115,7 @@ def test_one_of_two_processes_recovers_alone(stack):
         def train(guard):
             torch.manual_seed(0)
             model = torch.nn.parallel.DistributedDataParallel(
-                Classifier("backward", 3 * MIB, ballast=False)
+                Classifier("backward", 2 * MIB, ballast=False)
             )
             optimizer = torch.optim.SGD(model.parameters(), 0.1)
             with guard.loop(model) if guard else Unguarded() as loop:
@@ -133,21 +136,18 @@ def test_one_of_two_processes_recovers_alone(stack):
 
 @on_stacks("loop")
 def test_the_journal_has_the_run_and_a_kept_graph_is_named_as_a_leak(stack):
-    import time
-
     import psutil
     import torch
 
     model = torch.nn.Linear(4, 1)
     model.kept = []
-    guard = MemGuard(
-        sample_seconds=0.02, host_limit=psutil.Process().memory_info().rss + (900 << 20)
-    )
+    limit = psutil.Process().memory_info().rss + 900 * MIB
+    guard = guard_with(clock := Clock(), host_limit=limit)
     with guard.loop(model) as loop:
         for _ in range(200):
             loop.backward(lambda x: model(x).mean(), torch.ones(2, 4))
             model.kept.append(torch.ones(1 << 19))
-            time.sleep(0.01)
+            clock.pass_time(0.02)
             if any(event.kind == "leak" for event in guard.events):
                 break
     assert "kept" in next(event.message for event in guard.events if event.kind == "leak")

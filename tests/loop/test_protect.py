@@ -237,12 +237,12 @@ def test_a_failure_within_the_guards_epochs_ends_their_run_unless_it_is_caught(s
 
 
 def real_job(train, guards):
-    """Train on the host, with activations of 64 MiB, and return the weights."""
+    """Train on the host, with activations of 32 MiB, and return the weights."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8192), nn.Tanh(), nn.Linear(8192, 2))
     for guard in guards:
         guard.protect(model)
-    data = torch.utils.data.DataLoader(torch.randn(4096, 4), 2048)
+    data = torch.utils.data.DataLoader(torch.randn(2048, 4), 1024)
     train(model, torch.optim.SGD(model.parameters(), 0.01), data, guards)
     return model.state_dict()
 
@@ -326,7 +326,7 @@ def compiled_in_place(model, optimizer, data, guards):
         in_guarded_lightning,
         in_the_guards_loop,
         compiled_later,
-        compiled_in_place,
+        pytest.param(compiled_in_place, marks=pytest.mark.exhaustive),
     ],
 )
 @on_stacks("lightning")
@@ -335,7 +335,7 @@ def test_it_holds_whoever_calls_the_model(stack, train):
 
     tighten_heap()
     expected, guard = real_job(train, []), new_guard()
-    with limited(stack, headroom=100 * MIB):
+    with limited(stack, headroom=64 * MIB):
         torch.testing.assert_close(real_job(train, [guard]), expected)
     assert kinds(guard)
     assert not is_watching()

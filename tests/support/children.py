@@ -191,6 +191,7 @@ def _serve(stack):
     os.dup2(2, 1)
     if stack != "tensorflow":
         sys.modules["tensorflow"] = None  # Keras and TensorBoard would import it, which is slow.
+    sys.modules["gcsfs"] = None  # Lightning would import it for each checkpoint callback.
     framework = _MODULES.get(stack, "keras")
     # Keras asks torch for its GPUs as it is imported, and CUDA doesn't survive a fork.
     if stack != "torch" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
