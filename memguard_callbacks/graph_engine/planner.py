@@ -111,20 +111,23 @@ class Planner:
             node.starts_stage |= node.operation.workspace > _LARGE_WORKSPACE
         self.has_rng_state = any(node.operation.has_rng_state for node in program.nodes)
 
-    def plan(self, budget: float, least_rows: int = 1, like: Recipe | None = None) -> Plan:
-        """Find the quickest plan that fits, or else the smallest.
+    def plan(
+        self, budget: float, ceiling: float, least_rows: int, like: Recipe | None
+    ) -> Plan | None:
+        """Find the quickest plan that fits, or else one of the smallest.
 
         Args:
-            budget: In bytes.
+            budget: The bytes to aim for.
+            ceiling: A plan of this many bytes would fail. Return None if none is smaller.
             least_rows: No chunk may have fewer.
             like: What has served another shape of batch. If it fits, nothing else is tried.
         """
-        plan = self.plan_on_axis(budget, least_rows, like)
+        plan = self._plan_on_axis(budget, ceiling, least_rows, like)
         is_finest = plan.parts == self.rows or self.rows < _FEW_ROWS
         if ((plan.peak > budget and is_finest) or self.rows == 1) and self._within_rows:
-            plans = plan, self._within_rows.plan_on_axis(budget, least_rows, like)
-            return min(plans, key=lambda plan: (max(plan.peak, budget), plan.cost))
-        return plan
+            plans = plan, self._within_rows._plan_on_axis(budget, ceiling, least_rows, like)
+            plan = min(plans, key=lambda plan: (max(plan.peak, budget), plan.cost))
+        return plan if plan.peak < ceiling else None
 
     @functools.cached_property
     def _within_rows(self) -> "Planner | None":
@@ -134,7 +137,9 @@ class Planner:
             return None
         return Planner(self._program, self._batch, self._weights, axis=max(axes)[1])
 
-    def plan_on_axis(self, budget: float, least_rows: int, like: Recipe | None) -> Plan:
+    def _plan_on_axis(
+        self, budget: float, ceiling: float, least_rows: int, like: Recipe | None
+    ) -> Plan:
         """Find the quickest plan that fits, or the smallest, cutting only this planner's axis."""
         if self._axis:
             least_rows = sizing.largest_part(self.rows, _MOST_PARTS_OF_A_ROW)
@@ -155,6 +160,7 @@ class Planner:
             if recipe.may_recompute and plans[-1].recomputes and plans[-1].peak <= budget:
                 break
         self._looped = {None: self._head}  # The others take much memory.
+        plans = [plan for plan in plans if plan.peak < ceiling] or plans
         # The budget has a margin. A plan that uses it is worth the risk if it is far quicker.
         if fitting := [plan for plan in plans if plan.peak <= _MARGIN * budget]:
             return min(fitting, key=lambda plan: plan.cost * (2 if plan.peak > budget else 1))

@@ -41,7 +41,8 @@ class Reschedule(Remedy[KerasStep]):
         super().__init__(ooms)
         self._attempts = ooms.attempts
         self._run = ooms.attempts.run
-        self._fitted = self._estimate = math.inf
+        self._fitted = math.inf
+        self._estimate, self._excess = math.inf, 1.0
         self._recipe: Recipe | None = None
         self._known_error: BaseException | None = None
         self._most_parts, self._usable = 0, 0.0
@@ -90,7 +91,7 @@ class Reschedule(Remedy[KerasStep]):
 
     def _note_failure(self, peak: float, excess: float) -> None:
         """Estimate the largest planned peak that fits, from one that failed by factor `excess`."""
-        self._known_error = self.ooms.error
+        self._known_error, self._excess = self.ooms.error, excess
         self._estimate = peak / excess / sizing.MARGIN if excess > 1 else math.inf
 
     def _traced(self, step: KerasStep) -> TracedStep:
@@ -117,13 +118,16 @@ class Reschedule(Remedy[KerasStep]):
         usable = _SHARE_OF_ROOM * traced.room_beside_compiler(room)
         self._usable = min(usable, self._estimate)
         budget = min(aim, self._usable, 1.1 * self._fitted)
+        # What has failed by a little rules out only the plans that are nearly as large.
+        ceiling = failed * max(_WORTH_TRYING, 1 / self._excess if self._excess > 1 else 0)
+        least = self._run.settings.min_batch_size
         if traced.compiled_nodes <= _MOST_COMPILATIONS * max(planner.nodes, _LEAST_NODES):
             try:
                 with traced.limit.lifted():
-                    plan = planner.plan(budget, self._run.settings.min_batch_size, self._recipe)
+                    plan = planner.plan(budget, ceiling, least, self._recipe)
             except Exception as fault:
                 raise _obstacle("its operations can't be run apart", fault) from None
-            if plan.peak < _WORTH_TRYING * failed:
+            if plan:
                 if SURELY_NEEDED * plan.peak <= room:
                     return Schedule(traced, plan)
                 failed = plan.peak
@@ -131,7 +135,7 @@ class Reschedule(Remedy[KerasStep]):
         if failed < planner.whole_peak:
             size = format_size(int(failed))
             reason = f"it doesn't fit even with its tensors down to about {size}."
-        if (least := self._run.settings.min_batch_size) > 1:
+        if least > 1:
             reason += f" min_batch_size={least} allows no smaller chunks: lower it."
         raise Obstacle(reason)
 
