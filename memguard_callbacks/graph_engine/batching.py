@@ -8,14 +8,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from memguard_callbacks.aliases import Array
 from memguard_callbacks.graph_engine.program import (
     SUMMED,
     Axis,
     BatchingRule,
-    Chunk,
+    Call,
     Node,
-    Operation,
     Program,
     Shape,
     Value,
@@ -111,20 +109,15 @@ def body_for_chunk(
                 return None
             # A state that is reset to a constant.
             chunk.outputs[at] = taken = replace(made, axis=axis_before, constant=None)
-            chunk.nodes.append(
-                Node(_Same(), [made], [taken], BatchingRule((axis_before,), (axis_before,)))
-            )
+            rule = BatchingRule((axis_before,), (axis_before,))
+            chunk.nodes.append(Node(Call(lambda rows: rows), [made], [taken], rule))
     return chunk
-
-
-class _Same(Operation):
-    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
-        return inputs
 
 
 def _outputs_in_chunk(
     node: Node, inputs: list[Value], rule: BatchingRule | None
 ) -> Sequence[Axis] | None:
+    """Return what a chunk has of each output, or None if the node needs more than it has."""
     if rule:
         pairs = zip(inputs, rule.inputs, strict=True)
         fits = all(v.axis == axis or (v.axis is None and v.can_join) for v, axis in pairs)
@@ -171,6 +164,10 @@ def along_others(inputs: int, outputs: int, rank: int, touched: Iterable[int]) -
     """Yield a batching rule for each axis but those, `touched`, along which the operation works."""
     for axis in sorted(set(range(rank)) - {at % rank for at in touched}):
         yield [axis] * inputs, [axis] * outputs
+
+
+def differing(first: Shape, second: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(first) if size != second[axis]]
 
 
 def reduction(rank: int, axes: Iterable[int], adds: bool, keeps_axes: bool = False) -> AxisChoices:

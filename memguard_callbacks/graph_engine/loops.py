@@ -7,7 +7,7 @@ later loop computes again the large values that it needs, so that they never exi
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.graph_engine.program import (
@@ -65,23 +65,15 @@ def with_loops(
     return _Looping(program, rules, larger_than).build(most_work)
 
 
-@dataclass(frozen=True)
-class _Source:
-    node: Node
-    position: int
-    index: int
-
-
 class _Looping:
+    """Decides which nodes of a program go in loops, and builds those."""
+
     def __init__(
         self, program: Program, rules: dict[Node, BatchingRule], larger_than: float
     ) -> None:
         self._program = program
-        self._sources = {
-            value: _Source(node, position, index)
-            for position, node in enumerate(program.nodes)
-            for index, value in enumerate(node.outputs)
-        }
+        self._positions = {node: at for at, node in enumerate(program.nodes)}
+        self._makers = {value: node for node in program.nodes for value in node.outputs}
         self._looped = {
             node: rules[node]
             for node in program.nodes
@@ -91,57 +83,51 @@ class _Looping:
                 or not all(value.can_join for value in node.ports)
             )
         }
-        while stranded := set(self._stranded()) & self._looped.keys():
+        self._axes: dict[Value, Axis] = {}
+        """For each value that a loop makes, what a chunk has of it."""
+        for node, rule in self._looped.items():
+            self._axes.update(zip(node.outputs, rule.outputs, strict=True))
+        while stranded := set(self._stranded()):
             for node in stranded:
                 del self._looped[node]
-
-    def _made_as(self, value: Value) -> tuple[bool, Axis]:
-        """Return whether a loop makes `value`, and the axis on which its chunks are cut there."""
-        source = self._sources.get(value)
-        if source is None or source.node not in self._looped:
-            return False, None
-        return True, self._looped[source.node].outputs[source.index]
+                for value in node.outputs:
+                    del self._axes[value]
 
     def _uses(self, node: Node) -> Iterator[tuple[Value, bool]]:
         """Yield each input, and whether it passes to the node within a chunk."""
         rule = self._looped.get(node)
         for at, value in enumerate(node.inputs):
-            takes_chunks = rule is not None and rule.inputs[at] != SUMMED
-            yield (
-                value,
-                bool(rule and takes_chunks and self._made_as(value) == (True, rule.inputs[at])),
-            )
+            made_as = self._axes.get(value, SUMMED)  # No sum passes within a chunk either.
+            yield value, rule is not None and made_as == rule.inputs[at] != SUMMED
 
     def _stranded(self) -> Iterator[Node]:
         """Yield the looped nodes that would have to cut or join a value that allows neither."""
+        whole = [value for value in self._program.outputs if not value.can_join]
         for node in self._program.nodes:
             for at, (value, in_chunk) in enumerate(self._uses(node)):
                 if not value.can_join and not in_chunk:
-                    if self._made_as(value)[1] is not None:
-                        yield self._sources[value].node
+                    whole.append(value)
                     if node in self._looped and self._looped[node].inputs[at] is not None:
                         yield node
-        for value in self._program.outputs:
-            if not value.can_join and self._made_as(value)[1] is not None:
-                yield self._sources[value].node
+        yield from (self._makers[value] for value in whole if self._axes.get(value) is not None)
 
     def build(self, most_work: float) -> Program | None:
         """Order the nodes in rounds, each of which runs its whole nodes and then one loop."""
         rounds: dict[Node, int] = {}
         whole: dict[int, list[Node]] = defaultdict(list)
-        wanted = dict.fromkeys(v for v in self._program.outputs if self._made_as(v)[0])
+        wanted = dict.fromkeys(v for v in self._program.outputs if v in self._axes)
         for node in self._program.nodes:
             rounds[node] = 0
             for value, in_chunk in self._uses(node):
-                if source := self._sources.get(value):
-                    if ends_loop := source.node in self._looped and not in_chunk:
+                if maker := self._makers.get(value):
+                    if ends_loop := maker in self._looped and not in_chunk:
                         wanted[value] = None
-                    rounds[node] = max(rounds[node], rounds[source.node] + ends_loop)
+                    rounds[node] = max(rounds[node], rounds[maker] + ends_loop)
             if node not in self._looped:
                 whole[rounds[node]].append(node)
         results: dict[int, list[Value]] = defaultdict(list)
         for value in wanted:
-            results[rounds[self._sources[value].node]].append(value)
+            results[rounds[self._makers[value]]].append(value)
         nodes: list[Node] = []
         joined: set[Value] = set()
         for turn in range(max(rounds.values(), default=0) + 1):
@@ -158,27 +144,19 @@ class _Looping:
         return Program(self._program.inputs, nodes, self._program.outputs)
 
     def _loop(self, results: list[Value], joined: set[Value]) -> Node:
-        members, todo = {}, list(results)
+        """Build the loop that makes `results`, from values that are whole or already `joined`."""
+        members, todo = set(), list(results)
         while todo:
-            source = self._sources[todo.pop()]
-            if source.position not in members:
-                members[source.position] = source.node
-                todo += (
-                    v for v, in_chunk in self._uses(source.node) if in_chunk and v not in joined
-                )
+            if (node := self._makers[todo.pop()]) not in members:
+                members.add(node)
+                todo += (v for v, in_chunk in self._uses(node) if in_chunk and v not in joined)
         own: dict[Value, Value] = {}
         body = []
-        for _, node in sorted(members.items()):
-            rule = self._looped[node]
+        for node in sorted(members, key=self._positions.__getitem__):
             inputs = [own.get(v, v) if in_chunk else v for v, in_chunk in self._uses(node)]
-            own.update(
-                (v, replace(v, axis=a)) for v, a in zip(node.outputs, rule.outputs, strict=True)
-            )
-            body.append(
-                Node(
-                    node.operation, inputs, [own[v] for v in node.outputs], rule, node.starts_stage
-                )
-            )
+            outputs = [replace(value, axis=self._axes[value]) for value in node.outputs]
+            own.update(zip(node.outputs, outputs, strict=True))
+            body.append(replace(node, inputs=inputs, outputs=outputs, rule=self._looped[node]))
         inputs = needed_by(body)
         loop = Loop(Program(inputs, body, [own[value] for value in results]))
         return Node(loop, inputs, results, starts_stage=True)

@@ -15,6 +15,7 @@ from memguard_callbacks.graph_engine.program import (
     Node,
     Operation,
     Program,
+    Shape,
     Value,
     needed_by,
 )
@@ -81,15 +82,11 @@ class Planner:
         self,
         program: Program,
         batch: Sequence[Value],
-        weights: Sequence[Sequence[int]],
+        weights: Sequence[Shape],
         replicas: int = 1,
         axis: int = 0,
     ) -> None:
-        sizes = {
-            value: value.shape[axis]
-            for value in batch
-            if len(value.shape or ()) > axis and value.shape
-        }
+        sizes = {v: v.shape[axis] for v in batch if v.shape and len(v.shape) > axis}
         lengths = Counter(sizes.values())
         self.rows = max(lengths, key=lengths.__getitem__, default=1)
         self.replicas = replicas if self.rows % replicas == 0 else 1
@@ -109,6 +106,8 @@ class Planner:
         self.nodes, self.whole_peak = len(program.nodes), self._head.peak()
         for node in self._head.nodes:  # A compiler may give several their space at once.
             node.starts_stage |= node.operation.workspace > _LARGE_WORKSPACE
+        self._whole = self._plan(self._head, Recipe(None, False), 1, False)
+        self.whole_cost = self._whole.cost
         self.has_rng_state = any(node.operation.has_rng_state for node in program.nodes)
 
     def plan(
@@ -147,14 +146,14 @@ class Planner:
         parts = sizing.choices(self.rows // self.replicas, least_each)[1:]
         if like and (plan := self.follow(like, parts, budget)) and plan.peak <= budget:
             return plan
-        plans = [self._plan(self._head, Recipe(None, False), 1, False)]
-        shares = self.looped_shares() if parts else []
+        plans = [self._whole]
+        shares = self._looped_shares() if parts else []
         # The less goes in loops, the less is computed twice, so the first that fits will do.
         recipes = [Recipe(share, False) for share in shares]
         recipes += (Recipe(share, True) for share in (None, *shares))
         for recipe in recipes:
             best = min((plan.cost for plan in plans if plan.peak <= budget), default=math.inf)
-            if recipe.may_recompute and best < _RECOMPUTING_COSTS * plans[0].cost:
+            if recipe.may_recompute and best < _RECOMPUTING_COSTS * self.whole_cost:
                 break
             plans += filter(None, [self.follow(recipe, parts, budget)])
             if recipe.may_recompute and plans[-1].recomputes and plans[-1].peak <= budget:
@@ -166,10 +165,6 @@ class Planner:
             return min(fitting, key=lambda plan: plan.cost * (2 if plan.peak > budget else 1))
         least = min(plan.peak for plan in plans)
         return min((p for p in plans if p.peak <= 1.1 * least), key=lambda plan: plan.cost)
-
-    @property
-    def whole_cost(self) -> float:
-        return self._plan(self._head, Recipe(None, False), 1, False).cost
 
     def held_at_peak(self) -> Counter[str]:
         """Add up, by scope, the values that a whole step holds at its fullest, gradients aside."""
@@ -183,7 +178,7 @@ class Planner:
             held[node.operation.scope] += sum(value.size for value in values)
         return +held
 
-    def looped_shares(self) -> list[float]:
+    def _looped_shares(self) -> list[float]:
         """List the values of `Recipe.looped_share` that give different loops, largest first."""
         largest = max(self._cuts, default=0)
         by_count = {
@@ -258,9 +253,7 @@ def _loops_in(program: Program) -> list[Loop]:
     return [node.operation for node in program.nodes if isinstance(node.operation, Loop)]
 
 
-def _like_weights(
-    program: Program, rows: BatchAxes, weights: Sequence[Sequence[int]]
-) -> dict[Value, bool]:
+def _like_weights(program: Program, rows: BatchAxes, weights: Sequence[Shape]) -> dict[Value, bool]:
     """Map each computed value to whether it seems to be a weight's gradient or update."""
 
     def sizes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -274,7 +267,7 @@ def _like_weights(
     }
 
 
-def _follow_other_rows(program: Program, rows: BatchAxes, weights: Sequence[Sequence[int]]) -> None:
+def _follow_other_rows(program: Program, rows: BatchAxes, weights: Sequence[Shape]) -> None:
     """Add batch axes that don't come from the inputs, such as those of a GAN's own noise."""
     others = [value for value, like in _like_weights(program, rows, weights).items() if not like]
     others.sort(key=lambda value: -value.size)
@@ -291,7 +284,7 @@ def _follow_other_rows(program: Program, rows: BatchAxes, weights: Sequence[Sequ
         rows.propagate(program.nodes)
 
 
-def _mark_light_values(program: Program, rows: BatchAxes, weights: Sequence[Sequence[int]]) -> None:
+def _mark_light_values(program: Program, rows: BatchAxes, weights: Sequence[Shape]) -> None:
     """Mark what is not worth dropping: small values, and the weights' gradients."""
     made = _like_weights(program, rows, weights)
     for value, is_like_a_weight in made.items():
@@ -317,6 +310,7 @@ def _head_and_tail(program: Program, rows: BatchAxes) -> tuple[Program, list[Nod
 
 
 def _writes_seen(program: Program) -> Iterator[tuple[Operation, dict[Value, int]]]:
+    """Yield each operation that reads variables, and how often each has been written by then."""
     writes: Counter[Value] = Counter()
     for node in program.nodes:
         operation = node.operation

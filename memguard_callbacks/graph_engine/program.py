@@ -3,7 +3,7 @@
 import abc
 import enum
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -121,7 +121,8 @@ class Operation(abc.ABC):
         has_rng_state: It draws from a generator that belongs to its graph and that no one can copy.
         workspace: The bytes that it holds while it runs, on however few rows.
         patches: The bytes of all the windows of a convolution. The CPU's kernel maps them, fills
-            only a few, and aborts if it can't. So they count against a `ulimit`, and nowhere else.
+            only a few, and aborts if it can't.
+        counts_patches: A `ulimit` is set. Patches count against that, and nowhere else.
         reads, writes: The variables among its inputs.
         linear_in: Its output is linear in these inputs, taken together.
         scope: The names of the layers that it was traced in, as the framework writes them.
@@ -171,14 +172,31 @@ class Operation(abc.ABC):
         return 0
 
 
+class Call(Operation):
+    """An operation of the engine's own with one output, such as a constant or a copy."""
+
+    def __init__(self, function: Callable[..., Array]) -> None:
+        self._function = function
+
+    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
+        return [self._function(*inputs)]
+
+
 @dataclass(eq=False, slots=True)
 class Node:
+    """One use of an operation.
+
+    Attributes:
+        rule: In a chunk's program, how it runs on the chunk. None if it gets all the rows.
+        starts_stage: Stages are compiled apart, so that no compiler can merge a recomputation
+            with its original.
+    """
+
     operation: Operation
     inputs: list[Value]
     outputs: list[Value]
     rule: BatchingRule | None = None
     starts_stage: bool = False
-    """Stages are compiled apart, so no compiler can merge a recomputation with its original."""
 
     @property
     def ports(self) -> list[Value]:
@@ -187,6 +205,8 @@ class Node:
 
 @dataclass
 class Program:
+    """Nodes in the order in which they run. Small constants hang on their values instead."""
+
     inputs: list[Value]
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)

@@ -32,6 +32,8 @@ def recomputing(program: Program, share: float, budget: float) -> Program:
 
 
 class _Peak:
+    """The node at which a program is fullest, and the values that are held across it."""
+
     def __init__(self, program: Program, share: float) -> None:
         self._program, self._share = program, share
         memory = program.memory(share)
@@ -50,6 +52,7 @@ class _Peak:
         return operation.is_pure and not operation.spoils_inputs
 
     def lowered(self) -> Program:
+        """Try several numbers of blocks, and return the program that needs the least memory."""
         held, passing = [0.0] * (self._at + 1), [0.0] * (self._at + 2)
         for value in self._held:
             held[self._made[value] + 1] += size_in_chunk(value, self._share)
@@ -82,37 +85,30 @@ class _Peak:
         nodes, again = list(self._before), dict[Value, Value]()
         for at in cuts:  # Or the framework may start on a later block's work early.
             nodes[at] = replace(nodes[at], starts_stage=True)
+
+        def append(node: Node, outputs: list[Value], is_first: bool = False) -> None:
+            follows_loop = bool(nodes) and isinstance(nodes[-1].operation, Loop)
+            starts_stage = node.starts_stage or is_first or follows_loop
+            inputs = [again.get(value, value) for value in node.inputs]
+            nodes.append(Node(node.operation, inputs, outputs, node.rule, starts_stage))
+
+        def run_again(block: range) -> None:
+            needed, members = {value for value, own in dropped.items() if own is block}, []
+            for node in reversed(self._before[block.start : block.stop]):
+                if not needed.isdisjoint(node.outputs):
+                    members.append(node)
+                    needed.update(filter(is_dropped, node.inputs))
+            for node in reversed(members):
+                copies = {value: replace(value) for value in node.outputs}
+                append(node, list(copies.values()), is_first=node is members[-1])
+                again.update((value, copy) for value, copy in copies.items() if value in needed)
+
         for node in self._after:
             for value in node.inputs:
                 if value in dropped and value not in again:
-                    needed = {v for v, block in dropped.items() if block is dropped[value]}
-                    members = []
-                    for at in reversed(dropped[value]):
-                        if not needed.isdisjoint(self._before[at].outputs):
-                            members.append(self._before[at])
-                            needed.update(filter(is_dropped, self._before[at].inputs))
-                    for member in reversed(members):
-                        made = [replace(v) for v in member.outputs]
-                        nodes.append(_taking(member, again, nodes, member is members[-1]))
-                        nodes[-1].outputs = made
-                        again.update(
-                            p for p in zip(member.outputs, made, strict=True) if p[0] in needed
-                        )
-            nodes.append(_taking(node, again, nodes, False))
+                    run_again(dropped[value])
+            append(node, node.outputs)
         return Program(self._program.inputs, nodes, self._program.outputs)
-
-
-def _taking(node: Node, again: dict[Value, Value], before: list[Node], is_first: bool) -> Node:
-    """Copy the node, with the recomputed values as its inputs."""
-    follows_loop = bool(before) and isinstance(before[-1].operation, Loop)
-    inputs = [again.get(value, value) for value in node.inputs]
-    return Node(
-        node.operation,
-        inputs,
-        node.outputs,
-        node.rule,
-        node.starts_stage or is_first or follows_loop,
-    )
 
 
 def _cuts(held: list[float], passing: list[float], count: int) -> tuple[int, ...]:

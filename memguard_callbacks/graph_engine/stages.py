@@ -4,12 +4,19 @@ import abc
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from memguard_callbacks.aliases import Array
 from memguard_callbacks.graph_engine.loops import Loop
 from memguard_callbacks.graph_engine.planner import Plan, Planner
-from memguard_callbacks.graph_engine.program import SUMMED, Program, Value, needed_by, size_in_chunk
+from memguard_callbacks.graph_engine.program import (
+    SUMMED,
+    Program,
+    Shape,
+    Value,
+    needed_by,
+    size_in_chunk,
+)
 from memguard_callbacks.probes.heap import collect_garbage, trim_heap
 from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.errors import Obstacle
@@ -47,6 +54,9 @@ class TracedStep(abc.ABC):
 
     It outlives a run, so that the next `predict` compiles nothing. It holds no weights.
 
+    Args:
+        program, batch, weights, replicas: As for `Planner`.
+
     Attributes:
         schedule: The one to use, until it fails.
         shards: How many replicas have their own rows in the program.
@@ -56,13 +66,20 @@ class TracedStep(abc.ABC):
         limit: That of the run under way.
     """
 
-    planner: Planner
     limit: HostLimit
     on_cpu: bool
     compiler_bytes: int
     schedule: "Schedule | None" = None
-    shards, patches = 1, 0
-    compiled_nodes = 0
+    shards, compiled_nodes = 1, 0
+
+    def __init__(
+        self, program: Program, batch: list[Value], weights: Sequence[Shape], replicas: int = 1
+    ) -> None:
+        self.patches = program.largest_patches()
+        if HostLimit(None).hard_headroom() < math.inf:
+            for node in program.nodes:
+                node.operation.counts_patches = True
+        self.planner = Planner(program, batch, weights, replicas)
 
     @abc.abstractmethod
     def compile(self, stage: Stage, arrays: list[Array]) -> tuple[Compiled, float]:
@@ -91,14 +108,6 @@ class TracedStep(abc.ABC):
             parts: The chunks, in order.
             axis: The axis that has the rows.
         """
-
-    def plan_for(self, program: Program, *args: Any) -> None:
-        """Create `self.planner` for a program. `args` are `Planner`'s other arguments."""
-        self.patches = program.largest_patches()
-        if HostLimit(None).hard_headroom() < math.inf:
-            for node in program.nodes:
-                node.operation.counts_patches = True
-        self.planner = Planner(program, *args)
 
     def idle_bytes(self) -> int:
         """Return the bytes that the framework's allocator has freed but not given back."""
@@ -146,6 +155,7 @@ class Schedule:
         return outputs
 
     def _staged(self, program: Program, rows: int, is_outermost: bool = False) -> Compiled:
+        """Return a function that runs a program stage by stage, and frees each value when spent."""
         given, results = (
             {v: at for at, v in enumerate(x)} for x in (program.inputs, program.outputs)
         )
@@ -219,6 +229,7 @@ class Schedule:
         return compiled, need
 
     def _loop(self, loop: Loop) -> Compiled:
+        """Return a function that runs a loop's body on each chunk, and gathers the results."""
         if loop in self._loops:  # It is recomputed.
             return self._loops[loop]
         body, chunks, traced = loop.body, self._chunks, self._traced

@@ -81,13 +81,12 @@ def axes_of(name: str, given: Parameters, inputs: list[Shape], outputs: list[Sha
     if name == "squeeze" or (name == "reshape" and given["dimensions"] is None):
         return batching.reshaping(inputs[0], outputs[0])
     if name in ("slice", "dynamic_slice", "tile"):
-        return batching.along_others(1, 1, rank, _differing(inputs[0], outputs[0]))
+        return batching.along_others(1, 1, rank, batching.differing(inputs[0], outputs[0]))
     if name == "dynamic_update_slice":
-        return batching.along_others(2, 1, rank, _differing(*inputs[:2]))
+        return batching.along_others(2, 1, rank, batching.differing(*inputs[:2]))
     if name == "pad":
-        return batching.along_others(
-            1, 1, rank, (a for a, x in enumerate(given["padding_config"]) if any(x))
-        )
+        padded = (axis for axis, padding in enumerate(given["padding_config"]) if any(padding))
+        return batching.along_others(1, 1, rank, padded)
     if name == "transpose":
         return [([source], [axis]) for axis, source in enumerate(given["permutation"])]
     if name == "stack":
@@ -106,10 +105,6 @@ def axes_of(name: str, given: Parameters, inputs: list[Shape], outputs: list[Sha
     if name in ("scatter", "scatter-add"):
         return _scatter(given["dimension_numbers"], inputs, adds=name == "scatter-add")
     return ()
-
-
-def _differing(first: Shape, second: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(first) if size != second[axis]]
 
 
 def _dot(

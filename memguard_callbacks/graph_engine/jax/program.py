@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -16,6 +15,7 @@ from memguard_callbacks.graph_engine.program import (
     SUMMED,
     Axis,
     BatchingRule,
+    Call,
     Chunk,
     Node,
     Operation,
@@ -29,15 +29,7 @@ Jaxpr: TypeAlias = Any
 """Closed or not."""
 
 # Once a step is differentiated, these only group operations.
-_CALLS = (
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "checkpoint",
-    "remat2",
-)
+_CALLS = batching.names("jit pjit closed_call custom_jvp_call custom_vjp_call checkpoint remat2")
 
 
 def program_of(jaxpr: Jaxpr) -> Program:
@@ -49,7 +41,7 @@ def program_of(jaxpr: Jaxpr) -> Program:
 def copied(program: Program, value: Value) -> Value:
     """Append a node that copies `value` into a buffer of its own, and return the copy."""
     copy = _value(value.kind)
-    program.nodes.append(Node(_Copy(), [value], [copy]))
+    program.nodes.append(Node(Call(functools.partial(jnp.array, copy=True)), [value], [copy]))
     return copy
 
 
@@ -75,11 +67,9 @@ class _Reader:
             known[variable] = self._constant(array, variable.aval)
 
         def get(atom: core.Literal | core.Var) -> Value:
-            return (
-                self._constant(atom.val, atom.aval)
-                if isinstance(atom, core.Literal)
-                else known[atom]
-            )
+            if isinstance(atom, core.Literal):
+                return self._constant(atom.val, atom.aval)
+            return known[atom]
 
         for equation in jaxpr.eqns:
             outputs = self._equation(equation, list(map(get, equation.invars)))
@@ -87,7 +77,7 @@ class _Reader:
         return list(map(get, jaxpr.outvars))
 
     def _constant(self, array: Array, aval: AbstractValue) -> Value:
-        self.program.add(Node(_Constant(array), [], [value := _value(aval)]))
+        self.program.add(Node(Call(lambda: array), [], [value := _value(aval)]))
         return value
 
     def _equation(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
@@ -114,19 +104,6 @@ def _operation(equation: core.JaxprEqn) -> Operation:
     if name == "random_bits" and rng.can_be_drawn_in_parts(equation):
         return _SameDraw(equation)
     return (_Scan if name == "scan" else _Primitive)(equation)
-
-
-class _Constant(Operation):
-    def __init__(self, array: Array) -> None:
-        self._array = array
-
-    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
-        return [self._array]
-
-
-class _Copy(Operation):
-    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
-        return [jnp.array(inputs[0], copy=True)]
 
 
 class _Primitive(Operation):
@@ -230,9 +207,8 @@ class _Scan(_Primitive):
             return None
         pairs = list(zip(body.inputs[constants : constants + carried], body.outputs, strict=False))
         seed = [*body.inputs, *body.outputs][port]
-        if (
-            chunk := batching.body_for_chunk(body, {seed: axis - is_stacked[port]}, count, pairs)
-        ) is None:
+        chunk = batching.body_for_chunk(body, {seed: axis - is_stacked[port]}, count, pairs)
+        if chunk is None:
             return None
         axes = tuple(map(_stacked, (v.axis for v in chunk.inputs + chunk.outputs), is_stacked))
         inputs = len(body.inputs)
@@ -244,9 +220,7 @@ class _Scan(_Primitive):
         given = self._equation.params
         constants, carried = given["num_consts"], given["num_carry"]
 
-        def turn(
-            carry: Sequence[Array], stacked: Sequence[Array]
-        ) -> tuple[list[Array], list[Array]]:
+        def turn(carry: list[Array], stacked: list[Array]) -> tuple[list[Array], list[Array]]:
             outputs = body.evaluate([*inputs[:constants], *carry, *stacked], chunk)
             return outputs[:carried], outputs[carried:]
 

@@ -66,7 +66,7 @@ class TracedJaxStep(TracedStep):
         )
         spread_like(program, [rows, dict(new), dict(old)])
         self.on_cpu = jax.default_backend() == "cpu"
-        self.plan_for(program, program.inputs[count:], weights, devices.replicas_of(batch))
+        super().__init__(program, program.inputs[count:], weights, devices.replicas_of(batch))
 
     def run(self, schedule: Schedule, state: Nest, batch: Batch) -> tuple[Output, Nest]:
         places, self._reservations = devices.places_of(state), devices.Reservations(self.limit)

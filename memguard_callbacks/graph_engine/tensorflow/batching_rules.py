@@ -157,15 +157,10 @@ def _axes_of(
     if name in ("Cumsum", "Cumprod", "ReverseV2"):
         return batching.along_others(1, 1, rank, ints(1))
     if name in ("Pad", "PadV2", "MirrorPad", "MirrorPadGrad", "Slice"):
-        return batching.along_others(
-            1, 1, rank, (a for a in range(rank) if inputs[0][a] != output[a])
-        )
+        return batching.along_others(1, 1, rank, batching.differing(inputs[0], output))
     if name == "Tile":
-        return [
-            ([None if inputs[0][a] == 1 else a], [a])
-            for a in range(rank)
-            if inputs[0][a] in (1, output[a])
-        ]
+        sizes = enumerate(inputs[0])
+        return [([None if n == 1 else a], [a]) for a, n in sizes if n in (1, output[a])]
     if name == "BroadcastTo":
         return batching.elementwise(inputs[:1], [output])
     if name == "Fill":
@@ -181,10 +176,8 @@ def _axes_of(
     if name == "ConcatV2":
         return batching.along_others(len(inputs) - 1, 1, rank, ints(-1))
     if name == "Split":
-        return [
-            ([None, *given], made)
-            for given, made in batching.along_others(1, len(op.outputs), rank, ints(0))
-        ]
+        others = batching.along_others(1, len(op.outputs), rank, ints(0))
+        return [([None, *given], made) for given, made in others]
     if name == "SplitV":
         return batching.along_others(1, len(op.outputs), rank, ints(2))
     if name == "Pack":
@@ -214,9 +207,8 @@ def _patterned(pattern: str, meanings: list[dict[str, int]]) -> AxisChoices:
 def _recurrence(op: tf.Operation) -> AxisChoices:
     """Return the batching rule of cuDNN's RNN, whose reserve spaces stay within a chunk."""
     rows = int(op.get_attr("time_major"))
-    meaning = {"r": rows, "n": 0, "+": SUMMED} | (
-        {"c": rows} if op.get_attr("rnn_mode") == b"lstm" else {}
-    )
+    cell = {"c": rows} if op.get_attr("rnn_mode") == b"lstm" else {}
+    meaning = {"r": rows, "n": 0, "+": SUMMED, **cell}
     return _patterned("rrc-n:rrcnn" if op.type == _CUDNN[0] else "rrc-nrrcrrcnn:rrc+", [meaning])
 
 

@@ -12,6 +12,7 @@ from memguard_callbacks.graph_engine import batching
 from memguard_callbacks.graph_engine.program import (
     SUMMED,
     BatchingRule,
+    Call,
     Chunk,
     Fusion,
     Node,
@@ -102,9 +103,9 @@ class _Scope:
 
 def _program_of(graph: tf.Graph, inputs: Sequence[Facts], scope: _Scope) -> Program:
     values = list(map(_value, graph.inputs, inputs))
-    reader = _Reader(Program(list(values)))
-    reader.program.outputs += reader.read(graph, values, _Scope(scope.inference, scope.in_xla))[0]
-    return reader.program
+    program = Program(list(values))
+    program.outputs += _read(program, graph, values, _Scope(scope.inference, scope.in_xla))[0]
+    return program
 
 
 def _value(tensor: tf.Tensor, facts: Facts) -> _Tensor:
@@ -136,88 +137,86 @@ def _in_order(graph: tf.Graph) -> list[tf.Operation]:
     return list(ordered)
 
 
-@dataclass
-class _Reader:
-    program: Program
+def _read(
+    program: Program, graph: tf.Graph, inputs: list[_Tensor], scope: _Scope
+) -> tuple[list[_Tensor], list[Value]]:
+    """Add a graph's operations. Return its outputs, and tokens for all it changes or reads."""
+    known = dict(zip(map(id, graph.inputs), inputs, strict=True))
+    awaited = {before for op in graph.get_operations() for before in op.control_inputs}
+    tokens: dict[tf.Operation, list[Value]] = {}
+    effects = []
+    for op in _in_order(graph):
+        if op.outputs and id(op.outputs[0]) in known:
+            continue
+        given = [known[id(tensor)] for tensor in op.inputs]
+        waits = [token for before in op.control_inputs for token in tokens.get(before, ())]
+        outputs, tokens[op] = _add(program, op, given, waits, scope, op in awaited)
+        effects += tokens[op] * op.op_def.is_stateful
+        known.update(zip(map(id, op.outputs), outputs, strict=True))
+    return [known[id(tensor)] for tensor in graph.outputs], list(dict.fromkeys(effects))
 
-    def read(
-        self, graph: tf.Graph, inputs: list[_Tensor], scope: _Scope
-    ) -> tuple[list[_Tensor], list[Value]]:
-        """Add a graph's operations. Return its outputs, and tokens for all it changes or reads."""
-        known = dict(zip(map(id, graph.inputs), inputs, strict=True))
-        awaited = {before for op in graph.get_operations() for before in op.control_inputs}
-        tokens: dict[tf.Operation, list[Value]] = {}
-        effects = []
-        for op in _in_order(graph):
-            if op.outputs and id(op.outputs[0]) in known:
-                continue
-            given = [known[id(tensor)] for tensor in op.inputs]
-            waits = [token for before in op.control_inputs for token in tokens.get(before, ())]
-            outputs, tokens[op] = self._add(op, given, waits, scope, op in awaited)
-            effects += tokens[op] * op.op_def.is_stateful
-            known.update(zip(map(id, op.outputs), outputs, strict=True))
-        return [known[id(tensor)] for tensor in graph.outputs], list(dict.fromkeys(effects))
 
-    def _add(
-        self,
-        op: tf.Operation,
-        inputs: list[_Tensor],
-        waits: list[Value],
-        scope: _Scope,
-        is_awaited: bool,
-    ) -> tuple[list[_Tensor], list[Value]]:
-        if op.type in _CALLS and len((called := _function(op, "f")).outputs) == len(op.outputs):
-            in_xla, device = scope.in_xla or is_xla_call(op), op.device or scope.device
-            inner = _Scope(scope.inference, in_xla, device, [*scope.after, *waits])
-            outputs, effects = self.read(called, inputs, inner)
-            return outputs, effects + waits
-        if op.type == "NoOp":
-            return [], waits
-        if op.type in _ALIASES:
-            # A control dependency orders only what has an effect, and Python waits for all of that.
-            for value, tensor in zip(inputs, op.outputs, strict=True):
-                if value.shape is None and (better := _value(tensor, Facts())).shape is not None:
-                    value.shape, value.size, value.facts = better.shape, better.size, better.facts
-            return inputs, waits
-        operation = (_While if op.type in _LOOPS else _Operation)(op, inputs, scope)
-        outputs = operation.outputs
-        if op.type in ("Reshape", "Sum") and inputs[0].shape == outputs[0].shape is not None:
-            return inputs[:1], waits  # A gradient has these wherever a size might have been 1.
-        token = [Value(None, 0, None)] if is_awaited or op.op_def.is_stateful else []
-        needs = [*waits, *scope.after] if op.op_def.is_stateful else waits
-        if op.type == "Const" or (outputs and all(map(_is_known_index, outputs))):
-            needs, token = [], waits
-        else:
-            self.program.add(Node(operation, [*inputs, *dict.fromkeys(needs)], [*outputs, *token]))
-        if op.type == "Const":
-            self.program.add(Node(operation, [], [*outputs]))
-        elif op.type in _LOOPS:  # It hands on the variables that it was given.
-            pairs = zip(inputs, outputs, strict=True)
-            outputs = [given if made.kind == tf.resource else made for given, made in pairs]
-        return [value if value.constant else self._folded(value) for value in outputs], token
+def _add(
+    program: Program,
+    op: tf.Operation,
+    inputs: list[_Tensor],
+    waits: list[Value],
+    scope: _Scope,
+    is_awaited: bool,
+) -> tuple[list[_Tensor], list[Value]]:
+    """Add one operation, after the tokens in `waits`. Return its outputs and its own tokens."""
+    if op.type in _CALLS and len((called := _function(op, "f")).outputs) == len(op.outputs):
+        in_xla, device = scope.in_xla or is_xla_call(op), op.device or scope.device
+        inner = _Scope(scope.inference, in_xla, device, [*scope.after, *waits])
+        outputs, effects = _read(program, called, inputs, inner)
+        return outputs, effects + waits
+    if op.type == "NoOp":
+        return [], waits
+    if op.type in _ALIASES:
+        # A control dependency orders only what has an effect, and Python waits for all of that.
+        for value, tensor in zip(inputs, op.outputs, strict=True):
+            if value.shape is None and (better := _value(tensor, Facts())).shape is not None:
+                value.shape, value.size, value.facts = better.shape, better.size, better.facts
+        return inputs, waits
+    operation = (_While if op.type in _LOOPS else _Operation)(op, inputs, scope)
+    outputs = operation.outputs
+    if op.type in ("Reshape", "Sum") and inputs[0].shape == outputs[0].shape is not None:
+        return inputs[:1], waits  # A gradient has these wherever a size might have been 1.
+    if op.type == "Const":
+        program.add(Node(operation, [], [*outputs]))
+        return outputs, waits
+    if outputs and all(map(_is_known_index, outputs)):
+        return [_folded(program, value) for value in outputs], waits
+    token = [Value(None, 0, None)] if is_awaited or op.op_def.is_stateful else []
+    needs = [*waits, *scope.after] if op.op_def.is_stateful else waits
+    program.add(Node(operation, [*inputs, *dict.fromkeys(needs)], [*outputs, *token]))
+    if op.type in _LOOPS:  # It hands on the variables that it was given.
+        pairs = zip(inputs, outputs, strict=True)
+        outputs = [given if made.kind == tf.resource else made for given, made in pairs]
+    return [_folded(program, value) for value in outputs], token
 
-    def _folded(self, value: _Tensor) -> _Tensor:
-        """Replace a known size or axis by a constant, so that it needs no whole tensor."""
-        if not _is_known_index(value):
-            return value
-        constant = _Tensor(value.shape, 0, value.kind, facts=value.facts)
-        self.program.add(Node(_Constant(value.facts, value.kind), [], [constant]))
-        return constant
+
+def _folded(program: Program, value: _Tensor) -> _Tensor:
+    """Replace a known size or axis by a constant, so that it needs no whole tensor."""
+    if value.constant or not _is_known_index(value):
+        return value
+    constant = _Tensor(value.shape, 0, value.kind, facts=value.facts)
+    program.add(Node(Call(functools.partial(as_constant, value.facts, value.kind)), [], [constant]))
+    return constant
 
 
 def _is_known_index(value: _Tensor) -> bool:
     return value.facts.numbers is not None and not value.kind.is_floating
 
 
-class _Constant(Operation):
-    def __init__(self, facts: Facts, dtype: tf.DType) -> None:
-        self._facts, self._dtype = facts, dtype
-
-    def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
-        return [as_constant(self._facts, self._dtype)]
-
-
 class _Operation(Operation):
+    """An operation of the graph.
+
+    Attributes:
+        needs_xla: XLA must run it, even in a stage that is otherwise compiled without.
+        sizes_list: It reads only the size of a list.
+    """
+
     def __init__(self, op: tf.Operation, inputs: list[_Tensor], scope: _Scope) -> None:
         self._op, self._inputs, self.scope = op, _facts(inputs), op.name
         self._device, self._in_xla = op.device or scope.device, scope.in_xla
@@ -236,15 +235,8 @@ class _Operation(Operation):
         # From one seed, XLA draws other numbers. On a CPU, only XLA has grouped convolutions.
         self.needs_xla: bool = scope.in_xla and ("Random" in op.type or op.type.startswith("Conv"))
         self.needs_xla |= any(getattr(operation, "needs_xla", False) for operation in inner)
-        if op.type.endswith("BackpropFilter") and scope.in_xla and is_on_cpu():
-            # For a grouped kernel's gradient, XLA makes the dense kernel's, and a copy.
-            images, kernel = self._inputs[0].shape or (1,), self._shapes[0] or (1, 1)
-            groups = kernel[-2] if "Depthwise" in op.type else images[-1] // kernel[-2]
-            self.workspace = 2 * groups * self.outputs[0].size * (groups > 1)
-        if op.type in ("Conv2D", "Conv3D") or (
-            scope.in_xla and "strides" in op.node_def.attr and "Conv" in op.type
-        ):
-            self.patches = self._patches() * is_on_cpu()
+        if "Conv" in op.type and is_on_cpu():
+            self._size_convolution()
         self.sizes_list = op.type in ("TensorListLength", "TensorListElementShape")
         self.spoils_inputs = op.type == "CudnnRNNBackpropV3"
         self.linear_in = batching_rules.linear_in(op)
@@ -262,11 +254,18 @@ class _Operation(Operation):
         either = map(Facts.meet, *(_facts(body.outputs) for body in self._bodies))
         return [facts._replace(numbers=None) for facts in either]
 
-    def _patches(self) -> int:
-        ports = [*map(_value, self._op.inputs, self._inputs), *self.outputs]
-        images = ports[-1] if "BackpropInput" in self._op.type else ports[0]
-        window = (ports[-1 if "BackpropFilter" in self._op.type else 1].shape or ())[:-2]
-        return images.size * math.prod(window) // math.prod(self._op.get_attr("strides"))
+    def _size_convolution(self) -> None:
+        """Set what a convolution takes on the CPU beside its inputs and its output."""
+        op, ports = self._op, [*map(_value, self._op.inputs, self._inputs), *self.outputs]
+        if op.type.endswith("BackpropFilter") and self._in_xla:
+            # For a grouped kernel's gradient, XLA makes the dense kernel's, and a copy.
+            shape, kernel = self._inputs[0].shape or (1,), self._shapes[0] or (1, 1)
+            groups = kernel[-2] if "Depthwise" in op.type else shape[-1] // kernel[-2]
+            self.workspace = 2 * groups * self.outputs[0].size * (groups > 1)
+        if op.type in ("Conv2D", "Conv3D") or (self._in_xla and "strides" in op.node_def.attr):
+            images = ports[-1] if "BackpropInput" in op.type else ports[0]
+            window = (ports[-1 if "BackpropFilter" in op.type else 1].shape or ())[:-2]
+            self.patches = images.size * math.prod(window) // math.prod(op.get_attr("strides"))
 
     def _size_outputs(self) -> None:
         """Correct the byte sizes of outputs whose shapes misstate their memory."""

@@ -14,12 +14,7 @@ from tensorflow.python.eager.cancellation import CancellationManager
 from memguard_callbacks.aliases import Array, Batch, Output
 from memguard_callbacks.frameworks.tensorflow import idle_host_pool
 from memguard_callbacks.graph_engine.program import Node, Program, Shape
-from memguard_callbacks.graph_engine.stages import (
-    Compiled,
-    Schedule,
-    Stage,
-    TracedStep,
-)
+from memguard_callbacks.graph_engine.stages import Compiled, Schedule, Stage, TracedStep
 from memguard_callbacks.graph_engine.tensorflow.program import (
     TensorFlowChunk,
     is_on_cpu,
@@ -60,7 +55,7 @@ class TracedTensorFlowStep(TracedStep):
         program = program_for(concrete, argument)
         given = len(program.inputs) - len(concrete.captured_inputs)
         self._handles = dict(zip(program.inputs[given:], concrete.captured_inputs, strict=True))
-        self.plan_for(program, program.inputs[:given], weights)
+        super().__init__(program, program.inputs[:given], weights)
         self.has_reached_update = False
 
     def run(self, schedule: Schedule, argument: Batch) -> Output:
