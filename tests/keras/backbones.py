@@ -15,10 +15,11 @@ def _one_step(build, data, jit, fit=None, **options):
     return job(build, lambda: data, fit, jit_compile=jit, **options)
 
 
-def classifier(name, rows, size, jit):
+def classifier(name, rows, size, jit, alpha=None, **options):
     def build():
         images = keras.Input((size, size, 3))
         shape = {"input_shape": (size, size, 3), "include_top": False, "pooling": "avg"}
+        shape.update({"alpha": alpha} if alpha else {})
         backbone = getattr(keras.applications, name)(weights=None, **shape)
         augmented = layers.RandomContrast(0.2)(layers.RandomFlip()(images))
         return keras.Model(images, layers.Dense(3)(layers.Dropout(0.2)(backbone(augmented))))
@@ -27,7 +28,11 @@ def classifier(name, rows, size, jit):
         255 * _random.random((rows, size, size, 3), "float32"),
         np.arange(rows, dtype="int32") % 3,
     )
-    return _one_step(build, data, jit, {"class_weight": {0: 0.5, 1: 1.0, 2: 3.0}})
+    return _one_step(build, data, jit, {"class_weight": {0: 0.5, 1: 1.0, 2: 3.0}}, **options)
+
+
+def narrow_mobilenet(rows, size, jit):
+    return classifier("MobileNet", rows, size, jit, alpha=0.25, optimizer=keras.optimizers.SGD)
 
 
 def unet(rows, size, jit):

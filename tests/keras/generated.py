@@ -1,5 +1,6 @@
 """From a seed: a network in float64, its data and its step, as people write them."""
 
+import functools
 import random
 
 import keras
@@ -144,8 +145,12 @@ def _batch(seed, rows, length):
 def _dataset(batches):
     import tensorflow as tf
 
-    def spec(array):
-        return tf.TensorSpec([None, *(n if n == 1 else None for n in array.shape[1:])], array.dtype)
+    def with_open_sizes(array):
+        sizes = [None, *(n if n == 1 else None for n in array.shape[1:])]
+        return tf.compat.v1.placeholder_with_default(array, sizes)
 
-    specs = tf.nest.map_structure(spec, batches[0])
-    return tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
+    # Not `from_generator`: destroying one of its iterators can block for half a minute.
+    joined = functools.reduce(
+        tf.data.Dataset.concatenate, map(tf.data.Dataset.from_tensors, batches)
+    )
+    return joined.map(lambda *batch: tf.nest.map_structure(with_open_sizes, batch))

@@ -47,9 +47,10 @@ def under_host_limit(job, mebibytes):
 
 @on_stacks("tensorflow", timeout=590)
 def test_a_small_backbone_finishes_exactly(stack):
-    job = job_of(stack, "MobileNetV3Small", 64, 96)
+    use_float64(stack)  # Its fresh BatchNorm magnifies float32's rounding to 3e-4.
+    job = job_of(stack, "narrow_mobilenet", 48, 96)
     found = under_host_limit(job, 140)
-    assert_same(job([]), found)
+    assert_same(job([]), found, tolerance=1e-7)
 
 
 def rise_in_another_fit(model, fit_again):
@@ -63,7 +64,8 @@ def rise_in_another_fit(model, fit_again):
     return resident_peak() - before
 
 
-def unlimited_and_in_a_share(stack, name, jit, share, itemsize=4):
+def unlimited_and_in_shares(stack, name, jit, shares, itemsize=4):
+    """Return the unlimited outcome, and one for each `n` of `shares` in 1/n of the activations."""
     job, again = job_of(stack, name, *ARCHITECTURES[name], jit), []
     expected = job([], fitted=again.append)
     model = expected.subject
@@ -72,9 +74,9 @@ def unlimited_and_in_a_share(stack, name, jit, share, itemsize=4):
         for variables in (model.trainable_weights, model.optimizer.variables)
     )
     activations = rise_in_another_fit(model, *again) - gradients
-    room = (state + gradients + activations // share) // MIB
-    print(f"activations {activations // MIB} MiB, room {room} MiB")
-    return expected, under_host_limit(job, room)
+    rooms = {share: (state + gradients + activations // share) // MIB for share in shares}
+    print(f"activations {activations // MIB} MiB, rooms {rooms}")
+    return expected, {share: under_host_limit(job, room) for share, room in rooms.items()}
 
 
 def use_float64(stack):
@@ -99,21 +101,32 @@ ARCHITECTURES = {
 }
 
 
+def check_shares(stack, name, jit, shares):
+    tighten_heap()
+    expected, outcomes = unlimited_and_in_shares(stack, name, jit, shares)
+    doubtful = []
+    for share, found in outcomes.items():
+        if largest_difference(expected.weights, found.weights) <= 1e-5:
+            assert_same(expected, found)
+        else:
+            doubtful.append(share)
+    # A deep network with fresh BatchNorm magnifies rounding, and float64 tells that from a fault.
+    if doubtful:
+        use_float64(stack)
+        expected, outcomes = unlimited_and_in_shares(stack, name, jit, doubtful, 8)
+        for found in outcomes.values():
+            assert_same(expected, found, tolerance=1e-7)
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("share", [2, 4], ids=["half", "quarter"])
+@pytest.mark.timeout(1500)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("jit", [False, True], ids=["graph", "xla"])
-@on_stacks("tensorflow", "jax", timeout=590)
-def test_architectures_finish_exactly_in_a_share_of_their_activations(stack, jit, name, share):
+@on_stacks("tensorflow", "jax", timeout=1490)
+def test_architectures_finish_exactly_in_a_share_of_their_activations(stack, jit, name):
     if stack == "jax" and not jit:
         pytest.skip("JAX traces only with jit_compile")
-    tighten_heap()
-    expected, found = unlimited_and_in_a_share(stack, name, jit, share)
-    if largest_difference(expected.weights, found.weights) <= 1e-5:
-        return assert_same(expected, found)
-    # A deep network with fresh BatchNorm magnifies rounding, and float64 tells that from a fault.
-    use_float64(stack)
-    assert_same(*unlimited_and_in_a_share(stack, name, jit, share, 8), tolerance=1e-7)
+    check_shares(stack, name, jit, shares=(4, 2))
 
 
 @pytest.mark.exhaustive
@@ -184,6 +197,41 @@ def test_a_step_that_nothing_fits_is_given_up_after_a_few_plans(stack):
     KerasStep.run, TracedJaxStep.compile = refuse, compile_all_but_the_last
     assert_refuses(contract_job(per_row=MIB), stack, "doesn't fit even with its tensors down to")
     assert len(plans) == 2
+
+
+@on_stacks("jax")
+def test_a_plan_that_just_fails_is_followed_by_one_that_is_just_smaller(stack):
+    """Most of each plan is one operation's own need, as with a depthwise gradient on a CPU."""
+    from keras import layers
+
+    from memguard_callbacks.adapters.keras.engine import KerasStep
+    from memguard_callbacks.graph_engine.planner import Planner
+    from memguard_callbacks.graph_engine.stages import Schedule
+    from memguard_callbacks.recovery.host_limit import DoesNotFit
+    from tests.keras.plans import recomputing
+    from tests.support.keras_jobs import Ballast, job, mlp
+
+    def build():
+        deep = [layers.RepeatVector(256), *(layers.Dense(32, "tanh") for _ in range(6))]
+        return mlp(*deep, Ballast(per_row=MIB // 2), layers.GlobalAveragePooling1D(), fails_in=None)
+
+    def refuse(*_):
+        raise MemoryError
+
+    def begin_by_recomputing(planner, *args, plan=Planner.plan):
+        return plan(planner, *args) if peaks else recomputing(planner)
+
+    def refuse_the_first(schedule, inputs, call=Schedule.__call__):
+        peaks.append(peak := schedule.plan.peak)
+        if peak >= peaks[0]:
+            raise DoesNotFit(peak, 0.98 * peak)
+        return call(schedule, inputs)
+
+    run, peaks = job(build), []
+    expected = run([])
+    KerasStep.run, Planner.plan, Schedule.__call__ = refuse, begin_by_recomputing, refuse_the_first
+    assert_same(expected, run([new_guard()]))
+    assert 0.9 * peaks[0] < peaks[1] < peaks[0]
 
 
 @pytest.mark.exhaustive
