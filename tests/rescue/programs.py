@@ -95,8 +95,11 @@ def _lightning_fit(
             self.scale = 1 + self.current_epoch
 
         def training_step(self, batch, batch_idx):
+            return self.step(batch) + batch_idx
+
+        def step(self, batch):  # Named as an optimizer's update is.
             hooks[0]()
-            return (self.net(batch) - batch).square().mean() * self.scale + batch_idx
+            return (self.net(batch) - batch).square().mean() * self.scale
 
         def validation_step(self, batch):
             hooks[1]()

@@ -268,7 +268,7 @@ class LightningFit(TorchFit):
         return state
 
     def snapshot_after(self, error: BaseException) -> State | None:
-        if self._window is None or modules.has_failed_in_update(error):
+        if self._window is None or modules.has_failed_in_update(error, self._trainer.optimizers):
             return None
         if self._trainer.global_step != self._window.updates:
             self._note_position(self._loop._data_fetcher)

@@ -1,11 +1,12 @@
 """Describing torch modules and optimizers, and the state of theirs that `state_dict` leaves out."""
 
-import traceback
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import torch
 
+from memguard_callbacks.causes.stack import calls_of
 from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
 from memguard_callbacks.rescue.state import State
 from memguard_callbacks.sizes import MIB
@@ -102,16 +103,16 @@ def set_groups(
             ]
 
 
-def has_failed_in_update(error: BaseException) -> bool:
+def has_failed_in_update(error: BaseException, optimizers: Iterable[torch.optim.Optimizer]) -> bool:
     """Return whether the error came from within an optimizer's `step`, and not its closure."""
-    is_updating = False
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        name, home = frame.f_code.co_name, frame.f_globals.get("__name__", "")
-        # The guard's own `step` is the forward pass.
-        is_a_step = name == "step" and not home.startswith("memguard_callbacks.")
-        if "closure" in name:
+    # The name alone doesn't tell: many modules have a `step` that computes their loss.
+    steps = (inspect.unwrap(type(optimizer).step) for optimizer in optimizers)
+    codes, is_updating = {getattr(step, "__code__", None) for step in steps}, False
+    for call in calls_of(error):
+        is_a_step = call.name == "step" and (call.is_a_trainers or call.frame.f_code in codes)
+        if "closure" in call.name:
             is_updating = False
-        elif is_a_step or home.startswith("torch.optim."):
+        elif is_a_step or call.module.startswith("torch.optim."):
             is_updating = True
     return is_updating
 
