@@ -1,5 +1,6 @@
 """Real DDP ranks, forked from a test's child and joined by gloo on loopback."""
 
+import ctypes
 import os
 import pickle
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tests.storage.disks import _unshare, loopback_only
-from tests.support.limits import HEADROOM, host_headroom
+from tests.support.limits import HEADROOM, MIB, host_headroom
 
 
 def on_ranks(function, world_size=2):
@@ -28,6 +29,7 @@ def _start(function, rank, world_size):
     if pid := os.fork():
         return pid
     try:
+        _shrink_thread_stacks()
         os.environ["LOCAL_RANK"] = str(rank)
         store = "file://" + os.path.abspath("store")
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=world_size)
@@ -38,6 +40,14 @@ def _start(function, rank, world_size):
         sys.stderr.flush()
     finally:
         os._exit(70)
+
+
+def _shrink_thread_stacks():
+    """Each process group starts threads, whose stacks of 8 MiB would use up a rank's headroom."""
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(MIB))
+    assert libc.pthread_setattr_default_np(attributes) == 0
 
 
 def cluster(**ddp_options):
