@@ -114,7 +114,6 @@ class _Looping:
     def build(self, most_work: float) -> Program | None:
         """Order the nodes in rounds, each of which runs its whole nodes and then one loop."""
         rounds: dict[Node, int] = {}
-        whole: dict[int, list[Node]] = defaultdict(list)
         wanted = dict.fromkeys(v for v in self._program.outputs if v in self._axes)
         for node in self._program.nodes:
             rounds[node] = 0
@@ -123,6 +122,9 @@ class _Looping:
                     if ends_loop := maker in self._looped and not in_chunk:
                         wanted[value] = None
                     rounds[node] = max(rounds[node], rounds[maker] + ends_loop)
+        self._put_off(rounds)
+        whole: dict[int, list[Node]] = defaultdict(list)
+        for node in self._program.nodes:
             if node not in self._looped:
                 whole[rounds[node]].append(node)
         results: dict[int, list[Value]] = defaultdict(list)
@@ -142,6 +144,22 @@ class _Looping:
                 return None
             nodes += added
         return Program(self._program.inputs, nodes, self._program.outputs)
+
+    def _put_off(self, rounds: dict[Node, int]) -> None:
+        """Move each node that makes light values to the round that first needs them.
+
+        Those are never dropped, and can be many: backward flips the kernel of each convolution.
+        """
+        first_use: dict[Value, int] = {}
+        for node in reversed(self._program.nodes):
+            may_move = node.operation.is_pure and not node.operation.reads
+            made = sum(value.size for value in node.outputs if value.is_light)
+            kept = sum(value.size for value in node.inputs if value in self._makers)
+            if may_move and node not in self._looped and made >= max(kept, 1):
+                uses = (first_use[value] for value in node.outputs if value in first_use)
+                rounds[node] = min(uses, default=rounds[node])
+            for value in node.inputs:
+                first_use[value] = min(first_use.get(value, rounds[node]), rounds[node])
 
     def _loop(self, results: list[Value], joined: set[Value]) -> Node:
         """Build the loop that makes `results`, from values that are whole or already `joined`."""

@@ -24,7 +24,7 @@ from memguard_callbacks.recovery import sizing
 from memguard_callbacks.sizes import MIB
 
 # Beside the largest value: how large those are that go in loops, and how small the light ones.
-_LOOPED_SHARES = (0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 1)
+_LOOPED_SHARES = (0, 1 / 256, 1 / 32, 1 / 8, 1 / 5, 1 / 3, 1)
 _LIGHT_SHARE = 1 / 256
 _MOST_SEEDS = 16
 _MOST_WORK = 12
@@ -99,6 +99,8 @@ class Planner:
             value.is_light = True
         _mark_light_values(program, self._rows, weights)
         self._head, self._tail = _head_and_tail(program, self._rows)
+        results = set(self._head.outputs).difference(program.inputs)
+        self._gradient_bytes = sum(value.size for value in results if value.is_light)
         self._writes_seen = dict(_writes_seen(program))
         self._looped: dict[float | None, Program | None] = {None: self._head}
         rules = self._rows.rules
@@ -227,12 +229,12 @@ class Planner:
     def _recomputing(
         self, program: Program, parts: Sequence[int], budget: float
     ) -> tuple[int, Program]:
-        # The loops get half of the budget, and what is held around them the other.
-        loops = _loops_in(program)
-        count = self._fewest(parts, lambda s: all(x.scratch(s) <= budget / 2 for x in loops))
+        # The loops get half of what the gradients leave, and what is held around them the other.
+        loops, each = _loops_in(program), max(budget - self._gradient_bytes, budget / 3) / 2
+        count = self._fewest(parts, lambda s: all(x.scratch(s) <= each for x in loops))
         share = self._share(count)
         nodes = [
-            replace(node, operation=Loop(recomputing(node.operation.body, share, budget / 2)))
+            replace(node, operation=Loop(recomputing(node.operation.body, share, each)))
             if isinstance(node.operation, Loop)
             else node
             for node in program.nodes

@@ -6,13 +6,16 @@ found without knowing which operations are the backward pass.
 """
 
 import itertools
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from memguard_callbacks.graph_engine.loops import Loop
-from memguard_callbacks.graph_engine.program import Node, Program, Value, size_in_chunk
+from memguard_callbacks.graph_engine.program import Fusion, Node, Program, Value, size_in_chunk
 
 _BLOCK_COUNTS = (2, 3, 4, 6, 9, 14, 24, 48)
-_LEAST_GAIN = 0.97
+_LEAST_GAIN, _MOST_MISSES = 0.97, 5
+_LONGEST_CHAIN = 12
 
 
 def recomputing(program: Program, share: float, budget: float) -> Program:
@@ -20,15 +23,15 @@ def recomputing(program: Program, share: float, budget: float) -> Program:
 
     `share` is the fraction of the rows in a chunk.
     """
-    while (peak := program.peak(share)) > budget:
-        lower = _Peak(program, share).lowered()
-        # Another peak may be as high, as in a step with two passes.
-        if lower.peak(share) > _LEAST_GAIN * peak:
-            lower = _Peak(lower, share).lowered()
-        if lower.peak(share) > _LEAST_GAIN * peak:
+    lowest, peak, misses = program, program.peak(share), 0
+    # Another peak may be as high, so a round that gains little may still lead on.
+    while peak > budget and misses < _MOST_MISSES:
+        if (lower := _Peak(program, share).lowered()) is program:
             break
-        program = lower
-    return program
+        program, misses = lower, misses + 1
+        if (reached := program.peak(share)) <= max(_LEAST_GAIN * peak, budget):
+            lowest, peak, misses = program, reached, 0
+    return lowest
 
 
 class _Peak:
@@ -42,7 +45,7 @@ class _Peak:
         self._made = {v: made for made, node in enumerate(self._before) for v in node.outputs}
         self._last_use = {v: used for used, node in enumerate(self._before) for v in node.inputs}
         self._results = set(program.outputs)
-        later = dict.fromkeys(value for node in self._after for value in node.inputs)
+        self._later = later = dict.fromkeys(value for node in self._after for value in node.inputs)
         self._held = [value for value in later if self._may_drop(value)]
 
     def _may_drop(self, value: Value) -> bool:
@@ -62,14 +65,15 @@ class _Peak:
                 passing[used + 1] -= size_in_chunk(value, self._share)
         held, passing = list(itertools.accumulate(held)), list(itertools.accumulate(passing))
         cuts = dict.fromkeys(_cuts(held, passing, count) for count in _BLOCK_COUNTS)
-        return min([self._program, *map(self._rewritten, cuts)], key=self._badness)
+        rewritten = [self._without_elementwise(), *map(self._in_blocks, cuts)]
+        return min([self._program, *rewritten], key=self._badness)
 
     def _badness(self, program: Program) -> float:
         """Score a program by its peak, so that lowering one of two equal peaks counts too."""
         memory = program.memory(self._share)
         return max(memory) + sum(memory) / len(memory)
 
-    def _rewritten(self, cuts: tuple[int, ...]) -> Program:
+    def _in_blocks(self, cuts: tuple[int, ...]) -> Program:
         """Return the program with each block before the last cut checkpointed.
 
         What follows that cut is needed again at once, so it is kept.
@@ -82,6 +86,35 @@ class _Peak:
             return block is not None and self._last_use.get(value, 0) < block.stop
 
         dropped = {value: block_of[self._made[value]] for value in self._held if is_dropped(value)}
+        return self._rewritten(dropped, is_dropped, cuts)
+
+    def _without_elementwise(self) -> Program:
+        """Return the program without the values that follow elementwise from others it holds.
+
+        Within a block that is run again, those are most: a BatchNorm's and its activation's.
+        """
+        chains: dict[Value, float] = {}
+        for node in self._before:
+            length = 1 + sum(chains.get(value, 0) for value in node.inputs)
+            is_short = node.operation.fusion >= Fusion.COSTLY and length <= _LONGEST_CHAIN
+            for value in node.outputs:
+                if is_short and self._may_drop(value) and value not in self._after[0].inputs:
+                    chains[value] = length
+                elif value not in self._later and not value.is_light:
+                    chains[value] = math.inf
+        dropped = {v: range(self._made[v] + 1) for v in self._held if v in chains}
+        return self._rewritten(dropped, chains.__contains__, ())
+
+    def _rewritten(
+        self, dropped: dict[Value, range], is_dropped: Callable[[Value], bool], cuts: Iterable[int]
+    ) -> Program:
+        """Return the program with some held values computed again where they are next needed.
+
+        Args:
+            dropped: For each, its block. All those of a block come back together.
+            is_dropped: Tells which of their inputs have to be computed again too.
+            cuts: Where stages are to begin.
+        """
         nodes, again = list(self._before), dict[Value, Value]()
         for at in cuts:  # Or the framework may start on a later block's work early.
             nodes[at] = replace(nodes[at], starts_stage=True)
