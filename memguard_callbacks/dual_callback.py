@@ -4,7 +4,7 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.keras import library_of
 
 _CLASSES = (
@@ -70,7 +70,7 @@ class DualCallback(_Callbacks):
 
     @staticmethod
     def _join_frameworks() -> None:
-        with contained("joining the frameworks' Callback classes"):
+        with log_errors("joining the frameworks' Callback classes"):
             found = (getattr(sys.modules.get(module), name, None) for module, name in _CLASSES)
             bases = (_Root, *dict.fromkeys(base for base in found if isinstance(base, type)))
             if bases != _Callbacks.__bases__:

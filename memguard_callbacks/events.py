@@ -49,7 +49,7 @@ class EventLog:
         self.events.append(event)
         self.say(message, quiet)
         for listener in tuple(self.listeners):
-            with contained("recording an event"):
+            with log_errors("recording an event"):
                 listener(event)
         return event
 
@@ -67,7 +67,7 @@ def tell(message: str, level: int = logging.WARNING) -> None:
     if not logger.isEnabledFor(level):
         return
     line = printable(message)
-    with contained("logging"):
+    with log_errors("logging"):
         if tqdm := sys.modules.get("tqdm"):
             with tqdm.tqdm.external_write_mode(file=sys.stderr):
                 logger.log(level, "MemGuard: %s", line)
@@ -75,7 +75,7 @@ def tell(message: str, level: int = logging.WARNING) -> None:
             logger.log(level, "MemGuard: %s", line)
 
 
-class contained:
+class log_errors:
     """A block of the guard's own bookkeeping, whose failure must not stop training.
 
     The user hears nothing of it. Where a failure costs them a feature, use `Run.feature`.
@@ -102,7 +102,7 @@ def in_brief(error: BaseException) -> str:
 def note_fault(activity: str, error: Exception) -> None:
     """Log one of the guard's own faults at DEBUG, and never raise.
 
-    Per-step code calls this from a plain `try`, which is cheaper than `contained`.
+    Per-step code calls this from a plain `try`, which is cheaper than `log_errors`.
     """
     with suppress(Exception):  # The user's log handler may be what is broken.
         logger.debug("MemGuard: %s failed", activity, exc_info=error)

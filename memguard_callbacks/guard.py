@@ -17,7 +17,7 @@ from memguard_callbacks.argument_warnings import (
     question_time_limit,
 )
 from memguard_callbacks.dual_callback import KNOWN_TRAINERS, DualCallback
-from memguard_callbacks.events import Event, EventLog, contained, tell
+from memguard_callbacks.events import Event, EventLog, log_errors, tell
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.keras import is_tf_keras, loaded_libraries
 from memguard_callbacks.frameworks.torch import is_module
@@ -131,7 +131,7 @@ class MemGuard(DualCallback):
         self._protected: ProtectedModels | None = None
         self._join_frameworks()
         if loaded("transformers.trainer"):  # `add_callback` calls no hook.
-            with contained("joining transformers"):
+            with log_errors("joining transformers"):
                 _join_transformers()
         if loaded("keras") and loaded("tensorflow"):
             from memguard_callbacks.adapters.keras.other_calls import join_keras
@@ -253,7 +253,7 @@ class MemGuard(DualCallback):
         with run.feature("the journal and the memory watch"):
             self._recorder.attach(run, parent)
         if task == "fit":
-            with contained("trying the folders"):
+            with log_errors("trying the folders"):
                 check_folders(self.settings, self._log)
             given = [name for name in _RESCUE_ARGUMENTS if getattr(self.settings, name)]
             if given and (obstacle := trainer.obstacle_to_stopping()):
@@ -355,7 +355,7 @@ class MemGuard(DualCallback):
 
     def _end_epoch(self, trainer: Any, pl_module: Any) -> None:
         if session := self._lightning.get(id(trainer)):
-            with contained("logging memory"):
+            with log_errors("logging memory"):
                 session.end_epoch()
 
     on_train_batch_start = on_validation_batch_start = _begin_step

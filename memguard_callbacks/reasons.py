@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 
 MARK = "MemGuard: "
 
@@ -16,7 +16,7 @@ def add_reason(error: BaseException, reason: str) -> None:
     if text in full_text(error):  # JAX raises one error again for each result of a failed step.
         return
     for append in (*message_appenders, _append_to_args):
-        with contained("adding a reason to an error"):
+        with log_errors("adding a reason to an error"):
             append(error, "\n\n" + text)
             if text in str(error):
                 return

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeAlias
 
-from memguard_callbacks.events import EventLog, contained, in_brief, note_fault
+from memguard_callbacks.events import EventLog, in_brief, log_errors, note_fault
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.sampling import Sample, Sampler
 from memguard_callbacks.settings import Settings
@@ -209,7 +209,7 @@ class Run:
         if self.interruption:
             self._interrupt()
         if self.all_steps >= self.causes.due_step:
-            with contained("measuring memory"):
+            with log_errors("measuring memory"):
                 self.causes.follow(self.all_steps, self.step)
         self.all_steps += 1
         self.step += counted
@@ -251,9 +251,9 @@ class Run:
             self.error = error
             self._closed.set()
             for listener in self.on_error if error is not None else ():
-                with contained("handling the run's error"):
+                with log_errors("handling the run's error"):
                     listener(error)  # type: ignore[arg-type]
-            with contained("ending the run"):
+            with log_errors("ending the run"):
                 self.cleanup.close()
             # All of these may hold the user's model.
             self.error = self._still_running = None
@@ -276,7 +276,7 @@ class Run:
 
     def tick(self) -> None:
         """Do the watcher thread's work once."""
-        with contained("sampling"):
+        with log_errors("sampling"):
             self.close_if_abandoned()
             if self.status == "running" and self.clock.monotonic() >= self._sample_due:
                 self._sample_due = self.clock.monotonic() + self.settings.sample_seconds

@@ -25,7 +25,7 @@ from memguard_callbacks.causes.breakdown import (
 from memguard_callbacks.causes.stack import Call, callers, calls_of
 from memguard_callbacks.diagnosis import Explanation, explain
 from memguard_callbacks.diagnosis.explanation import ADVICE, SPILL_TRAINERS_SAVES
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.probes.objects import locals_of
 from memguard_callbacks.probes.sampling import Sampler
@@ -132,7 +132,7 @@ class Causes:
 
     def has_other_causes(self, error: BaseException) -> bool:
         """Return whether this error can also come from a fault that is not an OOM."""
-        with contained("classifying an error"):
+        with log_errors("classifying an error"):
             return self._classify(error).cause == "gpu_library"
         return False
 
@@ -155,7 +155,7 @@ class Causes:
         figures = [f"Now: {found.figures}"] if found.figures else []
         verdict = Verdict(found.resource, found.summary, list(found.remedies), [], figures)
         if found.resource in _MEMORIES and found.cause != "killed":
-            with contained("finding the cause of an error"):
+            with log_errors("finding the cause of an error"):
                 trains = self._task == "fit" and self._trainer.is_training()
                 step = Step(trains, _rows_in(error), self.relative_size, could_split, in_update)
                 verdict = self._judge(error, found, step) or verdict
@@ -246,7 +246,7 @@ class Causes:
         return int(named[1]) if named and fullest is not None else fullest
 
     def _activity(self, calls: list[Call], on_device: bool = False) -> Cause | None:
-        with contained("reading what was running"):
+        with log_errors("reading what was running"):
             return self.scene.cause_in(calls, on_device) if calls else None
         return None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.probes.gpu import GpuProbe
 from memguard_callbacks.probes.host import HostProbe
 from memguard_callbacks.probes.sampling import open_files, shared_memory
@@ -259,7 +259,7 @@ class Explanation:
     def figures(self) -> str | None:
         """Return this machine's figures when first asked, for a live exception; else None."""
         if self.live and self.resource:
-            with contained("reading the machine's figures"):
+            with log_errors("reading the machine's figures"):
                 return _present_figures(self.resource, self.path)
         return None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.events import EventLog, log_errors
 from memguard_callbacks.folds import advice
 from memguard_callbacks.folds.holders import Leftover, Leftovers, describe, held_bytes
 from memguard_callbacks.folds.reset import (
@@ -109,7 +109,7 @@ class Folds:
     def _walk(self, iterable: Iterable[T]) -> Iterator[T]:
         advice.advisor.knows_folds = True
         series = _Series()
-        with interrupts_kept(), contained("noting what exists before the folds"):
+        with interrupts_kept(), log_errors("noting what exists before the folds"):
             series.leftovers.note_start_of_loop()
         try:
             for item in iterable:
@@ -154,7 +154,7 @@ class Folds:
         tpu_restarted, about_tpu = restart_tpu(self._tpu_resolver)
         holders: list[Leftover] = []
         lasting: list[Leftover] = []
-        with contained("finding what is still alive"):
+        with log_errors("finding what is still alive"):
             holders, lasting = series.leftovers.find(list(self._trained.values()))
         failures += return_memory()
         after = _memory_in_use()
@@ -188,9 +188,9 @@ class Folds:
 
 def _memory_in_use() -> dict[str, int]:
     used = {}
-    with contained("reading host memory"):
+    with log_errors("reading host memory"):
         used["host"] = HostProbe().read().used
-    with contained("reading device memory"):
+    with log_errors("reading device memory"):
         if (device := device_memory_in_use()) is not None:
             used["device"] = device
     return used

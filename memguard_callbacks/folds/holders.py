@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import Buffer
 from memguard_callbacks.probes import tensors
 from memguard_callbacks.probes.holdings import Place, walk
@@ -136,7 +136,7 @@ def _models_and_tensors() -> Iterator[list[Leftover]]:
             if is_tensor(type(value)):
                 held.append(Leftover(variable, path, set(), tensors.buffers_of([value])))
             elif is_model(type(value)):
-                with contained("measuring a model"):
+                with log_errors("measuring a model"):
                     buffers = tensors.memory_of(model := tensors.model_in(value)).buffers
                     held.append(Leftover(variable, path, {id(model)}, buffers))
         if held:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from memguard_callbacks.adapters.lightning import folds as lightning
 from memguard_callbacks.aliases import Array
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.folds.holders import places_by_variable
 from memguard_callbacks.frameworks import jax, loaded, tensorflow, torch, torch_xla
 from memguard_callbacks.frameworks.keras import (
@@ -97,7 +97,7 @@ def restart_tpu(resolver: object | None) -> tuple[bool, str]:
         resolver: That of the latest fit's TPU; None to look for one.
     """
     if resolver is None:
-        with contained("looking for a TPU strategy"):
+        with log_errors("looking for a TPU strategy"):
             resolver = _find_tpu_resolver()
     if resolver is None:
         return False, ""

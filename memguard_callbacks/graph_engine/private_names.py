@@ -1,4 +1,4 @@
-"""The private names of TensorFlow that this engine uses, all where a fault is contained."""
+"""The private names of TensorFlow that this engine uses, all where a fault is only logged."""
 
 from memguard_callbacks.name_table import NameTable
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from types import ModuleType
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class GpuProbe:
         # NVML must be initialised again after a fork.
         if self._opened_by != os.getpid():
             self._opened_by, self._handles = os.getpid(), []
-            with contained("opening NVML"):
+            with log_errors("opening NVML"):
                 pynvml.nvmlInit()
                 self._handles = _visible_handles(pynvml)
         cards = []
         for index, handle in enumerate(self._handles):
-            with contained("reading a GPU"):  # Unified-memory devices answer NotSupported.
+            with log_errors("reading a GPU"):  # Unified-memory devices answer NotSupported.
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
                 cards.append(GpuMemory(index, memory.used, memory.total))
         return cards
@@ -42,7 +42,7 @@ def _visible_handles(pynvml: ModuleType) -> list[object]:
     handles = []
     for index in range(pynvml.nvmlDeviceGetCount()):
         # NVML counts the cards that this process may not open; CUDA gives them no number.
-        with contained("opening a GPU"):
+        with log_errors("opening a GPU"):
             handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
@@ -61,11 +61,11 @@ def _named(entry: str, handles: list[object], pynvml: ModuleType) -> list[object
         return handles[int(entry) : int(entry) + 1]
     matches = []
     if entry.startswith("MIG-"):
-        with contained("opening a MIG slice"):
+        with log_errors("opening a MIG slice"):
             matches.append(pynvml.nvmlDeviceGetHandleByUUID(entry))
     elif entry.startswith("GPU-"):  # CUDA accepts any unique prefix of a UUID.
         for handle in handles:
-            with contained("reading a GPU's UUID"):
+            with log_errors("reading a GPU's UUID"):
                 if pynvml.nvmlDeviceGetUUID(handle).startswith(entry):
                     matches.append(handle)
     return matches

@@ -14,7 +14,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from memguard_callbacks.aliases import Array
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import Buffer, torch
 from memguard_callbacks.probes import objects, tensors
 
@@ -92,7 +92,7 @@ def walk(roots: Roots, thorough: bool = False) -> Iterator[Place]:
         yield place
         if kind.is_leaf or (kind.is_model if thorough else distance >= _FARTHEST):
             continue
-        with contained("looking into an object"):  # Another thread may be changing it.
+        with log_errors("looking into an object"):  # Another thread may be changing it.
             for steps, child in _children(place, kind, thorough):
                 if not (thorough and issubclass(type(child.value), _LEAVES)):
                     heapq.heappush(queue, (distance + steps, next(order), child))
@@ -108,7 +108,7 @@ def survey(roots: Roots, known: Iterable[Buffer] = ()) -> dict[str, Holding]:
     counted, kind_of = set(known), _kinds()
     with torch.without_subclass_hooks():
         for place in walk(roots):
-            with contained("measuring an object"):
+            with log_errors("measuring an object"):
                 _count(_measure(place, kind_of, counted), place, found)
     return found
 

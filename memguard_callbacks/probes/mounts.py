@@ -4,7 +4,7 @@ import os
 
 import psutil
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 
 _IN_MEMORY = ("tmpfs", "ramfs")
 _COLAB_DRIVE = "fuse.drive"
@@ -15,7 +15,7 @@ class Mounts:
 
     def __init__(self) -> None:
         self._kinds: dict[str, str] = {}
-        with contained("listing the filesystems"):
+        with log_errors("listing the filesystems"):
             self._kinds = {m.mountpoint: m.fstype for m in psutil.disk_partitions(all=True)}
 
     def point_of(self, path: str) -> str:

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.memory import DeviceMemory, device_memory
 from memguard_callbacks.probes.gpu import GpuMemory, GpuProbe
 from memguard_callbacks.probes.host import Figures, HostMemory, HostProbe
@@ -107,15 +107,15 @@ class Sampler:
     def read(self, quickly: bool = False) -> Sample:
         """Read every probe. `quickly`, for use between steps, doesn't measure the workers anew."""
         sample = Sample()
-        with contained("reading host memory"):
+        with log_errors("reading host memory"):
             sample.host = self.host.read(quickly)
-        with contained("reading the GPUs"):
+        with log_errors("reading the GPUs"):
             sample.gpus = _gpus.read()
-        with contained("reading the framework's memory figures"):
+        with log_errors("reading the framework's memory figures"):
             sample.devices = device_memory(self._backend)
-        with contained("reading /dev/shm and the descriptors"):
+        with log_errors("reading /dev/shm and the descriptors"):
             sample.shm, sample.files = shared_memory(), open_files()
-        with contained("reading free disk space"):
+        with log_errors("reading free disk space"):
             sample.disk_free = shutil.disk_usage(".").free
         return sample
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from memguard_callbacks.causes.accounts import Account
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.run import Run
 
 
@@ -59,7 +59,7 @@ class Announcer:
         """Say that a recovery begins, since it can look like a hang."""
         if self._run.is_first(("recovering", self._topic)):
             wait = " Planning and compiling that can take minutes." * compiles
-            with contained("reporting a recovery"):
+            with log_errors("reporting a recovery"):
                 self._run.log.say(f"{self._failure}. Trying to run it in less.{wait}")
 
     def announce_no_remedy(self) -> None:

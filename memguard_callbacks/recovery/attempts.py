@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.reasons import add_reason, has_reason
 from memguard_callbacks.recovery.errors import (
@@ -93,7 +93,7 @@ class Attempts:
         if causes.has_other_causes(error):
             reason += " Other faults give this error too, so memory may not be the cause."
         add_reason(error, reason)
-        with contained("explaining a refusal"):
+        with log_errors("explaining a refusal"):
             verdict = causes.tell(error, could_split, in_update=UPDATE_DOES_NOT_FIT in reason)
             reason = " ".join([reason, *verdict.remedies[:2]])
         self.run.log.record("refused", reason, quiet=True)

@@ -5,7 +5,7 @@ import re
 import textwrap
 
 from memguard_callbacks.diagnosis import explain
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import torch, transformers
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.run import Run
@@ -81,7 +81,7 @@ def _promotions() -> int:
 
 def oom_resource_of(error: BaseException) -> str | None:
     """Name the memory that ran out, if the error is a refused allocation of this process."""
-    with contained("classifying an error"):
+    with log_errors("classifying an error"):
         explanation = explain(error)
         if explanation.allocation_failed and explanation.resource in _MEMORIES:
             return _MEMORIES[_MEMORIES.index(explanation.resource)]
@@ -91,7 +91,7 @@ def oom_resource_of(error: BaseException) -> str | None:
 @interrupts_deferred()
 def release(error: BaseException) -> None:
     """Free the failed attempt's tensors, which live on in the error's frames."""
-    with contained("unwrapping a model's layers"):
+    with log_errors("unwrapping a model's layers"):
         transformers.remove_output_recorders(error)
     clear_frames(error)
     collector.collect()
@@ -100,5 +100,5 @@ def release(error: BaseException) -> None:
 
 def empty_device_cache() -> None:
     """Empty torch's cache, whose memory is lost to cuBLAS, cuDNN and NCCL."""
-    with contained("emptying torch's device cache"):
+    with log_errors("emptying torch's device cache"):
         torch.empty_cache()

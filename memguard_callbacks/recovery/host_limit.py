@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from memguard_callbacks.events import contained, note_fault, tell
+from memguard_callbacks.events import log_errors, note_fault, tell
 from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.probes.host import available, mapped_memory, own_memory
 from memguard_callbacks.recovery.malloc import relax_heap, tighten_heap
@@ -68,7 +68,7 @@ class HostLimit:
         self._told_exceeded = False
         self.ignored: str | None = None
         self.on_raised: Callable[[int], None] = lambda limit: None
-        with contained("trying host_limit"):
+        with log_errors("trying host_limit"):
             if limit is not None and not _is_enforced():
                 self._limit, self.ignored = None, _NOT_ENFORCED
         self.is_set = self._limit is not None
@@ -112,7 +112,7 @@ class HostLimit:
             yield
         finally:
             self._depth = depth
-            with contained("limiting a step's memory"):
+            with log_errors("limiting a step's memory"):
                 trim_heap()
                 now = mapped_memory()[1]
                 kept = min(now - arrays() - resident, now + available() - self._limit)
@@ -161,7 +161,7 @@ class HostLimit:
 
     def note_refusal(self) -> None:
         """Tighten the heap after a refused allocation, if memory is limited."""
-        with contained("tightening the heap"):
+        with log_errors("tightening the heap"):
             if self.headroom() < math.inf:
                 self._tighten_heap()
 

@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Output, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.recovery.announcements import Announcer
 from memguard_callbacks.recovery.arrays import Arrays, numel_of
@@ -135,7 +135,7 @@ class Recovery(Generic[StepT]):
         ladder = self._phases.get(step.phase)
         if ladder is None or not ladder.ooms.sizes.has_failures:
             return False
-        with contained("planning a step"):  # One that no remedy serves may still fit whole.
+        with log_errors("planning a step"):  # One that no remedy serves may still fit whole.
             if ladder.ooms.sizes.should_avoid(numel := numel_of(step.batch, self._arrays)):
                 remedies = ladder.remedies[ladder.first_for(numel) :]
                 outer = itertools.takewhile(lambda r: not r.works_within_step, remedies)
@@ -171,7 +171,7 @@ class Recovery(Generic[StepT]):
         if (phase := step.phase) not in self._phases:
             ooms = OomHistory(phase, self._attempts, error)
             self._phases[phase] = _PhaseLadder(ooms, self._ladder(ooms))
-            with contained("reporting a recovery"):
+            with log_errors("reporting a recovery"):
                 run, rows = self._attempts.run, nests.rows_in(step.batch)
                 Announcer(run, phase, rows, ooms.resource).announce_start(run.backend != "torch")
         ladder = self._phases[phase]

@@ -9,7 +9,7 @@ import os
 import re
 from typing import NamedTuple
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.sizes import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -48,13 +48,13 @@ def loosen_heap_after_parts() -> None:
 
 def relax_heap() -> None:
     _in_force.clear()
-    with contained("tuning malloc"):
+    with log_errors("tuning malloc"):
         _apply(_usual())
 
 
 def _tighten_to(thresholds: _Thresholds) -> None:
     _in_force.add(thresholds)
-    with contained("tuning malloc"):
+    with log_errors("tuning malloc"):
         _apply(_Thresholds(*map(min, thresholds, _usual())))
 
 

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from memguard_callbacks.aliases import Array
-from memguard_callbacks.events import contained, note_fault
+from memguard_callbacks.events import log_errors, note_fault
 from memguard_callbacks.frameworks.memory import DeviceMemory, device_memory
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.host import available
@@ -125,7 +125,7 @@ class RollbackCopy:
         to_stand: bool = False,
     ) -> "RollbackCopy | None":
         """Copy arrays of `size` bytes, or return None where there is no room."""
-        with contained("taking a rollback copy"):
+        with log_errors("taking a rollback copy"):
             # Where the step needs the same memory, a copy could be what makes a healthy one fail.
             share = (_STANDING_SHARE if to_stand else 1 / 4) if on_device else 1 / 100
             free: float = available()
@@ -152,7 +152,7 @@ class RollbackCopy:
 
     def __del__(self) -> None:
         if self._spool:
-            with contained("freeing a rollback copy"):
+            with log_errors("freeing a rollback copy"):
                 self._spool.close()
 
 

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from memguard_callbacks.diagnosis import explain
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import tensorflow
 from memguard_callbacks.probes.sampling import gauges_in
 from memguard_callbacks.recovery.attempts import Attempts
@@ -38,14 +38,14 @@ class Excess:
         self._attempts = attempts
         self._resource: str | None = None
         self._asked, self._left = 0, math.inf
-        with contained("measuring a failure"):
+        with log_errors("measuring a failure"):
             self._resource = attempts.oom_resource(error)
             self._asked, self._left = explain(error).requested_bytes or 0, self._room()
 
     @functools.cached_property
     def factor(self) -> float:
         """Return the least need as a multiple of the room, or 1 where the figures show nothing."""
-        with contained("measuring a failure"):
+        with log_errors("measuring a failure"):
             # A request that was smaller than what was left has met some other limit.
             if self._asked > self._left and 0 < (room := self._room()) < math.inf:
                 return max((max(room - self._left, 0) + self._asked) / room, 1.0)

@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from dataclasses import replace
 
-from memguard_callbacks.events import contained, in_brief
+from memguard_callbacks.events import in_brief, log_errors
 from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.mounts import Mounts
 from memguard_callbacks.rescue import format_1
@@ -94,7 +94,7 @@ class Checkpoints:
         """Return what a save takes, as last estimated."""
         if self._cost is None:
             self._cost = SaveCost(0, 0)
-            with contained("estimating the rescue checkpoint"):
+            with log_errors("estimating the rescue checkpoint"):
                 file, memory = self._fit.save_cost(self._shelf.stem + self._shelf.suffixes[0])
                 is_in_memory = Mounts().is_in_memory(self._shelf.folder)
                 self._cost = SaveCost(file, memory + file * is_in_memory)
@@ -109,7 +109,7 @@ class Checkpoints:
         """
         self._cost = None
         (file, memory), obstacle = self.cost(), None
-        with contained("reading the room left"):
+        with log_errors("reading the room left"):
             if memory > _ROOM_TO_SAVE and memory + _ROOM_TO_SAVE > available():
                 obstacle = f"that would take {format_size(memory)} of memory"
             elif is_precaution and room_at(self._shelf.folder).free < 3 * file:
@@ -121,7 +121,7 @@ class Checkpoints:
     def write(self, state: State, together: bool) -> str:
         """Save the fit as of `state`, and return the checkpoint's path."""
         run, name = self._run, secrets.token_hex(4)
-        with contained("making a record"):  # The other ranks must hear of a failure.
+        with log_errors("making a record"):  # The other ranks must hear of a failure.
             self._make_record()
         record = self._record
         if together:
@@ -150,7 +150,7 @@ class Checkpoints:
 
     def note_file(self, path: str) -> None:
         """Record that one of the trainer's own checkpoints belongs to this fit."""
-        with contained("noting a checkpoint"):
+        with log_errors("noting a checkpoint"):
             self._make_record()
             if self._run.is_main_process and (record := self._record):
                 others = (each for each in record.written if each != path and os.path.exists(each))
@@ -165,7 +165,7 @@ class Checkpoints:
         elif not is_done:
             if record:
                 record.is_used = False
-                with contained("describing the fit"):
+                with log_errors("describing the fit"):
                     record.last_identity = self._identify()
                 record.store()
             self._shelf.release_finished(self._identity)
@@ -225,7 +225,7 @@ class Checkpoints:
         """Write the checkpoint in the first format that the model can be saved in."""
         *preferred, last = (record.stem + suffix for suffix in record.suffixes)
         for path in preferred:
-            with contained("saving the whole model"):
+            with log_errors("saving the whole model"):
                 self._fit.save(path, notes, state, alone=not together)
                 remove(last)
                 return path

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.events import EventLog, log_errors
 from memguard_callbacks.storage.files import is_spill_folder, remove, tree, workspace_behind
 from memguard_callbacks.storage.staging import Staged, scratch_folders
 from memguard_callbacks.storage.workspace import NEW, Workspace, is_workspace
@@ -32,7 +32,7 @@ class CrashRecovery:
         if folder in self._seen or not os.path.isdir(folder):
             return
         self._seen.add(folder)
-        with contained("recovering after a kill"):
+        with log_errors("recovering after a kill"):
             with os.scandir(folder) as listing:
                 entries = list(listing)
             # Workspaces first: a half-written file may hold the room that a restored one needs.
@@ -54,7 +54,7 @@ class CrashRecovery:
                     remove(path)
 
     def _recover_workspace(self, path: str) -> None:
-        with contained("recovering after a kill"):
+        with log_errors("recovering after a kill"):
             if os.path.basename(path) in self._seen or not (workspace := Workspace.adopt(path)):
                 return
             self._seen.add(os.path.basename(path))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.run import Run
 from memguard_callbacks.sizes import format_size
@@ -54,7 +54,7 @@ class SavePlan:
 
 def estimated(size: Callable[[], int]) -> int | None:
     """Return a checkpoint's estimated size, or None if estimating fails: no save depends on it."""
-    with contained("estimating a checkpoint's size"):
+    with log_errors("estimating a checkpoint's size"):
         return size()
     return None
 

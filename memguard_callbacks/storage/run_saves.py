@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, SupportsFloat
 
-from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.events import EventLog, log_errors
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.forecast import SavePlanner, advice_for_space
 from memguard_callbacks.storage.methods import Save
@@ -72,13 +72,13 @@ class RunSaves:
 
     def recover(self, folders: Iterable[str]) -> None:
         """Finish or clear the saves that killed runs left in these folders."""
-        with contained("recovering after a kill"):
+        with log_errors("recovering after a kill"):
             self._writer.recovery.recover(*folders)
 
     def write(self, save: Save, series: Hashable) -> None:
         """Write a save of `series`. Pass a DiskFull that it raises to `skip_or_raise`."""
         written = self._writer.write(save)
-        with contained("noting a save"):
+        with log_errors("noting a save"):
             state = self._series.setdefault(series, _Series())
             state.skipped_in_a_row, self.run.latest_saves[series] = 0, save.path
             if written.spilled_to:
@@ -108,7 +108,7 @@ class RunSaves:
 
     def note_skipped_score(self, series: Hashable, score: SupportsFloat, monitor: Monitor) -> None:
         """Remember the score of a skipped save, in case none as good is saved by the run's end."""
-        with contained("noting a skipped score"):
+        with log_errors("noting a skipped score"):
             best = self._best_skipped.get(series)
             if best is None or monitor.is_better(float(score), best[0]):
                 self._best_skipped[series] = float(score), monitor
@@ -120,10 +120,10 @@ class RunSaves:
     def finish(self) -> None:
         """Tidy up at the run's end, and warn of the best and the latest weights not on disk."""
         for series, (score, monitor) in self._best_skipped.items():
-            with contained("reporting unsaved weights"):
+            with log_errors("reporting unsaved weights"):
                 self._report_if_best(series, score, monitor)
         self._settle()
-        with contained("freeing spilled files"):
+        with log_errors("freeing spilled files"):
             self._writer.spill.free_unlinked()
         for state in self._series.values():
             if count := state.skipped_in_a_row:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from memguard_callbacks.diagnosis import explain
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.paths import nearest_existing
 from memguard_callbacks.sizes import MIB, format_size
 
@@ -34,7 +34,7 @@ class Room:
 
 def room_at(path: str) -> Room:
     """Return the room on the filesystem that holds `path`, or will once its folders are made."""
-    with contained("reading free space"):
+    with log_errors("reading free space"):
         path = nearest_existing(path)
         device = os.stat(path).st_dev
         if not hasattr(os, "statvfs"):
@@ -83,7 +83,7 @@ def can_grow_by(size: int, target: str) -> bool:
 def is_disk_full(error: BaseException) -> bool:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return True  # `explain` calls this shared memory if the checkpoint is in /dev/shm.
-    with contained("classifying an error"):
+    with log_errors("classifying an error"):
         found = explain(error)
         return found.resource == "disk" and found.cause != "io_error"  # The disk may be faulty.
     return False

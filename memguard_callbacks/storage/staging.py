@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.mounts import Mounts
@@ -342,6 +342,6 @@ def stage_on_scratch_disk(
 
 
 def memory_can_spare(size: int) -> bool:
-    with contained("reading free memory"):
+    with log_errors("reading free memory"):
         return available() > 2 * size
     return False

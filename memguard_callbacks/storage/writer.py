@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.events import EventLog, log_errors
 from memguard_callbacks.patching import replaced
 from memguard_callbacks.paths import is_remote, nearest_existing
 from memguard_callbacks.storage import files
@@ -75,7 +75,7 @@ class Writer:
 
     def _write_or_spill(self, save: Save) -> Written:
         target = files.destination(save.path)
-        with contained("tidying before a save"):
+        with log_errors("tidying before a save"):
             self.recovery.recover(os.path.dirname(target), target)
             self.spill.free_unlinked()
         had_folder = os.path.isdir(os.path.dirname(target))
@@ -136,7 +136,7 @@ class Writer:
                 can_stage, was_full = False, refusal.is_full
         if written is None:
             written, room = self._write_in_old_room(save, target, can_stage, was_full), Room()
-        with contained("measuring a save"):
+        with log_errors("measuring a save"):
             if not save.needs_own_path:  # Otherwise it may still be growing.
                 self._learn(save, written, room)
         return written

@@ -12,7 +12,7 @@ import torch
 from memguard_callbacks.aliases import Phase
 from memguard_callbacks.causes import breakdown
 from memguard_callbacks.causes.accounts import Account, Activations, Device
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.probes.holdings import package_of
 from memguard_callbacks.recovery.announcements import (
     Announcer,
@@ -95,7 +95,7 @@ class Reporter:
         self._latest, self._run.causes.relative_size = _Step(), 0
 
     def note_failure(self, tape: Tape, error: BaseException) -> None:
-        with contained("reporting a recovery"):
+        with log_errors("reporting a recovery"):
             self._announcer(error).announce_start()
             values = self._note_values(tape)
             if self._step.phase != "training":
@@ -171,7 +171,7 @@ class Reporter:
 
     def _outlook(self, remedies: Remedies, error: BaseException, forward: list[Value]) -> Outlook:
         step = self._step
-        with contained("measuring a recovery"):
+        with log_errors("measuring a recovery"):
             account = self._run.causes.account_for_recovery(step.phase, error)
             if not step.rows:
                 return Outlook(account=account)

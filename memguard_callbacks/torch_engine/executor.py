@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.sizes import format_size
 from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.batching_rules import RULES, elementwise
@@ -266,7 +266,7 @@ class Executor:
     ) -> bool:
         """Return whether a CPU operator's results exceed the free RAM, and count that as an OOM."""
         elements, shapes = 0, list[Hashable]()
-        with contained("sizing an operator's results"):
+        with log_errors("sizing an operator's results"):
             for item in args:
                 if isinstance(item, torch.Tensor):
                     if not item.is_cpu or item.is_nested:

@@ -18,7 +18,7 @@ from torch._C import DispatchKey
 from torch.autograd.graph import GradientEdge, Node
 
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.torch_engine.graphs import nodes_from
 from memguard_callbacks.torch_engine.operators import (
     Arguments,
@@ -137,7 +137,7 @@ class BackwardPasses:
     @contextmanager
     def following(self, roots: Iterable[torch.Tensor | GradientEdge]) -> Iterator[None]:
         """Hook the graph behind `roots`, so that its watched backward equals an unwatched one."""
-        with contained("following a backward pass"):
+        with log_errors("following a backward pass"):
             _sole_holder()  # Not within the pass.
             self._add_hooks([r.node if isinstance(r, GradientEdge) else r.grad_fn for r in roots])
         try:

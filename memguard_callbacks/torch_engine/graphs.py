@@ -4,16 +4,20 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn, TypeAlias
+from typing import NoReturn, Protocol
 
 import torch
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import _CheckpointFrame
 
 from memguard_callbacks import nests
+from memguard_callbacks.patching import Function
 
-SavedTensor: TypeAlias = Any
-"""What a node holds for backward, as `_raw_saved_self` gives it."""
+
+class SavedTensor(Protocol):
+    """What a node holds for backward, as `_raw_saved_self` gives it."""
+
+    def register_hooks(self, pack: Function, unpack: Function, /) -> None: ...
 
 
 def nodes_from(roots: Iterable[Node | None]) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from memguard_callbacks.aliases import Batch, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.torch import empty_host_cache
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import collector
@@ -180,7 +180,7 @@ class Protection:
             if counts:
                 self._attempts.run.count_recovered(self._phase)
             self._has_pinned |= bool(remedies.offloaded)
-        with contained("reporting a recovery"):
+        with log_errors("reporting a recovery"):
             self._reporter.finish(watch.tape, remedies, error)
         self.close_if_idle()
 

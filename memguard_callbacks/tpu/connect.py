@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from memguard_callbacks.diagnosis.matching import words_of
 from memguard_callbacks.diagnosis.rules import TPU_START_FAULTS
@@ -21,11 +21,15 @@ from memguard_callbacks.tpu.diagnose import (
     tensorflow_without_tpu,
 )
 
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
+    import torch
+
 _GIVE_A_NAME = 'For a TPU on another machine, pass name="..." or set TPU_NAME.'
 
 T = TypeVar("T")
-Connection: TypeAlias = Any
-"""A `tf.distribute.Strategy`, a Keras distribution or a `torch.device`, as the stack has it."""
+Connection: TypeAlias = "tf.distribute.Strategy | keras.distribution.Distribution | torch.device"
 
 _LOOKUP_SECONDS = 15
 _START_SECONDS = 120

@@ -5,25 +5,36 @@ one, which changes neither the mean loss nor BatchNorm's statistics.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Protocol
 
 from memguard_callbacks.aliases import Array
+from memguard_callbacks.events import Event
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.tpu.connect import Connection
 
 if TYPE_CHECKING:
     import jax
     import keras
+    import torch
 
-Guard: TypeAlias = Any
-"""A `MemGuard`, which stands in a higher layer."""
+    from memguard_callbacks.adapters.loop.loop import Loop
 
 _FEATURES, _POSITIONS, _WIDTH = 8, 512, 512
 _ROWS_A_DEVICE = 3
 _BATCHES, _STEPS_PER_EXECUTION = 3, 2  # The last execution is short.
 _TOLERANCE = 1e-4  # On a TPU, a gradient is a sum of some hundred million terms.
+
+
+class Guard(Protocol):
+    """What the checks read of a `MemGuard`, which stands in a higher layer."""
+
+    @property
+    def events(self) -> Sequence[Event]: ...
+
+    def loop(self, model: "torch.nn.Module", /) -> AbstractContextManager["Loop"]: ...
 
 
 @dataclass
@@ -88,7 +99,7 @@ def _checks_of_one(
         ("a batch that fits trains bit for bit", _agree(expected.training, healthy.training, 0)),
         (f"a batch of {rows * repeats:,} rows runs out, and is recovered", "training" in phases),
         (
-            f"its pieces divide among {replicas} replicas",
+            f"its chunks divide among {replicas} replicas",
             {(s["replicas"], s["piece_rows"] % replicas) for s in splits} == {(replicas, 0)},
         ),
         (

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from memguard_callbacks.causes.holders import Holder, Survey, growing_workers, name_holders
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.journal.history import Record
 from memguard_callbacks.journal.trends import Growth, steady_growth
 from memguard_callbacks.probes.sampling import HOST, Gauge, gauges_in
@@ -118,7 +118,7 @@ class LeakWatch:
         self._suspicions[gauge] = earlier._replace(growth=growth)
 
     def _survey(self) -> Survey | None:
-        with contained("looking for what grows"):
+        with log_errors("looking for what grows"):
             return self._run.causes.accounts.survey()
         return None
 
@@ -155,7 +155,7 @@ class LeakWatch:
         gauge, per_step, now = growth.gauge, growth.per_step, samples[-1]
         self._warned.add(gauge)  # Before the search, or the watcher thread might warn too.
         holders: list[Holder] = []
-        with contained("naming what grows"):
+        with log_errors("naming what grows"):
             holders = self._holders(growth, samples)
         if needs_holder and not holders:
             self._warned.discard(gauge)

@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 
 from memguard_callbacks.causes.breakdown import Breakdown
 from memguard_callbacks.diagnosis import exceptions  # noqa: F401 (loaded before memory is short)
-from memguard_callbacks.events import Event, contained
+from memguard_callbacks.events import Event, log_errors
 from memguard_callbacks.journal.files import JournalFile
 from memguard_callbacks.journal.history import FORMAT, VERSION, History, Record
 from memguard_callbacks.probes.identity import kernel_memory_kills, process_table, start_time
@@ -196,10 +196,10 @@ class Monitor:
         if self._error:
             end["error"] = self._error
         if run.task == "fit" or run.error or self._run.clock.monotonic() >= self._pace.time_due:
-            with contained("taking the last sample"):
+            with log_errors("taking the last sample"):
                 self._sample()
                 self._leaks.finish(list(self.history.samples))
-        with self._lock, contained("closing the journal"):
+        with self._lock, log_errors("closing the journal"):
             self._is_closed = True
             self.history.add({**end, **self._position()})
             file, self._file = self._file, None

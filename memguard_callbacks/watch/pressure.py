@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import jax, loaded, torch
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.probes.heap import collect_garbage, trim_heap
@@ -83,7 +83,7 @@ class Relief:
 
     def _freed_by(self, action: Callable[[], None], on_device: bool) -> int:
         before = self._in_use(on_device)
-        with contained("freeing memory"):
+        with log_errors("freeing memory"):
             action()
         return max(before - self._in_use(on_device), 0)
 
@@ -177,7 +177,7 @@ class Pressure:
     def is_running_out(self) -> bool:
         """Return whether the limit will soon be reached, after a new check if one is due."""
         if self._run.clock.monotonic() >= self.due:
-            with contained("watching host memory"):
+            with log_errors("watching host memory"):
                 level, rises = self.level, self._rises
                 if self._check() > level or (self._awaits_growth and self._rises > rises):
                     self._awaits_growth = self._on_rise()

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from typing import TYPE_CHECKING
 
-from memguard_callbacks.events import Event, EventLog, contained
+from memguard_callbacks.events import Event, EventLog, log_errors
 from memguard_callbacks.journal.rank_journals import Address, Mailbox
 from memguard_callbacks.run import Run, close_abandoned_runs
 from memguard_callbacks.settings import Settings
@@ -50,15 +50,15 @@ class Recorder:
         if parent:
             self._between_runs.clear()  # A fork's copy of the parent's.
         if self._settings.log_dir is not None:
-            with contained("opening the journal"):
+            with log_errors("opening the journal"):
                 folder = os.path.abspath(self._settings.log_dir)
-                with contained("looking for killed runs"):
+                with log_errors("looking for killed runs"):
                     monitor.history.start["mentioned"] = mention_killed(folder, self._log)
                 monitor.open_file(folder)
                 if monitor.history.path and next(_runs_begun) % _RUNS_BETWEEN_PRUNINGS == 0:
                     prune(folder)
         if parent:
-            with contained("sending the journal to the parent process"):
+            with log_errors("sending the journal to the parent process"):
                 if monitor.history.path:
                     parent.link(monitor.history.path)
                 else:
@@ -68,7 +68,7 @@ class Recorder:
         run.cleanup.callback(self._open.remove, monitor)
         while self._between_runs:
             monitor.add_event(self._between_runs.popleft())
-        with contained("taking the first sample"):
+        with log_errors("taking the first sample"):
             monitor.start()
 
     def has_stopped_fits(self) -> bool:
@@ -80,7 +80,7 @@ class Recorder:
 
     def collect_from_ranks(self) -> None:
         """Collect the runs and events of the ranks that this process started."""
-        with contained("collecting the ranks' journals"):
+        with log_errors("collecting the ranks' journals"):
             for history in self.mailbox.collect():
                 self._adopt(history)
 
@@ -92,7 +92,7 @@ class Recorder:
         close_abandoned_runs()
         self.collect_from_ranks()
         for monitor in tuple(self._open):
-            with contained("sampling a run under way"):
+            with log_errors("sampling a run under way"):
                 monitor.note_position()
         histories = sorted((*self._fits, *self._others), key=lambda history: history.start["time"])
         notes = []
@@ -101,7 +101,7 @@ class Recorder:
         if (forgotten or not histories) and self._settings.log_dir is not None:
             command = f"python -m memguard_callbacks report {self._settings.log_dir}"
             notes.append(f"For all journals, those of other processes too, run `{command}`.")
-        with contained("reading the other ranks' journals"):
+        with log_errors("reading the other ranks' journals"):
             histories = with_other_ranks(histories)
         return Report(histories, notes, [event_record(event) for event in self._between_runs])
 

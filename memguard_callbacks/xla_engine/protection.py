@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from memguard_callbacks.aliases import Batch, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
 from memguard_callbacks.recovery.arrays import numel_of
 from memguard_callbacks.recovery.attempts import Attempts
@@ -65,7 +65,7 @@ class LazyProtection:
         self.abandon()
         if is_early:
             return False
-        with contained("judging a step's risk"):
+        with log_errors("judging a step's risk"):
             self.syncs.watch()
             history, load = self._histories[phase], numel_of(batch, _ARRAYS)
             history.steps += 1
@@ -121,7 +121,7 @@ class LazyProtection:
         self.syncs.compute_all()
         if step.stages > 1 or not step.awaits_optimizer_state:
             history.stages[self._load] = step.stages
-        with contained("reporting a recovery"):
+        with log_errors("reporting a recovery"):
             self._announce(step)
         self._attempts.run.count_recovered(step.phase)
 

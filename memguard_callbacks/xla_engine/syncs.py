@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from memguard_callbacks.events import contained, note_fault
+from memguard_callbacks.events import log_errors, note_fault
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.torch_xla import finish_pending_work
 from memguard_callbacks.patching import Function, patch
@@ -70,7 +70,7 @@ class Syncs:
 
     def refuse_if_failed(self) -> None:
         """Raise `Refusal` if a sync has failed. Call before anything is tried again."""
-        with contained("checking a sync"):
+        with log_errors("checking a sync"):
             self.check()
         if self.has_failed:
             raise Refusal(LOST)
@@ -87,7 +87,7 @@ class Syncs:
 
     def _sync(self, sync: Function, *args: object, **kwargs: object) -> None:
         is_at_risk, self.is_next_at_risk, self.steps_pending = self.is_next_at_risk, False, 0
-        with contained("marking a sync"):
+        with log_errors("marking a sync"):
             self._canaries.append(programs.new_canary(self._device))
         with self._fatal():
             sync(*args, **kwargs)

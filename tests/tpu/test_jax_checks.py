@@ -35,7 +35,7 @@ def test_all_hold_with_replicas_and_sharded_weights(stack):
     results = results_on(4, room=WIDE_HEADROOM, headroom=WIDE_HEADROOM)
     assert not failed(results)
     assert len(results) == 6
-    assert "ModelParallel over 2x2: its pieces divide among 2 replicas" in results
+    assert "ModelParallel over 2x2: its chunks divide among 2 replicas" in results
     assert any("with 4 of them sharded" in claim for claim in results), results
 
 
@@ -46,7 +46,7 @@ def test_all_hold_on_eight_devices(stack):
     assert not failed(results)
     assert len(results) == 12
     assert "DataParallel over 8: evaluate and predict (recovered) are right" in results
-    assert "ModelParallel over 4x2: its pieces divide among 4 replicas" in results
+    assert "ModelParallel over 4x2: its chunks divide among 4 replicas" in results
     assert any("with 4 of them sharded" in claim for claim in results), results
 
 

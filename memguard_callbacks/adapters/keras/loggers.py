@@ -7,7 +7,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from memguard_callbacks.aliases import Logs
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.keras import callbacks_of_class
 from memguard_callbacks.patching import Function, patch
@@ -55,7 +55,7 @@ def _with_aligned_columns(
     Keras sorts each run's keys and never reads the header, so memory figures would land under
     `val_loss`. Here they go last in a new file, and into an old one only where it has them.
     """
-    with contained("ordering a CSVLogger's columns"):
+    with log_errors("ordering a CSVLogger's columns"):
         if logger.keys is None:
             logger.keys = _columns(sorted(logs or {}), _header(logger))
     on_epoch_end(epoch, logs)

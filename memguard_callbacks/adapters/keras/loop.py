@@ -16,7 +16,7 @@ import numpy as np
 
 from memguard_callbacks.aliases import Array, Nest
 from memguard_callbacks.causes.stack import Call, callers
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.probes.heap import trim_heap
@@ -107,7 +107,7 @@ def _as_numpy(backend: str, to_numpy: Function, array: Array) -> Array:
 
 def _joined(run: Run, concatenate: Function, batches: list[Array]) -> Array:
     size = 0
-    with contained("measuring the predictions"):
+    with log_errors("measuring the predictions"):
         size = _size_if_too_large(run, batches)
     if not size:
         return concatenate(batches)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from memguard_callbacks.adapters.keras import optimizer_state
-from memguard_callbacks.adapters.keras.resumed_data import EpochIterator
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.keras import callbacks_of_class, is_tf_keras
@@ -23,6 +22,7 @@ from memguard_callbacks.rescue.state import State
 
 if TYPE_CHECKING:
     import keras
+    from keras.src.trainers.epoch_iterator import EpochIterator
 
     from memguard_callbacks.adapters.torch_resume.modules import Backup
 

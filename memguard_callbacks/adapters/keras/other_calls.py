@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from memguard_callbacks.adapters.keras import loop
 from memguard_callbacks.aliases import Logs
 from memguard_callbacks.dual_callback import DualCallback
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.keras import library_of, loaded_keras
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.run import Run
@@ -34,7 +34,7 @@ _patched_lists: set[type] = set()
 
 def join_keras() -> None:
     """Patch Keras 3's loading of arrays on TensorFlow, which comes before any callback."""
-    with contained("joining Keras"):
+    with log_errors("joining Keras"):
         if (library := loaded_keras()) and library.backend.backend() == "tensorflow":
             # By name, as it imports this module.
             importlib.import_module(f"{__package__}.tensorflow.large_arrays").install()
@@ -56,7 +56,7 @@ def is_protected(model: keras.Model) -> bool:
 def _add_guard(
     set_model: Function, callbacks: keras.callbacks.CallbackList, model: keras.Model
 ) -> None:
-    with contained("looking for the model's guard"):
+    with log_errors("looking for the model's guard"):
         if model in _guards and not _is_guarded(callbacks):
             callbacks.callbacks.append(_guards[model])
     set_model(callbacks, model)
@@ -74,7 +74,7 @@ def cover_within(run: Run, model: keras.Model, runner: Runner[Any]) -> None:
         set_model: Function, callbacks: keras.callbacks.CallbackList, other: keras.Model
     ) -> None:
         if other is model and not _is_guarded(callbacks):
-            with contained("guarding a callback's call"):
+            with log_errors("guarding a callback's call"):
                 _install_from(callbacks, run, runner)
         set_model(callbacks, other)
 
@@ -93,7 +93,7 @@ def _install_from(callbacks: keras.callbacks.CallbackList, run: Run, runner: Run
         runner.check_finished_steps()
         hook(logs)
         if kind == "predict" and run.status == "running" and loop.is_keras_own(sys._getframe(1)):
-            with contained("following the join of the outputs"):
+            with log_errors("following the join of the outputs"):
                 loop.follow_join(run, sys._getframe(1), lambda _: None)
 
     for kind in ("train", "test", "predict"):

@@ -44,7 +44,7 @@ PRIVATE_NAMES = NameTable(
         },
         "BackupAndRestore in tf-keras": {"<backup>": "_backup"},
         # Only tested: these are read with a default, exist only after a step, have a fallback, or
-        # are used where a fault is contained.
+        # are used where a fault is only logged.
         "a step's state on jax": {"<model>": "_jax_state _get_metrics_result_or_logs"},
         "placing a batch on jax": {
             "keras.src.backend.jax.trainer": "_data_to_jax_arrays_on_devices|_distribute_data"

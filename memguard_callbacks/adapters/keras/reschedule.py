@@ -10,7 +10,7 @@ from memguard_callbacks.adapters.keras.engine import Engine, KerasStep
 from memguard_callbacks.aliases import Output
 from memguard_callbacks.causes.accounts import Activations, Device
 from memguard_callbacks.causes.breakdown import GRADIENTS
-from memguard_callbacks.events import contained, note_fault
+from memguard_callbacks.events import log_errors, note_fault
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.graph_engine.planner import Plan, Recipe
 from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
@@ -64,7 +64,7 @@ class Reschedule(Remedy[KerasStep]):
                 self._fitted = (
                     plan.peak if self._fitted == math.inf else max(self._fitted, plan.peak)
                 )
-                with contained("reporting a remedy"):
+                with log_errors("reporting a remedy"):
                     self._announce(traced, plan)
                 return output
             failed, self._fitted, self._recipe = plan.peak, math.inf, None
@@ -140,7 +140,7 @@ class Reschedule(Remedy[KerasStep]):
         raise Obstacle(reason)
 
     def _room(self) -> float:
-        with contained("reading the devices' room"):
+        with log_errors("reading the devices' room"):
             if devices := device_memory(self._run.backend):
                 return sum((device.limit or math.inf) - device.used for device in devices)
         return self._attempts.limit.room()

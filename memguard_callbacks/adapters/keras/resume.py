@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from memguard_callbacks.adapters.keras import model_state
 from memguard_callbacks.adapters.keras.checkpoints.plans import checkpoint_size
 from memguard_callbacks.adapters.keras.private_names import PRIVATE_NAMES
-from memguard_callbacks.adapters.keras.resumed_data import EpochIterator, KerasData
+from memguard_callbacks.adapters.keras.resumed_data import KerasData
 from memguard_callbacks.aliases import Logs
 from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.frameworks import lineage, loaded
@@ -82,7 +82,7 @@ class KerasFit(ResumableFit):
         """Those of the latest training step or epoch."""
         self._run, self._model, self._callbacks = run, model, callbacks
         self._arguments, self._settle = arguments, settle
-        self._iterator: EpochIterator = arguments.get("epoch_iterator")
+        self._iterator = arguments.get("epoch_iterator")
         self.has_points = self._iterator is not None
         if self.has_points:
             PRIVATE_NAMES.check("rescue", model=model)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.patching import Function, patch, replaced
@@ -17,11 +17,11 @@ from memguard_callbacks.rescue.streams import Pass, Stream
 from memguard_callbacks.run import Run
 
 if TYPE_CHECKING:
+    from keras.src.trainers.epoch_iterator import EpochIterator
+    from tensorflow.data import Dataset
+
     from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 
-EpochIterator: TypeAlias = Any
-"""Keras's private object that feeds `fit`."""
-Dataset: TypeAlias = Any
 _COUNTERS = ("_steps_seen", "_num_batches")
 _PY_DATASETS = ("_finite_generator", "_infinite_generator")
 _QUEUES = ("_finite_enqueuer_generator", "_infinite_enqueuer_generator")

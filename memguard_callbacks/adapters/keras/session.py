@@ -20,7 +20,7 @@ from memguard_callbacks.adapters.keras.loggers import MemoryLogs
 from memguard_callbacks.adapters.keras.resume import KerasFit
 from memguard_callbacks.adapters.keras.view import KerasView
 from memguard_callbacks.aliases import Logs
-from memguard_callbacks.events import contained, tell
+from memguard_callbacks.events import log_errors, tell
 from memguard_callbacks.frameworks.keras import loaded_keras, loaded_libraries
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.errors import announce_no_retry
@@ -130,7 +130,7 @@ class KerasSession:
                         fit.begin_step(batch)
                     fit.is_in_step = True
                 if sample := run.begin_step(phase == self._outer_phase):
-                    with contained("logging memory"):
+                    with log_errors("logging memory"):
                         self._logs.write_within_epoch(sample)
                 begin_hook(batch, logs)
                 if self._runner:
@@ -206,7 +206,7 @@ class KerasSession:
         if phase != self._outer_phase:
             return
         if phase == "predict" and loop.is_keras_own(caller := sys._getframe(2)):
-            with contained("following the join of the outputs"):
+            with log_errors("following the join of the outputs"):
                 loop.follow_join(run, caller, run.close)  # It may take the most memory.
                 run.status_if_abandoned = "finished"
                 return

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from memguard_callbacks.adapters.keras.engine import StepKind
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import loaded, tensorflow, torch_xla
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.nests import leaves
@@ -41,7 +41,7 @@ class KerasView(TrainerView):
         """Its kind and its first batch, as the session has last set them."""
         self._length, self._stride = FitLength(), 1
         if task == "fit":  # Now, since a run that a callback starts may replace the history.
-            with contained("reading the fit's length"):
+            with log_errors("reading the fit's length"):
                 params, self._stride = model.history.params, int(model.steps_per_execution)
                 steps = math.ceil(params["steps"] / self._stride) if params["steps"] else math.inf
                 self._length = FitLength(steps, params["epochs"])

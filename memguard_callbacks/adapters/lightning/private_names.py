@@ -24,7 +24,7 @@ PRIVATE_NAMES = NameTable(
             "<callback>": "_save_topk_checkpoint _save_last_checkpoint _link_checkpoint"
             " _last_global_step_saved _last_checkpoint_saved"
         },
-        # Only tested: these are read with a default, or used where a fault is contained.
+        # Only tested: these are read with a default, or used where a fault is only logged.
         "undoing logs": {
             "pytorch_lightning.trainer.connectors.logger_connector": "_LoggerConnector",
             "pytorch_lightning.trainer.connectors.logger_connector.result": "_ResultCollection"

@@ -13,7 +13,7 @@ from memguard_callbacks.adapters.lightning.checkpoints import saves
 from memguard_callbacks.adapters.lightning.resume import LightningFit
 from memguard_callbacks.adapters.lightning.view import LightningView
 from memguard_callbacks.adapters.torch_shared import alarm
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.probes.sampling import Sample
 from memguard_callbacks.recovery.errors import announce_no_retry
@@ -94,11 +94,11 @@ class LightningSession:
     def _publish(self, sample: Sample, to_loggers: bool = True) -> None:
         # Not through `self.log`: prediction forbids it, and it would change what `test` returns.
         trainer, logs = self._trainer, sample.logs()
-        with contained("updating callback_metrics"):
+        with log_errors("updating callback_metrics"):
             tensors = {key: torch.tensor(value, device="cpu") for key, value in logs.items()}
             trainer.callback_metrics.update(tensors)
         for logger in trainer.loggers if to_loggers else ():
-            with contained("logging memory"):
+            with log_errors("logging memory"):
                 step = trainer.global_step
                 logger.log_metrics({**logs, "epoch": trainer.current_epoch}, step=step)
 

@@ -19,7 +19,7 @@ from memguard_callbacks.adapters.torch_shared import alarm
 from memguard_callbacks.adapters.torch_shared.obstacles import ddp_in
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Batch, Output, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.run import NewRun
 from memguard_callbacks.torch_engine.arrays import detached
 from memguard_callbacks.xla_engine.protection import LazyProtection
@@ -57,7 +57,7 @@ class Loop:
             return loop.runner if trainer.adopt(optimizer) else None
 
         if trainer.has_peers:
-            with contained("listening to the other ranks"):
+            with log_errors("listening to the other ranks"):
                 alarm.attach(loop.run)
         if loop.retries:
             with loop.run.feature("the retry of updates"):

@@ -26,7 +26,7 @@ from memguard_callbacks.adapters.loop.updates import guarding_updates
 from memguard_callbacks.adapters.torch_shared.prefetching import Prefetching
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner, trainers_runner
 from memguard_callbacks.aliases import Nest, Output
-from memguard_callbacks.events import EventLog, contained, in_brief
+from memguard_callbacks.events import EventLog, in_brief, log_errors
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch
@@ -131,7 +131,7 @@ class ProtectedModels:
                 enter(guarding_updates(self._runner_for, self._on_error))
             if self._settings.check_disk:
                 enter(guarding_saves(self._models, self._settings, self._log))
-            Prefetching(self._log, patches, contained)  # Workers start before the first call.
+            Prefetching(self._log, patches, log_errors)  # Workers start before the first call.
             return patches.pop_all()
 
     def _forget_if_all_are_gone(self) -> None:

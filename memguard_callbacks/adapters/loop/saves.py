@@ -9,7 +9,7 @@ import torch
 from memguard_callbacks import nests
 from memguard_callbacks.adapters.loop.trainer import Models
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.events import EventLog, contained
+from memguard_callbacks.events import EventLog, log_errors
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.settings import Settings
 from memguard_callbacks.storage.guarded_save import save_alone
@@ -24,7 +24,7 @@ def guarding_saves(models: Models, settings: Settings, log: EventLog) -> Iterato
 
     def save(original: Function, obj: Nest, f: Nest, *args: Nest, **kwargs: Nest) -> None:
         is_ours = False
-        with contained("looking into what is saved"):
+        with log_errors("looking into what is saved"):
             is_ours = _is_plain_path(f) and not is_writing() and _holds_state(obj, models)
         if not is_ours:
             return original(obj, f, *args, **kwargs)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 
 from memguard_callbacks.diagnosis import explain
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.reasons import MARK, add_reason, full_text, has_reason
 from memguard_callbacks.run import Run
@@ -48,7 +48,7 @@ class _Alarm:
         self._closed = threading.Event()
 
     def watch(self) -> None:
-        with contained("listening to the other ranks"):  # The store goes when rank 0 exits.
+        with log_errors("listening to the other ranks"):  # The store goes when rank 0 exits.
             while not self._closed.wait(_POLL_SECONDS) and not self._listen():
                 pass
         if self._heard:
@@ -68,7 +68,7 @@ class _Alarm:
         self._closed.set()
         if not isinstance(error := self._run.error, Exception):
             return
-        with contained("telling the other ranks"):
+        with log_errors("telling the other ranks"):
             if explain(error).resource or has_reason(error):
                 return self._raise_alarm(error)
             self._listen()
@@ -97,7 +97,7 @@ class _Alarm:
 
     def _end_process(self) -> None:
         """Close the run and exit, since no exception reaches a thread in a collective."""
-        with contained("ending this rank"):
+        with log_errors("ending this rank"):
             self._run.close(RuntimeError("Another rank has failed."))
             print(f"{MARK}{self._heard} Exiting.", file=sys.stderr, flush=True)
             sys.stdout.flush()

@@ -8,7 +8,7 @@ PRIVATE_NAMES = NameTable(
         "loader workers": {
             "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_reset _get_data"
         },
-        # Only tested: these are read with a default, or used where a fault is contained.
+        # Only tested: these are read with a default, or used where a fault is only logged.
         "a loader's tasks": {"<loading>": "_index_queues _rcvd_idx _shutdown"},
         "DDP's options": {"<ddp>": "_delay_all_reduce_params _use_python_reducer"},
     }

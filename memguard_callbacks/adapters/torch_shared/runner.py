@@ -8,7 +8,7 @@ import torch
 
 from memguard_callbacks.adapters.torch_shared.repeats import RepeatedSteps
 from memguard_callbacks.aliases import Batch, Output, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import (
@@ -227,7 +227,7 @@ class StepRunner:
         optimizer = self._trainer.update_that_raised(error)
         if is_fsdps_own(error):
             reason = IN_FSDP
-        with contained("freeing a failed step's graph"):
+        with log_errors("freeing a failed step's graph"):
             free_graphs_in(error)
         release(error)
         self.protection.abandon()

@@ -12,7 +12,7 @@ from memguard_callbacks.adapters.transformers.resume import TransformersFit
 from memguard_callbacks.adapters.transformers.steps import TransformersRunner
 from memguard_callbacks.adapters.transformers.view import TransformersView
 from memguard_callbacks.aliases import Nest, Output, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Around, Function, patch
 from memguard_callbacks.probes.sampling import Sample
 from memguard_callbacks.rescue.rescue import Rescue
@@ -119,7 +119,7 @@ class TransformersSession:
         return original(*args, **kwargs)
 
     def _on_epoch_end(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
-        with contained("logging memory"):
+        with log_errors("logging memory"):
             self._unlogged = self._run.end_epoch()
         return original(*args, **kwargs)
 
@@ -130,7 +130,7 @@ class TransformersSession:
         if self._trainer.args.push_to_hub and "eval_loss" in logs:  # It goes on the model's card.
             return original(logs, *args, **kwargs)
         memory: dict[str, float] = {}
-        with contained("logging memory"):
+        with log_errors("logging memory"):
             sample, self._unlogged = self._unlogged, None
             if sample is None and not ("loss" in logs and self._has_logged):
                 sample = self._run.sample()

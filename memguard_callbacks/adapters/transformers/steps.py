@@ -11,7 +11,7 @@ from memguard_callbacks.adapters.torch_shared.obstacles import ddp_in
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.adapters.transformers.obstacles import Obstacles, obstacles_of
 from memguard_callbacks.aliases import Batch, Nest, Output, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function, replaced
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
@@ -87,7 +87,7 @@ class TransformersRunner:
         self._torch.note_called(model)
         if phase not in self._obstacles:
             self._obstacles[phase] = _UNSURVEYED
-            with contained("looking into the model"):
+            with log_errors("looking into the model"):
                 self._obstacles[phase] = obstacles_of(self._trainer, phase == "training")
         is_allowed = self._settings.split_step != "never" and self._settings.retry_oom
         return is_allowed and not any(self._obstacles[phase])

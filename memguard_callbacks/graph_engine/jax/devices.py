@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from memguard_callbacks.aliases import Array, Batch, Nest
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.graph_engine.program import patch_bytes
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.host_limit import HostLimit
@@ -126,7 +126,7 @@ class Reservations:
             is_stage: It is one stage of a plan, and so likely to run close to the limit.
         """
         compiled = lowered.compile()
-        with contained("reading the compiler's memory plan"):
+        with log_errors("reading the compiler's memory plan"):
             arrays = jax.tree.leaves((arguments, compiled.out_info))
             spread = next((x.sharding.device_set for x in arrays if is_spread(x)), None)
             if self.on_cpu:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,8 @@ from memguard_callbacks.graph_engine.program import (
     patch_bytes,
 )
 
-AbstractValue: TypeAlias = Any
-Jaxpr: TypeAlias = Any
-"""Closed or not."""
+AbstractValue: TypeAlias = "jax.core.AbstractValue"
+Jaxpr: TypeAlias = "core.Jaxpr | core.ClosedJaxpr"
 
 # Once a step is differentiated, these only group operations.
 _CALLS = batching.names("jit pjit closed_call custom_jvp_call custom_vjp_call checkpoint remat2")

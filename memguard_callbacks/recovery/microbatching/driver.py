@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from memguard_callbacks.aliases import Output
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
@@ -207,7 +207,7 @@ class SplitStep(Remedy[StepT]):
             output, error = self._attempts.attempt(self._run_cut, batch, microbatches)
             if error is None:
                 sizes.note_fitted(choice.numel)
-                with contained("reporting a split"):
+                with log_errors("reporting a split"):
                     self._announce(batch, parts, self._microbatcher.caveats)
                 return output
             excess = self._excess or Excess(self._attempts, error)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from memguard_callbacks.aliases import Batch, Output, Phase
-from memguard_callbacks.events import contained, note_fault
+from memguard_callbacks.events import log_errors, note_fault
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import Refusal, announce_no_retry, unsupported
 from memguard_callbacks.torch_engine.distributed import (
@@ -119,7 +119,7 @@ class TorchStep:
             nonlocal before
             self._note_state()
             if listens:
-                with contained("counting collectives"):
+                with log_errors("counting collectives"):
                     before = collectives_so_far()
 
         self._obstacle = IN_COMMUNICATION

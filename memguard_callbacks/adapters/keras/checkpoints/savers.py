@@ -12,11 +12,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from memguard_callbacks.adapters.instance_patch import patch_for
 from memguard_callbacks.adapters.keras.checkpoints.plans import new_save
 from memguard_callbacks.adapters.keras.private_names import PRIVATE_NAMES
 from memguard_callbacks.frameworks.keras import library_of
-from memguard_callbacks.patching import Enter, Function, patch, replaced
+from memguard_callbacks.patching import Enter, Function, patch, patch_for, replaced
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage import files
 from memguard_callbacks.storage.run_saves import Monitor, RunSaves

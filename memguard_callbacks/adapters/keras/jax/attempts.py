@@ -15,7 +15,7 @@ import numpy as np
 from memguard_callbacks.adapters.keras.engine import Engine, StepKind, signature
 from memguard_callbacks.adapters.keras.jax.arrays import GROUPS, BatchList, State, quick_signature
 from memguard_callbacks.aliases import Batch, Nest, Output
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.graph_engine.jax import devices
 from memguard_callbacks.graph_engine.jax.program import program_of
 from memguard_callbacks.graph_engine.jax.stages import TracedJaxStep
@@ -107,7 +107,7 @@ class JaxEngine(Engine):
         """Estimate a large step's memory, so that one that is hopeless is not even compiled."""
         with self._limit.lifted():
             jaxpr = jitted.trace(*arguments).jaxpr
-            with contained("estimating a step's memory"):
+            with log_errors("estimating a step's memory"):
                 program = program_of(jaxpr).pruned()
                 self._limit.unfilled = max(self._limit.unfilled, program.largest_patches())
                 if len(program.nodes) > _SLOW_TO_COMPILE:
@@ -208,7 +208,7 @@ def compiled_cells(function: Function, depth: int = 2) -> list[CellType]:
     """Find the jitted steps, which Keras holds only in closures."""
     found = []
     for cell in getattr(function, "__closure__", None) or ():
-        with contained("looking for the compiled step"):
+        with log_errors("looking for the compiled step"):
             if isinstance(cell.cell_contents, jax.stages.Wrapped):
                 found.append(cell)
             elif depth:

@@ -12,15 +12,14 @@ import tensorflow as tf
 import tf_keras
 from tf_keras.src.saving.legacy import save as legacy_save
 
-from memguard_callbacks.adapters.instance_patch import patch_for
 from memguard_callbacks.adapters.keras.checkpoints import plans
 from memguard_callbacks.adapters.keras.checkpoints.plans import SAVED_MODEL, TF_CHECKPOINT, new_save
 from memguard_callbacks.adapters.keras.checkpoints.saves import KerasSaves, SaveCall, has_folder
 from memguard_callbacks.adapters.keras.private_names import PRIVATE_NAMES
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.frameworks.tensorflow import has_servers
-from memguard_callbacks.patching import Enter, Function, patch
+from memguard_callbacks.patching import Enter, Function, patch, patch_for
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage.forecast import estimated
 from memguard_callbacks.storage.space import disk_full, suppress_disk_full
@@ -150,7 +149,7 @@ def _tidied_on_failure(folder: str, *patterns: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        with contained("removing half-written files"):
+        with log_errors("removing half-written files"):
             latest = tf.train.latest_checkpoint(folder)
             for path in sorted(listing() - before, reverse=True):
                 is_its_own = any(fnmatch(os.path.basename(path), each) for each in patterns)

@@ -14,7 +14,7 @@ from memguard_callbacks.adapters.keras.tensorflow.graph_mode import GraphEngine
 from memguard_callbacks.adapters.keras.tensorflow.graph_step import TracedFunction
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas
 from memguard_callbacks.aliases import Batch, Nest, Output
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.errors import Refusal
 from memguard_callbacks.recovery.rollback import Risk
@@ -42,7 +42,7 @@ class FusedSteps:
 
     def note_fitted(self, batch: Batch, outputs: Output) -> None:
         is_traced = self._engine.graph is not None and hasattr(self._engine.source, "element_spec")
-        with contained("measuring a batch"):
+        with log_errors("measuring a batch"):
             if is_traced:
                 sizes = _sizes(self._engine.replicas, batch)[None]
                 if self._fitted is not None:

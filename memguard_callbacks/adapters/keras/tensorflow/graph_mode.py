@@ -30,7 +30,7 @@ from memguard_callbacks.adapters.keras.tensorflow.rollback import (
     size_of,
 )
 from memguard_callbacks.aliases import Batch, Output
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.graph_engine.stages import SURELY_NEEDED, Schedule, TracedStep
 from memguard_callbacks.graph_engine.tensorflow.program import is_on_cpu
 from memguard_callbacks.graph_engine.tensorflow.stages import (
@@ -146,7 +146,7 @@ class GraphEngine(Engine):
         limit, self.undo = self._limit, _nothing_to_undo
         is_limited = limit.headroom() < math.inf
         if self._on_cpu and not (step.uses_xla and is_limited and not limit.is_set):
-            with contained("estimating a step's memory"), limit.lifted():
+            with log_errors("estimating a step's memory"), limit.lifted():
                 self._estimate(step, batch)
             self.room_before = limit.room()
             peak, largest, patches = step.needs.get(self._shapes, (0, 0, 0))
@@ -160,7 +160,7 @@ class GraphEngine(Engine):
         step.compiled_for.add(key)
         if step.uses_xla:  # It compiles only as it runs.
             return limit.lifted()(call)
-        with contained("optimising a graph"), limit.lifted():
+        with log_errors("optimising a graph"), limit.lifted():
             instantiate(step.concrete, self.argument(batch))
         return call
 
@@ -178,7 +178,7 @@ class GraphEngine(Engine):
     def _traced_step(self, function: Function, batch: Batch) -> GraphStep | None:
         """Trace the step as Keras would, and inspect its graph; None if that can't be read.
 
-        An error in tracing is Keras's own, so it is not contained.
+        An error in tracing is Keras's own, so it is raised.
         """
         if step := self._graph_step(function):
             spec = getattr(self.source, "element_spec", None)
@@ -186,14 +186,14 @@ class GraphEngine(Engine):
             # This also builds the optimizer's and the metrics' variables.
             with self._limit.lifted(lambda: _optimizer_bytes(self.model)):
                 concrete = step.compiled.get_concrete_function(self.argument(traced_for))
-            with contained("reading Keras's graph"):
+            with log_errors("reading Keras's graph"):
                 step.inspect(concrete)
                 return step
         announce_no_retry(self.attempts.run, _UNTRACED)
         return None
 
     def _graph_step(self, function: Function) -> GraphStep | None:
-        with contained("finding Keras's graph"):
+        with log_errors("finding Keras's graph"):
             # Kept on Keras's function, so that it is inspected as seldom and dropped by `compile`.
             if not hasattr(function, "_memguard_step"):
                 vars(function)["_memguard_step"] = self.find_graph(function)

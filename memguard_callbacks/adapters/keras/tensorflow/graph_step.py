@@ -14,7 +14,7 @@ import tensorflow as tf
 from memguard_callbacks.adapters.keras.engine import StepKind
 from memguard_callbacks.adapters.keras.tensorflow.replicas import Replicas, copies_of
 from memguard_callbacks.adapters.keras.tensorflow.rollback import optimizer_variables, size_of
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.graph_engine.tensorflow.program import READS, is_xla_call
 from memguard_callbacks.graph_engine.tensorflow.stages import ConcreteFunction
 from memguard_callbacks.sizes import MIB
@@ -80,7 +80,7 @@ class GraphStep:
 
 def _reader(variables: list[tf.Variable]) -> Reader:
     """Return a reader that copies nothing: TensorFlow copies a held buffer before it writes."""
-    with contained("reading variables together"):
+    with log_errors("reading variables together"):
         reads = [_joint_read(list(own)) for _, own in itertools.groupby(variables, _device_of)]
         if len(reads) == 1:
             return reads[0]

@@ -18,7 +18,7 @@ from memguard_callbacks.adapters.keras import loop, other_calls
 from memguard_callbacks.aliases import Batch
 from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.dual_callback import DualCallback
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.graph_engine.tensorflow.program import is_on_cpu
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.recovery.errors import oom_resource_of, release
@@ -47,7 +47,7 @@ def announce(run: Run, model: keras.Model, phase: str) -> None:
 
 def _dataset(original: Function, adapter: ArrayDataAdapter) -> tf.data.Dataset:
     model, size, room = None, 0, 0.0
-    with contained("measuring a data set"):
+    with log_errors("measuring a data set"):
         arrays = keras.tree.flatten(adapter._inputs)
         if all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in arrays):
             size, room = sum(array.nbytes for array in arrays), HostLimit(None).room()

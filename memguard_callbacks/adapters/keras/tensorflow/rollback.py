@@ -12,7 +12,7 @@ import tensorflow as tf
 from memguard_callbacks.adapters.keras.optimizer_state import variables_of
 from memguard_callbacks.adapters.keras.tensorflow.replicas import copies_of
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.memory import device_memory
 from memguard_callbacks.graph_engine.tensorflow.stages import pin
 from memguard_callbacks.recovery.errors import TORN_WEIGHTS
@@ -155,7 +155,7 @@ class BatchSizes(tuple[int, ...]):
 
     @classmethod
     def of(cls, batch: Batch) -> "BatchSizes":
-        with contained("measuring a batch"):
+        with log_errors("measuring a batch"):
             return cls(chain.from_iterable(map(_sizes, tf.nest.flatten(batch))))
         return cls()
 

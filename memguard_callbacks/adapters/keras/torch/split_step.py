@@ -25,7 +25,7 @@ from memguard_callbacks.adapters.keras.microbatching.terms import readings_of
 from memguard_callbacks.adapters.keras.microbatching.users_code import users_own
 from memguard_callbacks.adapters.torch_shared.repeats import EXACT_REMEDIES, announce_restart
 from memguard_callbacks.aliases import Array, Batch, Output, Phase
-from memguard_callbacks.events import contained
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Around, Function
 from memguard_callbacks.recovery.arrays import Arrays
 from memguard_callbacks.recovery.attempts import Attempts
@@ -147,7 +147,7 @@ class TorchEngine(Engine):
                 return step(data)
         except Exception as error:
             if self.attempts.oom_resource(error):
-                with contained("freeing a failed step's graph"):
+                with log_errors("freeing a failed step's graph"):
                     free_graphs_in(error)  # A layer may still point to it.
             raise
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from memguard_callbacks.adapters.instance_patch import patch_for
 from memguard_callbacks.adapters.lightning.checkpoints import plans, shards, streaming
 from memguard_callbacks.adapters.lightning.checkpoints.last_links import LastLinks
 from memguard_callbacks.adapters.lightning.checkpoints.rotation import (
@@ -21,8 +20,8 @@ from memguard_callbacks.adapters.lightning.checkpoints.rotation import (
 from memguard_callbacks.adapters.lightning.private_names import PRIVATE_NAMES
 from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.events import contained
-from memguard_callbacks.patching import Enter, Function, patch
+from memguard_callbacks.events import log_errors
+from memguard_callbacks.patching import Enter, Function, patch, patch_for
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.forecast import SavePlan, estimated
 from memguard_callbacks.storage.methods import Save
@@ -148,7 +147,7 @@ class LightningSaves:
         _lingering.callback(self._patches.close)
 
     def _finish(self) -> None:
-        with contained("reporting unsaved weights"):
+        with log_errors("reporting unsaved weights"):
             self._rotations.settle(agree=self._run.status == "finished")
             if self._trainer.is_global_zero:
                 for callback in self._callbacks:
