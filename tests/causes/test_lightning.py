@@ -194,7 +194,7 @@ def test_gathered_predictions_are_named(stack):
     def job(*writers):
         def run(guard, squeeze):
             net = module(on_predict_start=lambda self: squeeze(100))
-            trainer([guard, *writers]).predict(net, batches(36, 64), return_predictions=not writers)
+            trainer([guard, *writers]).predict(net, batches(56, 64), return_predictions=not writers)
 
         return run
 

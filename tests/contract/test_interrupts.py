@@ -90,7 +90,7 @@ def test_weights_are_put_back_before_an_interrupt_takes_effect(stack):
     np.testing.assert_equal(KEPT_ALIVE[-1].get_weights(), mlp().get_weights())
 
 
-@pytest.mark.parametrize("function", ["collect_garbage", "_things_by_variable"])
+@pytest.mark.parametrize("function", ["collect_garbage", "_models_and_tensors"])
 @on_stacks("lightning")
 def test_an_interrupt_between_folds_ends_the_loop(stack, function):
     begun, folds = [], iter(new_guard().folds(range(3)))

@@ -6,14 +6,18 @@ import os
 from collections import Counter
 from contextlib import ExitStack
 
+import numpy as np
 import psutil
 import pytest
 
+from memguard_callbacks.graph_engine.stages import Schedule
 from memguard_callbacks.probes.heap import trim_heap
 from memguard_callbacks.recovery.malloc import tighten_heap
+from tests.keras.plans import run_with
 from tests.support.children import on_stacks
 from tests.support.limits import MIB, limited, reset_resident_peak, resident_peak
 from tests.support.outcomes import (
+    KEPT_ALIVE,
     assert_refuses,
     assert_same,
     kinds,
@@ -64,19 +68,19 @@ def rise_in_another_fit(model, fit_again):
     return resident_peak() - before
 
 
-def unlimited_and_in_shares(stack, name, jit, shares, itemsize=4):
+def unlimited_and_in_shares(job, shares):
     """Return the unlimited outcome, and one for each `n` of `shares` in 1/n of the activations."""
-    job, again = job_of(stack, name, *ARCHITECTURES[name], jit), []
+    again = []
     expected = job([], fitted=again.append)
     model = expected.subject
     gradients, state = (
-        sum(itemsize * math.prod(v.shape) for v in variables)
+        sum(4 * math.prod(v.shape) for v in variables)
         for variables in (model.trainable_weights, model.optimizer.variables)
     )
     activations = rise_in_another_fit(model, *again) - gradients
     rooms = {share: (state + gradients + activations // share) // MIB for share in shares}
     print(f"activations {activations // MIB} MiB, rooms {rooms}")
-    return expected, {share: under_host_limit(job, room) for share, room in rooms.items()}
+    return expected, [under_host_limit(job, room) for room in rooms.values()]
 
 
 def use_float64(stack):
@@ -103,19 +107,46 @@ ARCHITECTURES = {
 
 def check_shares(stack, name, jit, shares):
     tighten_heap()
-    expected, outcomes = unlimited_and_in_shares(stack, name, jit, shares)
-    doubtful = []
-    for share, found in outcomes.items():
-        if largest_difference(expected.weights, found.weights) <= 1e-5:
+    job = job_of(stack, name, *ARCHITECTURES[name], jit)
+    with pytest.MonkeyPatch.context() as patches:
+        plans = noting_plans(patches)
+        expected, outcomes = unlimited_and_in_shares(job, shares)
+    gaps = [largest_difference(expected.weights, found.weights) for found in outcomes]
+    print("gaps", gaps)
+    if max(gaps) <= 1e-5:
+        for found in outcomes:
             assert_same(expected, found)
-        else:
-            doubtful.append(share)
-    # A deep network with fresh BatchNorm magnifies rounding, and float64 tells that from a fault.
-    if doubtful:
-        use_float64(stack)
-        expected, outcomes = unlimited_and_in_shares(stack, name, jit, doubtful, 8)
-        for found in outcomes.values():
-            assert_same(expected, found, tolerance=1e-7)
+        return
+    # A deep network with fresh BatchNorm magnifies rounding. So must it a nudge of one last bit.
+    nudged = largest_difference(expected.weights, job([], compiled=nudge_the_weights).weights)
+    print("nudged", nudged)
+    assert max(gaps) <= 3 * nudged
+    # The same kinds of plan leave no gap in float64, whose convolutions are too slow at full size.
+    use_float64(stack)
+    small = job_of(stack, name, 8, 32, jit)
+    expected = small([])
+    for recipe in {plan.recipe for plan in plans}:
+        found = run_with(small, lambda planner, r=recipe: planner.follow(r, [2], 0))[0]
+        assert_same(expected, found, tolerance=1e-7)
+
+
+def noting_plans(patches):
+    """Return a list that gets each plan which runs to its end."""
+    plans, call = [], Schedule.__call__
+
+    def noting(schedule, inputs):
+        outputs = call(schedule, inputs)
+        plans.append(schedule.plan)
+        return outputs
+
+    patches.setattr(Schedule, "__call__", noting)
+    return plans
+
+
+def nudge_the_weights():
+    model = KEPT_ALIVE[-1]
+    for weight in model.trainable_weights:
+        weight.assign(np.nextafter(weight.numpy(), np.inf) * (weight.numpy() != 0))
 
 
 @pytest.mark.exhaustive
@@ -170,7 +201,7 @@ def test_a_ulimit_that_leaves_no_room_to_compile_is_refused_and_does_not_abort(s
 def test_xla_compiles_each_stage_once(stack):
     os.environ["XLA_FLAGS"] += " --xla_dump_to=dump"
 
-    from tests.keras.plans import looping, run_with
+    from tests.keras.plans import looping
     from tests.support.keras_jobs import job, mlp
 
     run_with(job(lambda: mlp(fails_in=None), jit_compile=True), looping(parts=4))
@@ -206,7 +237,6 @@ def test_a_plan_that_just_fails_is_followed_by_one_that_is_just_smaller(stack):
 
     from memguard_callbacks.adapters.keras.engine import KerasStep
     from memguard_callbacks.graph_engine.planner import Planner
-    from memguard_callbacks.graph_engine.stages import Schedule
     from memguard_callbacks.recovery.host_limit import DoesNotFit
     from tests.keras.plans import recomputing
     from tests.support.keras_jobs import Ballast, job, mlp
@@ -239,9 +269,8 @@ def test_a_plan_that_just_fails_is_followed_by_one_that_is_just_smaller(stack):
 @on_stacks("tensorflow", "jax")
 def test_16_bits_in_chunks_are_no_farther_from_float32_than_the_whole_step(stack, policy):
     import keras
-    import numpy as np
 
-    from tests.keras.plans import looping, run_with
+    from tests.keras.plans import looping
     from tests.support.keras_jobs import job
     from tests.support.outcomes import largest_difference
 

@@ -43,6 +43,7 @@ from memguard_callbacks.storage.guarded_save import guarded_save
 
 if TYPE_CHECKING:
     import keras
+    from keras.src.trainers.epoch_iterator import EpochIterator
 
 Execution: TypeAlias = tuple[int, int, Iterator[object]]
 """The first and last step of one call of the step function, and where its batches come from."""
@@ -82,7 +83,7 @@ class KerasFit(ResumableFit):
         """Those of the latest training step or epoch."""
         self._run, self._model, self._callbacks = run, model, callbacks
         self._arguments, self._settle = arguments, settle
-        self._iterator = arguments.get("epoch_iterator")
+        self._iterator: EpochIterator = arguments.get("epoch_iterator")
         self.has_points = self._iterator is not None
         if self.has_points:
             PRIVATE_NAMES.check("rescue", model=model)
