@@ -123,10 +123,10 @@ class Planner:
             least_rows: No chunk may have fewer.
             like: What has served another shape of batch. If it fits, nothing else is tried.
         """
-        plan = self._plan_on_axis(budget, ceiling, least_rows, like)
+        plan = self.plan_on_axis(budget, ceiling, least_rows, like)
         is_finest = plan.parts == self.rows or self.rows < _FEW_ROWS
         if ((plan.peak > budget and is_finest) or self.rows == 1) and self._within_rows:
-            plans = plan, self._within_rows._plan_on_axis(budget, ceiling, least_rows, like)
+            plans = plan, self._within_rows.plan_on_axis(budget, ceiling, least_rows, like)
             plan = min(plans, key=lambda plan: (max(plan.peak, budget), plan.cost))
         return plan if plan.peak < ceiling else None
 
@@ -138,7 +138,7 @@ class Planner:
             return None
         return Planner(self._program, self._batch, self._weights, axis=max(axes)[1])
 
-    def _plan_on_axis(
+    def plan_on_axis(
         self, budget: float, ceiling: float, least_rows: int, like: Recipe | None
     ) -> Plan:
         """Find the quickest plan that fits, or the smallest, cutting only this planner's axis."""

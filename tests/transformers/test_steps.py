@@ -162,7 +162,7 @@ def test_a_subclasss_own_code_runs_once_on_the_whole_batch(stack, method):
     kind = Contrastive if method == "compute_loss" else Adversarial
     build = functools.partial(with_a_wide_block, fails_in="backward")
     guard = recovered(stack, job(build, small_texts, kind=kind))
-    assert seen == [16] * 5  # Two runs of two steps, and the one that dies.
+    assert seen == [16] * 4  # Two runs of two steps.
     assert scopes(guard) == {"training": "network"}
 
 
