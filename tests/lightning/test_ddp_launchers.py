@@ -27,7 +27,7 @@ def enter_private_machine():
     ("strategy", "log_dir"),
     [
         ("ddp", "logs"),
-        ("ddp_spawn", "logs"),
+        pytest.param("ddp_spawn", "logs", marks=pytest.mark.exhaustive),
         ("ddp_notebook", ""),
         pytest.param("ddp_notebook", "logs", marks=pytest.mark.exhaustive),
     ],
