@@ -6,7 +6,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-import time
 import weakref
 
 import numpy as np
@@ -16,6 +15,7 @@ import pytest
 from memguard_callbacks import MemGuard
 from tests.storage.disks import MIB, of_kind
 from tests.support.children import on_stacks, stack_environment
+from tests.support.clock import Clock, guard_with
 from tests.support.limits import limited
 from tests.support.outcomes import largest_difference
 
@@ -158,15 +158,15 @@ def test_a_tpu_is_not_restarted_under_a_model_that_is_held(stack):
 def test_a_leaking_fit_is_saved_and_stopped(stack):
     from tests.tf_keras.models import build, fit, tf_keras
 
-    model, leaked = build("adam"), []
+    model, leaked, clock = build("adam"), [], Clock()
     fit(model)
 
     def leak(*_):
         leaked.append(np.ones(6 * MIB, "uint8"))
-        time.sleep(0.02)
+        clock.advance(1)
 
     limit = psutil.Process().memory_info().rss + 600 * MIB
-    guard = MemGuard(host_limit=limit, rescue_path="saves/")
+    guard = guard_with(clock, host_limit=limit, rescue_path="saves/")
     leaker = tf_keras.callbacks.LambdaCallback(on_train_batch_end=leak)
     fit(model, guard, leaker, epochs=12, batch_size=1)
     (rescue,) = of_kind(guard, "rescue")
@@ -180,8 +180,8 @@ def test_a_leaking_fit_is_saved_and_stopped(stack):
 def test_other_ways_to_run(stack):
     from tests.tf_keras.models import X, build, fit, tf, tf_keras
 
-    model, guard = build(), MemGuard(sample_seconds=0.01)
-    slow = tf_keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: time.sleep(0.05))
+    model, guard = build(), guard_with(clock := Clock(), sample_seconds=1)
+    slow = tf_keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: clock.pass_time(5))
     fit(model, guard, slow, tf_keras.callbacks.TensorBoard("board"), verbose=2)
     (events,) = tf.io.gfile.glob("board/train/*tfevents*")
     tags = {v.tag for e in tf.compat.v1.train.summary_iterator(events) for v in e.summary.value}
