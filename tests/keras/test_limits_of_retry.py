@@ -144,13 +144,14 @@ def test_a_failure_that_nothing_foretold_leaves_a_recent_step_to_save(stack):
     assert saved.optimizer.iterations.numpy() == 2
 
 
+@pytest.mark.parametrize("rows", [192, 64], ids=["in mid-epoch", "at the epoch's end"])
 @on_stacks("jax", "tensorflow")
-def test_dead_weights_without_a_copy_cannot_pass_for_good_ones(stack):
+def test_dead_weights_without_a_copy_cannot_pass_for_good_ones(stack, rows):
     from memguard_callbacks.recovery.rollback import RollbackCopy
 
     RollbackCopy.take = lambda *_: None
     guard = MemGuard(log_dir=None, rescue_path="rescue")
-    assert "no room" in assert_dies_of_vanishing_memory(stack, guard, 2, rows=192)
+    assert "no room" in assert_dies_of_vanishing_memory(stack, guard, 2, rows=rows)
     assert not list(Path().glob("rescue/*")), "Dead weights were saved."
     assert np.isnan(KEPT_ALIVE[-1].get_weights()[0]).all()
 

@@ -194,7 +194,13 @@ class JaxEngine(Engine):
         return self.rollback.reason_for_going_back()
 
     def mark_as_lost(self) -> None:
-        self._give_model(jax.tree.map(_not_a_number, self.state))
+        """Fill what a step consumes with NaN. Between steps, the variables tell its shapes."""
+        model = self.model
+        variables = [
+            model.optimizer.variables if g == "optimizer" else getattr(model, f"{g}_variables")
+            for g in GROUPS[self.kind]
+        ]
+        self._give_model(jax.tree.map(_not_a_number, self.state or tuple(map(list, variables))))
 
     def _give_model(self, state: State) -> None:
         if state:
@@ -216,7 +222,7 @@ def compiled_cells(function: Function, depth: int = 2) -> list[CellType]:
     return found
 
 
-def _not_a_number(array: jax.Array) -> jax.Array:
+def _not_a_number(array: jax.Array | keras.Variable) -> jax.Array:
     """Return an array of NaN like `array`, so that lost weights can't pass for good ones."""
     return jnp.full(
         array.shape, np.nan if jnp.issubdtype(array.dtype, jnp.inexact) else 0, array.dtype
