@@ -41,8 +41,14 @@ def test_ranks_stop_together_in_time_and_go_on_together(stack):
 
 @on_stacks("transformers")
 def test_a_trainers_ranks_stop_and_go_on_together(stack):
+    import torch
+
     from tests.support.ranks import on_ranks
 
+    # On CPU ranks, transformers 5.0 loads any checkpoint to "cpu:0", which torch 2.10 doesn't know.
+    torch.serialization.register_package(
+        15, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     warm_up(stack)
 
     def fit(rank, guard, each_step=None):
