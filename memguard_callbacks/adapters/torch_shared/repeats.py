@@ -176,7 +176,8 @@ def _run_again(step: TorchStep) -> Output:
         output = step.call(step.batch)
         if not step.training or output is None:
             return output
-        nodes = nodes_from([(loss := loss_in(output)).grad_fn])
+        loss = loss_in(output)
+        nodes = nodes_from([loss.grad_fn])
         if trainer.gradients.has_finished_some and any(map(is_reentrant, nodes)):
             raise Refusal("reentrant checkpoints hide which gradients were whole when it failed.")
         trainer.backward(loss)

@@ -13,7 +13,6 @@ import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from memguard_callbacks import nests
 from memguard_callbacks.adapters.keras.engine import Engine, KerasStep, StepKind, signature
 from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer
 from memguard_callbacks.adapters.keras.microbatching.microbatcher import (
@@ -39,6 +38,7 @@ from memguard_callbacks.recovery.errors import (
 )
 from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, RollbackCopy, ToCopy
+from memguard_callbacks.torch_engine.arrays import detached
 from memguard_callbacks.torch_engine.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.microbatching.passes import uncompiled
 from memguard_callbacks.torch_engine.microbatching.probe import (
@@ -234,7 +234,7 @@ class KerasTorchMicrobatcher(KerasMicrobatcher[TorchEngine, tuple[TensorSnapshot
             gradients, weight = tracer.gradients()
             total = _added(total, gradients, weight) if mode.gradients else None
             self.model.zero_grad()
-        outputs = nests.mapped(lambda x: x.detach() if torch.is_tensor(x) else x, outputs)
+        outputs = detached(outputs)
         return MicrobatchRun([outputs], total, [readings_of(tracer.exported)], tracer.facts)
 
     def update(self, gradients: list[torch.Tensor], facts: Facts) -> None:
