@@ -15,7 +15,7 @@ from benchmarks.harness.turns import ArmFailed, alternate, in_rounds
 from benchmarks.training import architectures
 from benchmarks.training.architectures import ARCHITECTURES
 from memguard_callbacks import MemGuard, explain
-from memguard_callbacks.torch_engine.risk import Risk
+from memguard_callbacks.recovery.risk import Risk
 from tests.support.limits import limited
 from tests.support.outcomes import kinds
 

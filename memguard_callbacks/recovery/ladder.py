@@ -1,7 +1,6 @@
 """Running a step whole, or else with the first remedy that makes it fit."""
 
 import abc
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
@@ -63,14 +62,12 @@ class Remedy(abc.ABC, Generic[StepT]):
 
     name: str
     """For a refusal that lists several, as in "Splitting the step"."""
-    works_within_step = False
-    """Once it has served, later steps get it as they run, and need not be handed to the ladder."""
 
     def __init__(self, ooms: OomHistory) -> None:
         self.ooms = ooms
 
-    def may_serve(self, step: StepT) -> bool:
-        """Return whether it is worth running a step as large as one that failed. Change nothing."""
+    def takes_over(self, step: StepT) -> bool:
+        """Return whether a step as large as one that failed is to come here untried."""
         return True
 
     @abc.abstractmethod
@@ -137,9 +134,7 @@ class Recovery(Generic[StepT]):
             return False
         with log_errors("planning a step"):  # One that no remedy serves may still fit whole.
             if ladder.ooms.sizes.should_avoid(numel := numel_of(step.batch, self._arrays)):
-                remedies = ladder.remedies[ladder.first_for(numel) :]
-                outer = itertools.takewhile(lambda r: not r.works_within_step, remedies)
-                return any(remedy.may_serve(step) for remedy in outer)
+                return ladder.remedies[ladder.first_for(numel)].takes_over(step)
         return False
 
     @interrupts_kept()

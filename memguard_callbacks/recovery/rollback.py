@@ -1,6 +1,7 @@
 """Protection for compiled steps, which destroy the model's state when they fail."""
 
 import math
+import operator
 import shutil
 import tempfile
 import time
@@ -10,17 +11,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from memguard_callbacks.aliases import Array
-from memguard_callbacks.events import log_errors, note_fault
-from memguard_callbacks.frameworks.memory import DeviceMemory, device_memory
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.interrupts import interrupts_kept
 from memguard_callbacks.probes.host import available
 from memguard_callbacks.probes.mounts import Mounts
 from memguard_callbacks.recovery.errors import Refusal
 from memguard_callbacks.recovery.host_limit import HostLimit
-from memguard_callbacks.sizes import GIB, MIB
-
-_HOST_SLACK = MIB
-_DEVICE_SLACK = 16 * MIB
+from memguard_callbacks.recovery.risk import Covers, Risk
+from memguard_callbacks.sizes import GIB
 
 # A copy that stays is renewed after this many times the time that it took.
 _RENEWAL_FACTOR, _LEAST_RENEWAL_SECONDS = 500, 0.5
@@ -35,66 +33,6 @@ STATE_LOST = (
 
 class WeightsLost(Refusal):
     """A refusal after which the weights are half updated or dead, and must not be saved."""
-
-
-# Whether a step with the first signature needs at least the memory of one with the second.
-Covers = Callable[[Hashable, Hashable], bool]
-
-
-class Risk:
-    """A step is at risk until one that covers it has passed with as little memory to spare.
-
-    Without `covers`, a step covers only those with its own signature.
-    """
-
-    def __init__(self, backend: str, limit: HostLimit, covers: Covers | None = None) -> None:
-        self.has_devices = True
-        self._backend = backend
-        self._limit = limit
-        self._covers = covers
-        self.passed: dict[Hashable, tuple[float, int]] = {}
-        self._now = (0.0, 0)
-
-    def threatens(self, signature: Hashable) -> bool:
-        """Return whether the next step, which has this signature, is at risk."""
-        try:
-            headroom = self._limit.headroom()
-            if not self.has_devices and self.passed.get(signature) == (headroom, 0):
-                return False  # Nothing has changed, as on a CPU without a limit.
-            devices, used = [], 0
-            if self.has_devices:
-                devices = device_memory(self._backend)
-                self.has_devices, used = bool(devices), sum(device.used for device in devices)
-            self._now, covering = (headroom, used), self._covering(signature)
-            return all(self._is_tighter_than(*self.passed[key], devices) for key in covering)
-        except Exception as error:
-            note_fault("judging a step's risk", error)
-        return not self._covering(signature)
-
-    def note_passed(self, signature: Hashable) -> None:
-        """Note that a step which `threatens` has flagged has finished."""
-        headroom, used = self.passed.get(signature, self._now)
-        if covers := self._covers:
-            self.passed = {k: v for k, v in self.passed.items() if not covers(signature, k)}
-        self.passed[signature] = min(headroom, self._now[0]), max(used, self._now[1])
-
-    def note_failed(self, signature: Hashable) -> None:
-        for key in self._covering(signature):
-            del self.passed[key]
-
-    def _covering(self, signature: Hashable) -> list[Hashable]:
-        if covers := self._covers:
-            return [key for key in self.passed if covers(key, signature)]
-        return [signature] if signature in self.passed else []
-
-    def _is_tighter_than(self, headroom: float, used: int, devices: list[DeviceMemory]) -> bool:
-        if self._now[0] < headroom - _HOST_SLACK:
-            return True
-        growth = self._now[1] - used
-        return growth > _DEVICE_SLACK and any(
-            d.limit is None or d.peak is None or d.peak + 2 * growth > 0.8 * d.limit
-            for d in devices
-        )
 
 
 class RollbackCopy:
@@ -189,11 +127,11 @@ class Rollback:
         self,
         backend: str,
         limit: HostLimit,
-        covers: Covers | None = None,
+        covers: Covers = operator.eq,
         steps: Callable[[], int] | None = None,
     ) -> None:
         self.last: Backup | None = None
-        self._risk = Risk(backend, limit, covers)
+        self._risk = Risk[Hashable](limit, covers, backend)
         self._limit = limit
         self._steps = steps
         self._fresh: Backup | None = None

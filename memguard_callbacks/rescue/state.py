@@ -56,7 +56,9 @@ class Generators:
             torch.set_rng_state(state["torch"])
             if "devices" in state and (module := _started_accelerator()):
                 for index, each in enumerate(state["devices"][: module.device_count()]):
-                    module.set_rng_state(each, index)
+                    # Setting it makes cuDNN's RNNs seed their dropout anew.
+                    if not module.get_rng_state(index).equal(each):
+                        module.set_rng_state(each, index)
 
     @contextmanager
     def set_to(self, state: State | None) -> Iterator[None]:

@@ -22,11 +22,10 @@ from memguard_callbacks.recovery.announcements import (
     listed,
 )
 from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.risk import USABLE_SHARE
 from memguard_callbacks.sizes import MIB, format_size
-from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.offload import HOST_MEMORY
-from memguard_callbacks.torch_engine.pager import Remedies
-from memguard_callbacks.torch_engine.risk import USABLE_SHARE
+from memguard_callbacks.torch_engine.policy import Remedies, forward_cost
 from memguard_callbacks.torch_engine.tape import Tape, Value
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
@@ -78,17 +77,17 @@ class Reporter:
     def __init__(self, trainer: TorchTrainer, attempts: Attempts) -> None:
         self._trainer, self._attempts, self._run = trainer, attempts, attempts.run
         self._step = self._latest = self._before = _Step()
-        self._largest_loads: Counter[Phase] = Counter()
-        self._load = 0
+        self._most_numel: Counter[Phase] = Counter()
+        self._numel = 0
         self._run.causes.accounts.activations = self._activations
 
-    def begin(self, phase: Phase, rows: int | None, load: int) -> None:
+    def begin(self, phase: Phase, rows: int | None, numel: int) -> None:
         """Start following a step, or the optimizer's update if `rows` is None."""
-        self._step, self._load = _Step(phase, rows), load
+        self._step, self._numel = _Step(phase, rows), numel
         if rows:
             self._before, self._latest = self._latest, self._step
-            largest = self._largest_loads[phase]
-            self._run.causes.relative_size = largest and load / largest
+            largest = self._most_numel[phase]
+            self._run.causes.relative_size = largest and numel / largest
 
     def forget(self) -> None:
         """Discard the latest step's figures, since the step under way was not watched."""
@@ -110,7 +109,7 @@ class Reporter:
         step.peak, self._run.causes.relative_size = dict(tape.peak), 0
         forward, step.forward = step.forward, []
         if step.rows:
-            self._largest_loads[step.phase] = max(self._largest_loads[step.phase], self._load)
+            self._most_numel[step.phase] = max(self._most_numel[step.phase], self._numel)
         if error is None or not (remedies or remedies.error):
             return
         announcer = self._announcer(error)
@@ -175,7 +174,7 @@ class Reporter:
             account = self._run.causes.account_for_recovery(step.phase, error)
             if not step.rows:
                 return Outlook(account=account)
-            work = policy.forward_cost(forward)
+            work = forward_cost(forward)
             work *= _WORK_OF_TRAINING if step.phase == "training" else 1
             slowdown = round(1 + max(remedies.extra_work, 0) / work, 1) if work else None
             return Outlook(slowdown, self._fitting_rows(account) if account else 0, account)

@@ -1,37 +1,35 @@
 """Cutting and joining torch's dense, sparse and nested tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from memguard_callbacks import nests
-from memguard_callbacks.aliases import Batch, Output
+from memguard_callbacks.aliases import Array, Batch, Output
 from memguard_callbacks.recovery.arrays import Arrays
 
 _ONLY_TENSORS = {torch.Tensor}
 
 
 class TorchArrays(Arrays):
-    def __init__(self, has_row_lists: bool) -> None:
-        self.has_row_lists = has_row_lists
+    has_row_lists = True
 
-    def shape(self, array: Any) -> tuple[int | None, ...]:
+    def shape(self, array: Array) -> tuple[int | None, ...]:
         if getattr(array, "is_nested", False):
             return (array.size(0), *[None] * (array.dim() - 1))
         return tuple(array.shape)
 
-    def numel(self, array: Any) -> int:
+    def numel(self, array: Array) -> int:
         return array.numel() if torch.is_tensor(array) else super().numel(array)
 
-    def batch_numel(self, batch: Any) -> int:
+    def batch_numel(self, batch: Batch) -> int:
         kind = type(batch)
         tensors = batch.values() if kind is dict else batch if kind in (list, tuple) else [batch]
         if set(map(type, tensors)) == _ONLY_TENSORS:  # The usual batch, at little cost.
             return sum(map(torch.Tensor.numel, tensors))
         return super().batch_numel(batch)
 
-    def take(self, array: Any, rows: Sequence[int]) -> Any:
+    def take(self, array: Array, rows: Sequence[int]) -> Array:
         # Always a copy: a step may change its inputs, and the same rows may be run again.
         if not torch.is_tensor(array):
             return super().take(array, list(rows))
@@ -45,7 +43,7 @@ class TorchArrays(Arrays):
             return array[index]
         return _in_layout(array.to_sparse_coo().index_select(0, index), array.layout)
 
-    def join(self, arrays: list[Any]) -> Any:
+    def join(self, arrays: list[Array]) -> Array:
         first = arrays[0]
         if not torch.is_tensor(first):
             return super().join(arrays)
@@ -56,8 +54,11 @@ class TorchArrays(Arrays):
             return torch.cat(arrays)
         return _in_layout(torch.cat([array.to_sparse_coo() for array in arrays]), first.layout)
 
-    def copy(self, array: Any) -> Any:
+    def copy(self, array: Array) -> Array:
         return array.clone() if torch.is_tensor(array) else array.copy()
+
+
+ARRAYS = TorchArrays()
 
 
 def rows_of(batch: Batch) -> int:
@@ -73,5 +74,5 @@ def detached(output: Output) -> Output:
     return nests.mapped(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, output)
 
 
-def _in_layout(coo: Any, layout: Any) -> Any:
+def _in_layout(coo: torch.Tensor, layout: torch.layout) -> torch.Tensor:
     return coo.coalesce() if layout == torch.sparse_coo else coo.to_sparse(layout=layout)

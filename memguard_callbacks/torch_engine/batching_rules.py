@@ -8,12 +8,12 @@ all else follows. `tests/engine/test_batching_rules.py` fails for a rule without
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.torch_engine.operators import Arguments
+from memguard_callbacks.torch_engine.operators import Arguments, registering
 from memguard_callbacks.torch_engine.tape import Call, View, views_of
 
 Labels = dict[int, int]
@@ -46,15 +46,15 @@ class BatchingRule(NamedTuple):
 
 
 RuleMaker = Callable[[Arguments], BatchingRule | None]
-MakerT = TypeVar("MakerT", bound=RuleMaker)
 RULES: dict[str, RuleMaker] = {}
 """By operator name. One that works in place shares the rule of its plain form."""
+_rule = functools.partial(registering, RULES)
 _add: Combine = torch.Tensor.add_
 
 
 def rule_for(call: Call) -> BatchingRule | None:
     """Return the batching rule for a call, or None if it needs whole tensors."""
-    if not call.is_plain or call.operator.namespace != "aten" or len(call.targets()) > 1:
+    if not call.is_plain or not call.schema.is_aten or len(call.targets()) > 1:
         return None
     if call.schema.written not in ((), ("self",)):  # Such as `out=`.
         return None
@@ -67,18 +67,6 @@ def rule_for(call: Call) -> BatchingRule | None:
     if make is None and torch.Tag.pointwise in call.operator.tags:
         make = elementwise
     return make(arguments) if make else None
-
-
-def _register(make: RuleMaker, names: str) -> None:
-    RULES.update(dict.fromkeys(names.split(), make))
-
-
-def _rule(names: str) -> Callable[[MakerT], MakerT]:
-    def decorate(make: MakerT) -> MakerT:
-        _register(make, names)
-        return make
-
-    return decorate
 
 
 def _tensors(arguments: Arguments) -> dict[str, int]:
@@ -141,7 +129,7 @@ ELEMENTWISE_LOSSES = (
 @_rule(ELEMENTWISE_LOSSES)
 def _elementwise_loss(arguments: Arguments) -> BatchingRule | None:
     rule, reduction = elementwise(arguments), arguments["reduction"]
-    if reduction == SUM and "grad_output" not in arguments:
+    if rule and reduction == SUM and "grad_output" not in arguments:
         return rule._replace(outputs=[{}], combine=_add)
     return None if reduction == MEAN else rule
 
@@ -162,19 +150,13 @@ def _along_dim(arguments: Arguments) -> BatchingRule | None:
     return BatchingRule(_alike(names, labels), [labels])
 
 
-def _leaving_whole(dims: Callable[[Arguments], list[int]], arguments: Arguments) -> BatchingRule:
-    rank = _rank(arguments["self"])
-    labels = _all_but(rank, dims(arguments) or list(range(rank)))
+@_rule("flip roll tril triu constant_pad_nd")
+def _moving_elements(arguments: Arguments) -> BatchingRule:
+    rank, dims = _rank(arguments["self"]), arguments.get("dims", [-2, -1])
+    if "pad" in arguments:
+        dims = [-1 - index // 2 for index, size in enumerate(arguments["pad"]) if size]
+    labels = _all_but(rank, dims or list(range(rank)))
     return BatchingRule({"self": labels}, [labels])
-
-
-def _padded_dims(arguments: Arguments) -> list[int]:
-    return [-1 - index // 2 for index, size in enumerate(arguments["pad"]) if size]
-
-
-_register(functools.partial(_leaving_whole, lambda given: given["dims"]), "flip roll")
-_register(functools.partial(_leaving_whole, lambda _: [-2, -1]), "tril triu")
-_register(functools.partial(_leaving_whole, _padded_dims), "constant_pad_nd")
 
 
 @_rule("stack")
@@ -193,33 +175,27 @@ def _select_backward(arguments: Arguments) -> BatchingRule:
 # Reductions
 
 
-def _reduction(combine: Combine | None, arguments: Arguments) -> BatchingRule | None:
-    if "other" in arguments:  # `max` of two tensors.
-        return None
+def _reduction(combine: Combine | None, arguments: Arguments) -> BatchingRule:
     rank, dims = _rank(arguments["self"]), arguments.get("dim")
     kept = _all_but(rank, list(range(rank)) if dims in (None, []) else dims)
     result = kept if arguments.get("keepdim") else {label: at for at, label in enumerate(kept)}
     return BatchingRule({"self": _same(range(rank))}, [result], combine)
 
 
-@_rule("max")
-def _max(arguments: Arguments) -> BatchingRule | None:
-    return _reduction(None if "dim" in arguments else torch.Tensor.clamp_min_, arguments)
+def _extreme(combine: Combine, arguments: Arguments) -> BatchingRule | None:
+    if "other" in arguments:  # `max` of two tensors.
+        return None
+    gives_indices = isinstance(arguments.get("dim"), int)
+    return _reduction(None if gives_indices else combine, arguments)
 
 
-@_rule("min")
-def _min(arguments: Arguments) -> BatchingRule | None:
-    return _reduction(None if "dim" in arguments else torch.Tensor.clamp_max_, arguments)
-
-
-_register(functools.partial(_reduction, _add), "sum nansum")
-_register(functools.partial(_reduction, torch.Tensor.clamp_min_), "amax")
-_register(functools.partial(_reduction, torch.Tensor.clamp_max_), "amin")
-_register(functools.partial(_reduction, torch.Tensor.logical_or_), "any")
-_register(functools.partial(_reduction, torch.Tensor.logical_and_), "all")
-_register(
-    functools.partial(_reduction, None),
-    "mean var var_mean std prod logsumexp argmax argmin linalg_vector_norm",
+_rule("sum nansum")(functools.partial(_reduction, _add))
+_rule("max amax")(functools.partial(_extreme, torch.Tensor.clamp_min_))
+_rule("min amin")(functools.partial(_extreme, torch.Tensor.clamp_max_))
+_rule("any")(functools.partial(_reduction, torch.Tensor.logical_or_))
+_rule("all")(functools.partial(_reduction, torch.Tensor.logical_and_))
+_rule("mean var var_mean std prod logsumexp argmax argmin linalg_vector_norm")(
+    functools.partial(_reduction, None)
 )
 
 
@@ -243,11 +219,11 @@ def _product(equation: str, names: str, arguments: Arguments) -> BatchingRule:
     return BatchingRule(inputs, [labels], broadcasts=True)
 
 
-_register(functools.partial(_product, "mk,kn->mn", "self mat2"), "mm")
-_register(functools.partial(_product, "mk,kn->mn", "mat1 mat2"), "addmm")
-_register(functools.partial(_product, "bmk,bkn->bmn", "self mat2"), "bmm")
-_register(functools.partial(_product, "bmk,bkn->bmn", "batch1 batch2"), "baddbmm")
-_register(functools.partial(_product, "mk,k->m", "self vec"), "mv")
+_rule("mm")(functools.partial(_product, "mk,kn->mn", "self mat2"))
+_rule("addmm")(functools.partial(_product, "mk,kn->mn", "mat1 mat2"))
+_rule("bmm")(functools.partial(_product, "bmk,bkn->bmn", "self mat2"))
+_rule("baddbmm")(functools.partial(_product, "bmk,bkn->bmn", "batch1 batch2"))
+_rule("mv")(functools.partial(_product, "mk,k->m", "self vec"))
 
 
 # Layers whose rows are independent, and whose weights' gradients add up over the rows

@@ -10,7 +10,7 @@ import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from memguard_callbacks.aliases import Nest
 from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.batching_rules import BatchingRule, Labels
 from memguard_callbacks.torch_engine.offload import NoRoom, OffloadBuffer
-from memguard_callbacks.torch_engine.pager import OutOfRoom, Pager, Pins
+from memguard_callbacks.torch_engine.pager import OutOfRoom, Pager
 from memguard_callbacks.torch_engine.splitting import Box, Splitting, Unsplittable, region_of
 from memguard_callbacks.torch_engine.storages import Layout, Storage, new_evicted, storage_of
 from memguard_callbacks.torch_engine.tape import Call, Claim, Value, View, map_views
@@ -275,7 +275,7 @@ class Chunker:
         chunk = splitting.arguments(box)
         if "output_mask" in chunk:
             chunk["output_mask"] = [index in wanted for index in range(len(chunk["output_mask"]))]
-        with Pins() as pins:
+        with ExitStack() as pins:
 
             def read(view: View) -> torch.Tensor:
                 return self._read(view, pins) if view.value else pager.blank(call, view)
@@ -286,7 +286,7 @@ class Chunker:
             results = pager.attempt(lambda: call.run(given), call.device)
         return results if isinstance(results, tuple) else (results,)
 
-    def _read(self, view: View, pins: Pins) -> torch.Tensor:
+    def _read(self, view: View, pins: ExitStack) -> torch.Tensor:
         """Return a view's elements, loading or recomputing only that part of a large value."""
         value, layout, pager = view.value, view.layout, self._pager
         assert value

@@ -4,6 +4,7 @@ These run only where the operator doesn't fit whole, and under the engine, so th
 intermediates are never whole either. Each returns None for a call that it doesn't serve.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,13 +12,14 @@ import torch
 
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.torch_engine.batching_rules import ELEMENTWISE_LOSSES, MEAN, SUM
-from memguard_callbacks.torch_engine.operators import Arguments, Operator
+from memguard_callbacks.torch_engine.operators import Arguments, Operator, registering
 from memguard_callbacks.torch_engine.storages import Layout
 
 aten = torch.ops.aten
 Decomposition = Callable[[Operator, Arguments], Nest]
 DECOMPOSITIONS: dict[str, Decomposition] = {}
 """By operator name. Each is given the operator, and all its arguments by name."""
+_decomposes = functools.partial(registering, DECOMPOSITIONS)
 
 
 def decomposition_for(operator: Operator) -> Decomposition | None:
@@ -25,14 +27,6 @@ def decomposition_for(operator: Operator) -> Decomposition | None:
     if operator.namespace != "aten" or "out" in operator.name().partition(".")[2]:
         return None
     return _tensor_by_tensor if name.startswith(_FOR_EACH) else DECOMPOSITIONS.get(name)
-
-
-def _decomposes(names: str) -> Callable[[Decomposition], Decomposition]:
-    def decorate(decomposition: Decomposition) -> Decomposition:
-        DECOMPOSITIONS.update(dict.fromkeys(names.split(), decomposition))
-        return decomposition
-
-    return decorate
 
 
 def _precise(dtype: torch.dtype) -> torch.dtype:

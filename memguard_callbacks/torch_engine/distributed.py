@@ -9,7 +9,6 @@ FSDP a rank may do as it likes between the gatherings of weights, which can't be
 import traceback
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,19 +16,19 @@ from torch.autograd.function import FunctionCtx
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memguard_callbacks.aliases import Output
+from memguard_callbacks.aliases import Nest, Output
 from memguard_callbacks.frameworks.torch import in_process_group
-from memguard_callbacks.patching import Function, patch, replaced
+from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.errors import Refusal, unsupported
 from memguard_callbacks.torch_engine.graphs import leaves_of
-from memguard_callbacks.torch_engine.operators import is_collective
-from memguard_callbacks.torch_engine.undo.gradients import add_gradient
+from memguard_callbacks.torch_engine.operators import Arguments, Operator, is_collective
+from memguard_callbacks.torch_engine.undo import add_gradients
 
 IN_COMMUNICATION = (
     "memory ran out in DDP's own communication, which the other ranks have already joined. "
     "Try DDPStrategy(gradient_as_bucket_view=True), which saves one copy of the gradients."
 )
-COMMUNICATES = "that communicates with the other ranks, as all_gather and SyncBatchNorm do"
+_COMMUNICATES = "that communicates with the other ranks, as all_gather and SyncBatchNorm do"
 IN_FSDP = (
     "memory ran out while FSDP gathered weights or reduced gradients, which can't be repeated on "
     "one rank. Shard smaller modules."
@@ -42,96 +41,72 @@ _PACKAGE = "torch.distributed.fsdp"
 
 
 class Replica:
-    """A module that no DDP wraps: on one device, or in a test or prediction on several."""
-
-    is_wrapped = False
-
-    @property
-    def watches_backward(self) -> bool:
-        """Return whether a reducer notes which gradients arrive, so they can't be taken back."""
-        return False
-
-    def run_whole(self, on_entry: Callable[[], None], step: Callable[[], Output]) -> Output:
-        """Run `step`, and `on_entry` just before the module's own code."""
-        on_entry()
-        return step()
-
-    def begin_forward(self) -> None:
-        """Do DDP's work before a forward pass, for a step that is not tried whole."""
-
-    def alone(self) -> AbstractContextManager[Any]:
-        """Give the context in which a step or a microbatch runs unheard by the other ranks."""
-        return _NoCollectives() if in_process_group() else nullcontext()
-
-    def end_forward(self, parameters: list[torch.Tensor]) -> None:
-        """Do DDP's work after a forward pass, for a step whose own never ended."""
-
-    def note_failed_backward(self, loss: torch.Tensor) -> None:
-        """Note which gradients the reducer still awaits after this loss's backward has failed."""
-
-    def end_backward(self, finished: Container[int]) -> None:
-        """Tell the reducer of the complete gradients, but for the ids that are `finished`."""
-
-
-class DdpReplica(Replica):
-    """A module that DDP wraps.
+    """The module that a step runs on, with the DDP that wraps it, if one does.
 
     Args:
-        ddp: The wrapper.
         bypassing: Gives a context in which the trainer calls the bare module.
     """
 
-    is_wrapped = True
-
     def __init__(
-        self, ddp: DistributedDataParallel, bypassing: Callable[[], AbstractContextManager[None]]
+        self,
+        ddp: DistributedDataParallel | None = None,
+        bypassing: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self._ddp = ddp
-        self._bypassing = bypassing
-        self._awaited: list[Any] = []
+        self._ddp, self._bypassing = ddp, bypassing
+        self._awaited: list[torch.Tensor] = []
         self._is_armed = False
 
     @property
     def watches_backward(self) -> bool:
-        return self._is_armed or self._ddp.find_unused_parameters
+        """Return whether a reducer notes which gradients arrive, so they can't be taken back."""
+        return self._is_armed or bool(self._ddp and self._ddp.find_unused_parameters)
 
     def run_whole(self, on_entry: Callable[[], None], step: Callable[[], Output]) -> Output:
-        ddp, begin = self._ddp, self._ddp._pre_forward
+        """Run `step`, and `on_entry` just before the module's own code."""
 
-        def begin_and_enter(*args: Any, **kwargs: Any) -> Any:
+        def begin_and_enter(begin: Function, /, *args: Nest, **kwargs: Nest) -> Nest:
             inputs = begin(*args, **kwargs)  # It brings rank 0's buffers, which must stay.
             on_entry()
             return inputs
 
-        with replaced(ddp, "_pre_forward", begin_and_enter):
+        if self._ddp is None:
+            on_entry()
+            return step()
+        with patch(self._ddp, "_pre_forward", begin_and_enter):
             return step()
 
     def begin_forward(self) -> None:
-        self._ddp._pre_forward(None)
+        """Do DDP's work before a forward pass, for a step that is not tried whole."""
+        if self._ddp:
+            self._ddp._pre_forward(None)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
+        """Run a step or a microbatch unheard by the other ranks."""
         unheard = patch(torch.autograd, "backward", _backward_unheard, this_thread=True)
-        with (
-            _NoCollectives(),
-            self._bypassing(),
-            unheard if self.watches_backward else nullcontext(),
-        ):
+        silent = _NoCollectives() if in_process_group() else nullcontext()
+        with silent, self._bypassing(), unheard if self.watches_backward else nullcontext():
             yield
 
     def end_forward(self, parameters: list[torch.Tensor]) -> None:
-        self._awaited = [parameter for parameter in parameters if parameter.requires_grad]
-        self._ddp._post_forward(_Reaching.apply(*self._awaited) if self._awaited else None)
+        """Do DDP's work after a forward pass, for a step whose own never ended."""
+        if self._ddp:
+            self._awaited = [parameter for parameter in parameters if parameter.requires_grad]
+            self._ddp._post_forward(_Reaching.apply(*self._awaited) if self._awaited else None)
 
     def note_failed_backward(self, loss: torch.Tensor) -> None:
-        self._wait_for_device()
-        self._is_armed = self._ddp.require_backward_grad_sync
-        self._awaited = leaves_of(loss)
+        """Note which gradients the reducer still awaits after this loss's backward has failed."""
+        if self._ddp:
+            _wait_for(self._ddp.device)
+            self._is_armed, self._awaited = self._ddp.require_backward_grad_sync, leaves_of(loss)
 
     def end_backward(self, finished: Container[int]) -> None:
+        """Tell the reducer of the complete gradients, but for the ids that are `finished`."""
+        if self._ddp is None:
+            return
         awaited = [parameter for parameter in self._awaited if id(parameter) not in finished]
         was_armed, self._is_armed, self._awaited = self._is_armed, False, []
-        self._wait_for_device()
+        _wait_for(self._ddp.device)
         try:
             if awaited:
                 with _without_tensor_hooks(awaited):
@@ -144,17 +119,18 @@ class DdpReplica(Replica):
             reason = str(error).partition(".")[0]
             raise Refusal(unsupported(f"that DDP's reducer can't resume ({reason})")) from None
 
-    def _wait_for_device(self) -> None:
-        """Wait for the reducer's own stream, which only a real gradient would order."""
-        if (device := self._ddp.device).type != "cpu":
-            torch.get_device_module(device).synchronize(device)
+
+def _wait_for(device: torch.device) -> None:
+    """Wait for the reducer's own stream, which only a real gradient would order."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
 
 
 class _Reaching(torch.autograd.Function):
     """A loss whose backward pass reaches its inputs, and so the reducer, and adds nothing."""
 
     @staticmethod
-    def forward(context: FunctionCtx, *parameters: torch.Tensor) -> Any:
+    def forward(context: FunctionCtx, *parameters: torch.Tensor) -> torch.Tensor:
         return parameters[0].new_zeros((), dtype=torch.float32)
 
     @staticmethod
@@ -180,8 +156,8 @@ def _backward_unheard(
     loss: torch.Tensor,
     weights: torch.Tensor | None = None,
     retain_graph: bool | None = None,
-    *args: Any,
-    **kwargs: Any,
+    *args: Nest,
+    **kwargs: Nest,
 ) -> None:
     """Stand in for `torch.autograd.backward`, without running the hooks of DDP's reducer."""
     leaves = kwargs.get("inputs") or leaves_of(loss)
@@ -191,17 +167,11 @@ def _backward_unheard(
         if "use_reentrant" not in str(error):
             raise
         raise Refusal(unsupported(_REENTRANT)) from None
-    with torch.no_grad():
-        for leaf in reversed(leaves):
-            if (gradient := gradients.pop()) is None:
-                continue
-            if leaf.grad is None and not gradient.is_sparse:
-                gradient = torch.empty_like(leaf).copy_(gradient)  # It may be another's too.
-            add_gradient(leaf, gradient)
-
-
-def collectives_so_far() -> int:
-    return torch.distributed.group.WORLD._get_sequence_number_for_group()
+    for leaf in reversed(leaves):
+        gradient = gradients.pop()
+        if gradient is not None and leaf.grad is None and not gradient.is_sparse:
+            gradient = torch.empty_like(leaf).copy_(gradient)  # It may be another's too.
+        add_gradients([(leaf, gradient)])
 
 
 class _NoCollectives(TorchDispatchMode):
@@ -213,14 +183,14 @@ class _NoCollectives(TorchDispatchMode):
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         super().__exit__(kind, *error)
         if self.was_tried and kind is None:  # The step has caught the refusal.
-            raise Refusal(unsupported(COMMUNICATES))
+            raise Refusal(unsupported(_COMMUNICATES))
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Operator, types: Nest, args: Nest = (), kwargs: Arguments | None = None
+    ) -> Nest:
         if is_collective(func):
             self.was_tried = True
-            raise Refusal(unsupported(COMMUNICATES))
+            raise Refusal(unsupported(_COMMUNICATES))
         return func(*args, **(kwargs or {}))
 
 

@@ -1,7 +1,6 @@
 """Running one operator of a watched step: whole if it can be made to fit, and else in chunks."""
 
 import functools
-import math
 import sys
 import weakref
 from collections.abc import Callable, Hashable
@@ -23,21 +22,20 @@ from memguard_callbacks.torch_engine.operators import (
     Arguments,
     Operator,
     Schema,
-    schema_of,
     tensors_of,
     unwatched,
 )
 from memguard_callbacks.torch_engine.pager import (
     LEAST_ON_CPU,
+    MACHINE_MARGIN,
     PATIENCE,
     MustBeWhole,
     OutOfRoom,
     Pager,
 )
-from memguard_callbacks.torch_engine.risk import MACHINE_MARGIN
 from memguard_callbacks.torch_engine.splitting import Unsplittable
 from memguard_callbacks.torch_engine.storages import CPU, Layout, storage_of
-from memguard_callbacks.torch_engine.tape import Call, RngState, Value, View, is_plain
+from memguard_callbacks.torch_engine.tape import Call, GeneratorState, Value, View, is_plain
 
 aten = torch.ops.aten
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -60,7 +58,6 @@ class Lessons:
         workspaces: For those that have failed, the memory that they need beside their tensors, as
             a share of those.
         result_views: What the results of the calls that were split look like.
-        most_bytes: A bound on a CPU operator's results, by the shapes of its arguments.
         error: The latest refused allocation.
         may_replay_random: Setting a generator's state changes nothing else. On CUDA it makes
             cuDNN's RNNs seed their dropout anew.
@@ -68,7 +65,6 @@ class Lessons:
 
     workspaces: dict[Operator | None, float] = field(default_factory=dict)
     result_views: dict[Hashable, dict[int, View]] = field(default_factory=dict)
-    most_bytes: dict[Hashable, float] = field(default_factory=dict)
     error: BaseException | None = None
     may_replay_random: bool = True
 
@@ -94,19 +90,19 @@ class Executor:
         self._on_fault, self.own_error = on_fault, 0
         self.chunker = Chunker(pager, lessons.result_views)
         self._pager, self._tape, self._lessons, self._watched = pager, pager.tape, lessons, watched
-        self._most_bytes, self._lacks_cudnn_reserve = lessons.most_bytes, False
+        self._lacks_cudnn_reserve = False
 
-    def run(self, operator: Operator, schema: Schema, args: Nest, kwargs: Arguments) -> Nest:
+    def run(self, schema: Schema, args: Nest, kwargs: Arguments) -> Nest:
         """Run an operator, and return its results. Raises `OutOfRoom` if nothing makes it fit."""
+        pager, operator = self._pager, schema.operator
         if schema.is_view:
             return self._view(operator, args, kwargs)
-        pager = self._pager
-        is_short = pager.keeps_budget or self._may_outgrow_machine(operator, schema, args, kwargs)
+        is_short = pager.keeps_budget or self._may_outgrow_machine(schema, args, kwargs)
         if schema.is_pure and not is_short:  # The usual case, in as few calls as can be.
             try:
                 results = operator(*args, **kwargs)
             except Exception as error:
-                if not pager.is_refusal(error):
+                if not pager.attempts.oom_resource(error):
                     self.own_error = id(error)
                     raise
                 pager.note_failure(error)
@@ -114,14 +110,15 @@ class Executor:
                 try:
                     # Only what autograd saves is worth a recipe, while memory lasts.
                     is_saved = torch.is_grad_enabled()
-                    call = self._tape.describe(operator, schema, args, kwargs) if is_saved else None
+                    call = self._tape.describe(schema, args, kwargs) if is_saved else None
                     self._record(call, results, args)
                 except Exception as error:
                     self._on_fault(error)
                 return results
         try:
-            call = self._tape.describe(operator, schema, args, kwargs)
-            call.rng = _rng_state(call) if schema.is_random else None
+            call = self._tape.describe(schema, args, kwargs)
+            if schema.is_random:
+                call.rng = GeneratorState(call.given().get("generator") or call.device)
         except Exception as error:
             self._on_fault(error)
             return operator(*args, **kwargs)
@@ -182,12 +179,20 @@ class Executor:
             if nbytes and call.device == CPU:
                 self._require_machine_room(call, nbytes)
 
-            def function() -> Nest:
-                pager.before_write(written)  # Only now, since making room may rely on them.
-                return operator(*args, **kwargs)
+            tensors = [view.layout.on(view.value.storage()) for view in statistics if view.value]
+            before = [pager.attempt(tensor.clone, call.device) for tensor in tensors]
 
-            if schema.is_random or statistics:
-                function = self._undone_if_it_fails(function, call, statistics)
+            def function() -> Nest:
+                try:
+                    pager.before_write(written)  # Only now, since making room may rely on them.
+                    return operator(*args, **kwargs)
+                except Exception:  # Nothing else needs undoing: kernels allocate before they write.
+                    if call.rng:
+                        call.rng.restore()
+                    for tensor, earlier in zip(tensors, before, strict=True):
+                        tensor.copy_(earlier)
+                    raise
+
             try:
                 results = pager.attempt(function, call.device, nbytes, call)
             except Exception as error:
@@ -199,29 +204,6 @@ class Executor:
             except Exception as error:
                 self._on_fault(error)
         return results
-
-    def _undone_if_it_fails(
-        self, function: Callable[[], Nest], call: Call, statistics: list[View]
-    ) -> Callable[[], Nest]:
-        """Wrap `function` to restore the RNG state and running statistics if it fails.
-
-        Nothing else needs undoing, since kernels allocate before they write.
-        """
-        rng = call.rng
-        tensors = [view.layout.on(view.value.storage()) for view in statistics if view.value]
-        before = [self._pager.attempt(tensor.clone, call.device) for tensor in tensors]
-
-        def run() -> Nest:
-            try:
-                return function()
-            except Exception:
-                if rng and not torch.equal(rng.get(), rng.state):
-                    rng.set(rng.state)
-                for tensor, earlier in zip(tensors, before, strict=True):
-                    tensor.copy_(earlier)
-                raise
-
-        return run
 
     def _record(self, call: Call | None, results: Nest, args: Nest) -> None:
         """Add an operator's new results to the tape, with recipes if `call` is given."""
@@ -257,41 +239,32 @@ class Executor:
 
     def _is_replayable(self, call: Call) -> bool:
         may_draw = call.rng is None or self._lessons.may_replay_random
-        return call.is_plain and may_draw and _gives_the_same_again(call.operator)
+        return call.is_plain and may_draw and _gives_the_same_again(call.schema)
 
     # The machine's own memory, which refuses nothing: the kernel kills instead
 
-    def _may_outgrow_machine(
-        self, operator: Operator, schema: Schema, args: Nest, kwargs: Arguments
-    ) -> bool:
+    def _may_outgrow_machine(self, schema: Schema, args: Nest, kwargs: Arguments) -> bool:
         """Return whether a CPU operator's results exceed the free RAM, and count that as an OOM."""
-        elements, shapes = 0, list[Hashable]()
         with log_errors("sizing an operator's results"):
+            elements, room = 0, self._pager.room(CPU)
             for item in args:
                 if isinstance(item, torch.Tensor):
                     if not item.is_cpu or item.is_nested:
                         return False
                     elements += item.numel()
-                    shapes.append(item.shape)
-                elif isinstance(item, (int, list)):
-                    shapes.append(item if isinstance(item, int) else tuple(map(_shape_of, item)))
-            room, key = self._pager.room(CPU), (id(operator), *shapes)
             # No product or broadcast gives more. A shape that is an argument may.
             is_bounded = elements and list not in map(type, args)
-            most = self._most_bytes.get(key, 2 * elements**2 if is_bounded else math.inf)
-            if room.on_machine(1) > most or not _writes_results(schema):
+            if schema.only_reserves or (is_bounded and room.on_machine(1) > 2 * elements**2):
                 return False
-            call = self._tape.describe(operator, schema, args, kwargs)
+            call = self._tape.describe(schema, args, kwargs)
             nbytes = policy.result_bytes(call) if call.device == CPU else 0
-            if elements and len(self._most_bytes) < policy.MOST_SIZES_KEPT:
-                self._most_bytes[key] = nbytes * torch.float64.itemsize  # The key has no dtypes.
             if nbytes >= LEAST_ON_CPU and nbytes > room.on_machine(nbytes):
                 self._pager.note_failure(_beyond_machine(call, nbytes))
         return self._pager.keeps_budget
 
     def _require_machine_room(self, call: Call, nbytes: int) -> None:
         room = self._pager.room(CPU)
-        if nbytes > room.on_machine(nbytes) and _writes_results(call.schema):
+        if nbytes > room.on_machine(nbytes) and not call.schema.only_reserves:
             self._pager.make_room(CPU, nbytes)
             if nbytes > room.on_machine(nbytes) + MACHINE_MARGIN:
                 self._pager.note_failure(_beyond_machine(call, nbytes))
@@ -305,9 +278,8 @@ class Executor:
         call.rng = None
         is_empty = any(0 in view.layout.shape for view in islice(call.views(), 1))
         if call.is_plain and not is_empty and (decompose := decomposition_for(call.operator)):
-            given = {**schema.defaults, **dict(zip(schema.arguments, args, strict=False)), **kwargs}
             with self._watched():
-                results = decompose(call.operator, given)
+                results = decompose(call.operator, schema.defaults | schema.by_name(args, kwargs))
             if results is not None:
                 remedies.redrew |= schema.is_random and call.device.type != "cpu"
                 self._lacks_cudnn_reserve |= schema.name == "cudnn_batch_norm"
@@ -330,33 +302,12 @@ def _why_unsplittable_failed(call: Call) -> OutOfRoom:
 
 
 @functools.cache
-def _gives_the_same_again(operator: Operator) -> bool:
-    name = (schema := schema_of(operator)).name
-    if operator.namespace != "aten" or "empty" in name:  # Some other kernel will fill it.
+def _gives_the_same_again(schema: Schema) -> bool:
+    if not schema.is_aten or schema.only_reserves or schema.written not in ((), ("self",)):
         return False
+    name = schema.name
     is_known = name.removesuffix("_") in RULES or name in DECOMPOSITIONS or name in _REPLAYABLE
-    return (is_known or torch.Tag.pointwise in operator.tags) and schema.written in ((), ("self",))
-
-
-def _shape_of(item: Nest) -> Hashable:
-    return item if not isinstance(item, torch.Tensor) else item.is_nested or item.shape
-
-
-def _writes_results(schema: Schema) -> bool:
-    """Return whether an operator fills its results. `empty` only reserves their memory."""
-    return "empty" not in schema.name
-
-
-def _rng_state(call: Call) -> RngState:
-    if generator := call.given().get("generator"):
-        get, put = generator.get_state, generator.set_state
-    elif call.device.type in ("cpu", "meta"):
-        get, put = torch.get_rng_state, torch.set_rng_state
-    else:
-        module = torch.get_device_module(call.device)
-        get = functools.partial(module.get_rng_state, call.device)
-        put = functools.partial(module.set_rng_state, device=call.device)
-    return RngState(get, put, get())
+    return is_known or torch.Tag.pointwise in schema.operator.tags
 
 
 def _calling_module() -> torch.nn.Module | None:

@@ -10,8 +10,9 @@ import torch
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import _CheckpointFrame
 
-from memguard_callbacks import nests
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function
+from memguard_callbacks.torch_engine.operators import tensors_of
 
 
 class SavedTensor(Protocol):
@@ -56,9 +57,8 @@ def free_graphs_in(error: BaseException) -> None:
         if frame.f_globals is vars(torch.autograd):
             given = [frame.f_locals.get(name) for name in ("tensors", "outputs")]
             frame.f_locals.update(dict.fromkeys(frame.f_locals))  # It outlives `frame.clear`.
-            for _, loss in nests.leaves(given):
-                if torch.is_tensor(loss):
-                    free_graph(loss)
+            with log_errors("freeing a failed step's graph"):
+                free_nodes(nodes_from(loss.grad_fn for loss in tensors_of(given)))
 
 
 def free_nodes(nodes: Iterable[Node]) -> None:

@@ -3,12 +3,12 @@
 import gc
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import torch
 
 from memguard_callbacks.torch_engine.offload import NoRoom
-from memguard_callbacks.torch_engine.pager import OutOfRoom, Pins
+from memguard_callbacks.torch_engine.pager import OutOfRoom
 from memguard_callbacks.torch_engine.storages import Layout
 from memguard_callbacks.torch_engine.tape import Claim
 from memguard_callbacks.torch_engine.watch import Watch
@@ -75,7 +75,7 @@ def _all_would_fit(watch: Watch) -> bool:
 
 def _load_smallest(watch: Watch) -> None:
     pager = watch.pager
-    with watch.in_engine(), Pins() as pins:
+    with watch.in_engine(), ExitStack() as pins:
         live = [value for value in list(watch.tape.values.values()) if not value.is_temporary]
         for value in sorted(live, key=lambda value: value.nbytes):
             fits = value.is_resident or pager.has_room_to_spare(value.device, value.nbytes)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._ops import OpOverload
@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from memguard_callbacks.aliases import Nest
 
+T = TypeVar("T")
 Operator: TypeAlias = OpOverload
 """Such as `torch.ops.aten.add.Tensor`."""
 Arguments: TypeAlias = dict[str, Any]
@@ -26,7 +27,7 @@ _OVERWRITING = ("bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_")
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
-class Schema(NamedTuple):
+class Schema:
     """The facts about one operator that the engine acts on.
 
     Attributes:
@@ -38,6 +39,7 @@ class Schema(NamedTuple):
         is_view: Its results share the memory of its first argument, which it doesn't read.
         reads_only_shape: It makes a new tensor like its first argument, as `zeros_like` does.
         overwrites: It writes to its first argument without reading it, as `fill_` does.
+        only_reserves: It leaves its results for another kernel to fill, as `empty` does.
         is_composite: It is written in terms of other operators.
         is_random: It may draw from a generator.
         calls_others: It is composite, the user's own, or has a kernel on which autocast acts.
@@ -45,56 +47,52 @@ class Schema(NamedTuple):
         is_asynchronous: Another thread or stream may use its tensors after it has returned.
     """
 
-    name: str
-    arguments: tuple[str, ...]
-    defaults: Arguments
-    written: tuple[str, ...]
-    has_statistics: bool
-    is_view: bool
-    reads_only_shape: bool
-    overwrites: bool
-    is_composite: bool
-    is_random: bool
-    calls_others: bool
-    is_pure: bool
-    is_asynchronous: bool
+    def __init__(self, operator: Operator) -> None:
+        self.operator, arguments = operator, operator._schema.arguments
+        self.name: str = (name := operator.overloadpacket.__name__)
+        self.arguments = tuple(argument.name for argument in arguments)
+        self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+        self.is_aten = is_aten = operator.namespace == "aten"
+        is_norm = is_aten and STATISTICS[0] in self.arguments and "backward" not in name
+        written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.written = tuple(n for n in written if n not in STATISTICS or not is_norm)
+        self.has_statistics = is_norm and not name.endswith(_KEEPING_STATISTICS)
+        self.is_view = is_aten and (operator.is_view or name in _UNDECLARED_VIEWS)
+        is_like = name.endswith("_like") or name.startswith("new_")
+        self.reads_only_shape = is_aten and is_like and not written
+        self.overwrites = is_aten and name in _OVERWRITING
+        self.only_reserves = "empty" in name
+        self.is_composite = has_kernel(operator, "CompositeImplicitAutograd")
+        self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        is_foreign = operator.namespace not in _TORCHS_OWN
+        self.calls_others = self.is_composite or name in _CAST_WITHIN or is_foreign
+        self.is_asynchronous = is_collective(operator) or name == "record_stream"
+        has_effects = written or is_norm or self.is_random or self.is_asynchronous
+        self.is_pure = is_aten and not has_effects
+
+    def by_name(self, args: Nest, kwargs: Arguments) -> Arguments:
+        """Return the arguments of a call, each under its name."""
+        return dict(zip(self.arguments, args, strict=False), **kwargs)
 
 
-_schemas: dict[int, tuple[Schema, Operator]] = {}
+_schemas: dict[int, Schema] = {}
 
 
 def schema_of(operator: Operator) -> Schema:
     """Return an operator's facts, cached by `id` since its own hash is slow."""
-    if (known := _schemas.get(id(operator))) is None:
-        known = _schemas[id(operator)] = _read_schema(operator), operator
-    return known[0]
+    if (schema := _schemas.get(id(operator))) is None:
+        schema = _schemas[id(operator)] = Schema(operator)
+    return schema
 
 
-def _read_schema(operator: Operator) -> Schema:
-    name, arguments = operator.overloadpacket.__name__, operator._schema.arguments
-    names = tuple(argument.name for argument in arguments)
-    is_aten = operator.namespace == "aten"
-    has_statistics = is_aten and STATISTICS[0] in names and "backward" not in name
-    written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
-    is_like = name.endswith("_like") or name.startswith("new_")
-    is_composite = has_kernel(operator, "CompositeImplicitAutograd")
-    is_random = torch.Tag.nondeterministic_seeded in operator.tags
-    is_asynchronous = is_collective(operator) or name == "record_stream"
-    return Schema(
-        name=name,
-        arguments=names,
-        defaults={a.name: a.default_value for a in arguments if a.has_default_value()},
-        written=tuple(n for n in written if n not in STATISTICS or not has_statistics),
-        has_statistics=has_statistics and not name.endswith(_KEEPING_STATISTICS),
-        is_view=is_aten and (operator.is_view or name in _UNDECLARED_VIEWS),
-        reads_only_shape=is_aten and is_like and not written,
-        overwrites=is_aten and name in _OVERWRITING,
-        is_composite=is_composite,
-        is_random=is_random,
-        calls_others=is_composite or name in _CAST_WITHIN or operator.namespace not in _TORCHS_OWN,
-        is_pure=is_aten and not (written or has_statistics or is_random or is_asynchronous),
-        is_asynchronous=is_asynchronous,
-    )
+def registering(table: dict[str, Any], names: str) -> Callable[[T], T]:
+    """Return a decorator that enters a function in a table, under each of some operators' names."""
+
+    def register(function: T) -> T:
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
 
 
 @functools.cache

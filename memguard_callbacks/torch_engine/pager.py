@@ -4,8 +4,7 @@ import math
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
 from operator import attrgetter
 from typing import TypeVar
 
@@ -13,14 +12,16 @@ import torch
 
 from memguard_callbacks.diagnosis import explain
 from memguard_callbacks.events import tell
+from memguard_callbacks.frameworks.torch import free_memory
+from memguard_callbacks.probes.host import available
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import empty_device_cache, release
+from memguard_callbacks.recovery.host_limit import HostLimit
 from memguard_callbacks.recovery.malloc import tighten_heap_for_parts
 from memguard_callbacks.sizes import MIB
 from memguard_callbacks.torch_engine import policy
 from memguard_callbacks.torch_engine.offload import NoRoom, OffloadBuffer, Offloader
 from memguard_callbacks.torch_engine.operators import STATISTICS, Operator
-from memguard_callbacks.torch_engine.risk import Room
 from memguard_callbacks.torch_engine.storages import (
     CPU,
     Layout,
@@ -35,6 +36,8 @@ from memguard_callbacks.torch_engine.tape import Call, Claim, Tape, Value, View,
 T = TypeVar("T")
 # Smaller blocks lie in the heap, and freeing them gives nothing back.
 LEAST_ON_CPU = 64 << 10
+MACHINE_MARGIN = 64 * MIB
+"""Of the machine's memory, for what Python and the kernels allocate unseen."""
 # Small tensors can fill a limit to the last page, where Python itself would crash.
 _HOST_RESERVE = 4 * MIB
 # Under a budget, this share of what the step can hold is kept free, and made free at a time.
@@ -53,34 +56,37 @@ class MustBeWhole(OutOfRoom):
     """An operator that doesn't fit has no batching rule. Its name is the message."""
 
 
-@dataclass
-class Remedies:
-    """What a step has needed.
+class Room:
+    """One device's room. Reading it is too slow for each operator, so it is read when low."""
 
-    Attributes:
-        error: The first allocation that was refused.
-        recomputed, split: The modules whose results were; None for the step's own code.
-        offloaded, place: The bytes, and where the last went.
-        chunks: The most that one operator was cut into.
-        redrew: A random mask was drawn otherwise than the unlimited run's may be.
-        extra_work: What all this has cost, in the policy's units.
-    """
+    def __init__(self, device: torch.device, limit: HostLimit) -> None:
+        self._device, self._limit = device, limit
+        self._left = -math.inf
+        self._on_machine = -math.inf if device.type == "cpu" else math.inf
 
-    error: BaseException | None = None
-    recomputed: dict[torch.nn.Module | None, None] = field(default_factory=dict)
-    split: dict[torch.nn.Module | None, None] = field(default_factory=dict)
-    offloaded: int = 0
-    place: str = ""
-    chunks: int = 1
-    redrew: bool = False
-    extra_work: float = 0
+    def spend(self, nbytes: int) -> None:
+        """Subtract an allocation. Frees are not added back, so the estimate is never too high."""
+        self._left -= nbytes
+        self._on_machine -= nbytes
 
-    def __bool__(self) -> bool:
-        return bool(self.recomputed or self.split or self.offloaded)
+    def note_freed(self, nbytes: int) -> None:
+        """Add an eviction's bytes, which a reading may miss since a heap keeps its small blocks."""
+        self._left += nbytes
 
-    def note_computed(self, value: Value, share: float = 1) -> None:
-        """Count the work of computing a share of a value from its recipe."""
-        self.extra_work += share * policy.own_cost(value) + policy.call_cost(value.device)
+    def left(self, wanted: float = math.inf) -> float:
+        """Return the bytes left, read anew unless they are surely more than `wanted`."""
+        if self._left < wanted:
+            is_host = self._device.type == "cpu"
+            self._left = (
+                self._limit.headroom() if is_host else free_memory(self._device, 4 * wanted)
+            )
+        return min(self._left, self.on_machine(min(wanted, self._left)))
+
+    def on_machine(self, wanted: float) -> float:
+        """Return the RAM left before an OOM kill, read anew unless surely more than `wanted`."""
+        if self._on_machine < wanted:
+            self._on_machine = available() - MACHINE_MARGIN
+        return self._on_machine
 
 
 class Pager:
@@ -107,13 +113,13 @@ class Pager:
         older: Callable[[], Iterable[torch.Tensor]],
     ) -> None:
         self.tape = tape
-        self.remedies = Remedies()
+        self.remedies = policy.Remedies()
         self.offloader = Offloader(attempts.run.settings.spill_dir)
         self.keeps_budget = self.lacks_offload_room = False
         self.patience = PATIENCE
         self.fill_in_chunks: Callable[[Value], Storage]
         self.on_failure: Callable[[BaseException], object] = id
-        self._attempts, self._workspaces = attempts, workspaces
+        self.attempts, self._workspaces = attempts, workspaces
         self._older, self._has_older = older, False
         self._rooms: dict[torch.device, Room] = {}
         self._spare: dict[torch.device, float] = defaultdict(float)
@@ -121,7 +127,7 @@ class Pager:
 
     def begin_step(self, keeps_budget: bool) -> None:
         """Reset the figures for a new step. Values that an earlier one evicted stay evicted."""
-        self.remedies, self._has_older = Remedies(), False
+        self.remedies, self._has_older = policy.Remedies(), False
         self.keeps_budget = keeps_budget or bool(self.tape.evicted)
         self.tape.peak.clear()
         self._rooms.clear()
@@ -129,14 +135,14 @@ class Pager:
 
     def close(self) -> None:
         """Drop the model and the offload file now, since the pager is in a reference cycle."""
-        self.remedies, self._older, self._reserve = Remedies(), tuple, None
+        self.remedies, self._older, self._reserve = policy.Remedies(), tuple, None
         self.offloader, self.on_failure = Offloader(None), id
 
     # Room
 
     def room(self, device: torch.device) -> Room:
         if (room := self._rooms.get(device)) is None:
-            room = self._rooms[device] = Room(device, self._attempts.limit)
+            room = self._rooms[device] = Room(device, self.attempts.limit)
         return room
 
     def capacity(self, device: torch.device) -> float:
@@ -182,7 +188,7 @@ class Pager:
             try:
                 return function()
             except Exception as error:
-                if not (resource := self._attempts.oom_resource(error)):
+                if not (resource := self.attempts.oom_resource(error)):
                     raise
                 failed = CPU if resource == "host_memory" else device
                 asked = explain(error).requested_bytes or 0
@@ -203,9 +209,6 @@ class Pager:
             if not asked:  # It is a library such as cuBLAS, which allocates outside torch's cache.
                 empty_device_cache()
             has_failed = True
-
-    def is_refusal(self, error: BaseException) -> bool:
-        return bool(self._attempts.oom_resource(error))
 
     def note_failure(self, error: BaseException) -> bool:
         """Record an OOM, and evict ahead of each operator from now on.
@@ -312,23 +315,19 @@ class Pager:
 
     # Bringing back
 
-    def holding(self, values: Iterable[Value]) -> "Pins":
+    def holding(self, values: Iterable[Value]) -> ExitStack:
         """Keep values in memory until the context ends, after loading those that aren't."""
-        pins = Pins()
-        try:
+        with ExitStack() as pins:
             # A resident one that was pinned first would take room from the others' replays.
             for value in sorted(values, key=_IS_RESIDENT):
                 self.pin(value, pins)
-        except BaseException:
-            pins.release()
-            raise
-        return pins
+            return pins.pop_all()
 
-    def pin(self, value: Value, pins: "Pins") -> Storage:
-        """Load a value, and keep it in memory until `pins` are released."""
+    def pin(self, value: Value, pins: ExitStack) -> Storage:
+        """Load a value, and keep it in memory until `pins` is closed."""
         storage = self.load(value)
         value.pins, value.used = value.pins + 1, self.tape.time()
-        pins.append((value, storage))
+        pins.callback(_unpin, value, storage)
         return storage
 
     def load(self, value: Value) -> Storage:
@@ -353,7 +352,7 @@ class Pager:
     def load_all(self) -> None:
         """Load the evicted values, as far as they fit together."""
         spare, self._spare = self._spare, defaultdict(float, dict.fromkeys(self._spare, 0))
-        with Pins() as pins, suppress(OutOfRoom):
+        with ExitStack() as pins, suppress(OutOfRoom):
             while self.tape.evicted:
                 self.pin(next(iter(self.tape.evicted.values())).value, pins)
         self._spare = spare
@@ -454,17 +453,9 @@ class Pager:
         return storage
 
 
-class Pins(list[tuple[Value, Storage]]):
-    """Values that are kept in memory, as a context."""
-
-    def __enter__(self) -> "Pins":
-        return self
-
-    def release(self, *_: object) -> None:
-        while self:
-            self.pop()[0].pins -= 1
-
-    __exit__ = release
+def _unpin(value: Value, storage: Storage) -> None:
+    """End a pin, which has held the storage until now."""
+    value.pins -= 1
 
 
 def _turn_off_onednn() -> bool:

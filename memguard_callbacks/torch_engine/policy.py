@@ -9,6 +9,7 @@ import heapq
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from memguard_callbacks.torch_engine.tape import Call, Value, map_views
 _MOST_REPLAYS_IN_A_CHAIN = 32
 _PLAIN_CALL = 1 / 20
 """The cost of calling an operator unwatched, as a share of `_Rates.call`."""
-MOST_SIZES_KEPT = 1 << 14
+_MOST_SIZES_KEPT = 1 << 14
 _result_sizes: dict[Hashable, int] = {}
 
 
@@ -34,6 +35,36 @@ class _Rates(NamedTuple):
 
 # For a core with a local disk, and for a T4 behind PCIe 3.
 _ON_CPU, _ON_ACCELERATOR = _Rates(12, 24, 2e6), _Rates(40, 64, 6e7)
+
+
+@dataclass
+class Remedies:
+    """What a step has needed.
+
+    Attributes:
+        error: The first allocation that was refused.
+        recomputed, split: The modules whose results were; None for the step's own code.
+        offloaded, place: The bytes, and where the last went.
+        chunks: The most that one operator was cut into.
+        redrew: A random mask was drawn otherwise than the unlimited run's may be.
+        extra_work: What all this has cost, in bytes moved.
+    """
+
+    error: BaseException | None = None
+    recomputed: dict[torch.nn.Module | None, None] = field(default_factory=dict)
+    split: dict[torch.nn.Module | None, None] = field(default_factory=dict)
+    offloaded: int = 0
+    place: str = ""
+    chunks: int = 1
+    redrew: bool = False
+    extra_work: float = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.recomputed or self.split or self.offloaded)
+
+    def note_computed(self, value: Value, share: float = 1) -> None:
+        """Count the work of computing a share of a value from its recipe."""
+        self.extra_work += share * own_cost(value) + call_cost(value.device)
 
 
 def _rates(device: torch.device) -> _Rates:
@@ -128,10 +159,10 @@ def _score(now: int, value: Value) -> float:
 
 def result_bytes(call: Call) -> int:
     """Return the size of a call's new results, or 0 where its inputs' layouts don't tell."""
-    if call.schema.written or not call.is_plain or call.operator.namespace != "aten":
+    if call.schema.written or not call.is_plain or not call.schema.is_aten:
         return 0
     if (size := _result_sizes.get(signature := call.signature())) is None:
-        if len(_result_sizes) > MOST_SIZES_KEPT:
+        if len(_result_sizes) > _MOST_SIZES_KEPT:
             _result_sizes.clear()
         size = _result_sizes[signature] = _infer_result_bytes(call)
     return size

@@ -41,8 +41,7 @@ PRIVATE_NAMES = NameTable(
         "retry with torchmetrics": {"<metric>": "_defaults _forward_cache _to_sync"},
         "retry under DDP": {"<ddp>": "_pre_forward _post_forward _check_reducer_finalized"},
         # Only tested: these are read with a default, matched by name, or met only in a retry.
-        "counting collectives": {
-            "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
+        "collectives": {
             "torch:ops": "_c10d_functional.all_reduce _c10d_functional_autograd.all_to_all_single",
         },
         "a graph's nodes": {"<node>": "_raw_saved_self.register_hooks"},

@@ -1,10 +1,11 @@
 """Decides which steps and updates are watched, and remembers what they have needed."""
 
 import functools
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -13,13 +14,13 @@ from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.torch import empty_host_cache
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import collector
+from memguard_callbacks.recovery.risk import Risk
 from memguard_callbacks.torch_engine import leftovers
 from memguard_callbacks.torch_engine.announcements import Reporter
-from memguard_callbacks.torch_engine.arrays import TorchArrays, rows_of
+from memguard_callbacks.torch_engine.arrays import ARRAYS, rows_of
 from memguard_callbacks.torch_engine.chunks import MOST_CHUNKS
 from memguard_callbacks.torch_engine.executor import Lessons
 from memguard_callbacks.torch_engine.optimizers import Optimizers, one_tensor_at_a_time
-from memguard_callbacks.torch_engine.risk import Risk
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.watch import Watch, open_watch, remove_closed_watches
 
@@ -31,8 +32,6 @@ _OUTSIDE_OPERATORS = (
     "memory ran out outside torch's operators, such as in NumPy or in a kernel that allocates for"
     " itself, where the guard can't make room."
 )
-_ARRAYS = TorchArrays(has_row_lists=True)
-_NOTHING = nullcontext()
 _NO_DATA = ("Cannot access data pointer", "its data is not allocated yet")
 
 
@@ -46,18 +45,20 @@ class Protection:
         watch: It may stay open after its step, while some tensor is evicted.
     """
 
+    remedies = "Recomputing, offloading and splitting operators"
+
     def __init__(self, trainer: TorchTrainer, attempts: Attempts) -> None:
         self.is_active = self.is_in_step = self.is_routine = False
         self.optimizers = Optimizers(trainer, attempts.run.cleanup)
         self._trainer, self._attempts = trainer, attempts
-        self._risks = defaultdict[Hashable, Risk](lambda: Risk(attempts.limit))
+        self._risks = defaultdict[Hashable, Risk[int]](lambda: Risk(attempts.limit, operator.ge))
         self._lessons = Lessons()
         self._reporter = Reporter(trainer, attempts)
         self.watch: Watch | None = None
         self._trainable: int | None = None
         self._steps = 0
         self._phase: Phase = "training"
-        self._loads: dict[Hashable, int] = {}
+        self._numels: dict[Hashable, int] = {}
         self._routine: dict[Hashable, tuple[int, float]] = {}
         self._limit = attempts.limit
         self._has_pinned = self._is_early = False
@@ -65,8 +66,8 @@ class Protection:
 
     def begin(
         self, phase: Phase, batch: Batch, is_wary: bool = True, is_early: bool = False
-    ) -> bool:
-        """Watch a step if it is at risk, and return whether it is.
+    ) -> None:
+        """Watch a step if it is at risk.
 
         Args:
             is_wary: False to watch it only if a step as large has needed a remedy.
@@ -75,47 +76,48 @@ class Protection:
         has_begun, self._is_early = self._is_early and self.is_active, is_early
         if self.is_active and (is_early or not has_begun):
             self.finish()
-        self._loads.clear()
+        self._numels.clear()
         self._judge(phase, phase, batch, self._steps + 1, is_wary)
         self._steps += phase == "training" and not is_early
-        return self.is_active
 
     def add_call(self, phase: Phase, callee: Hashable, batch: Batch, is_first: bool) -> None:
         """Begin or go on with a step of several calls, and watch it from here if it is at risk."""
         if is_first:
             if self.is_active:  # An update, whose closure this is.
                 self.finish(counts=False)
-            self._loads.clear()
+            self._numels.clear()
             self._steps += phase == "training"
         self._judge(phase, (phase, callee), batch, self._steps, is_wary=True)
 
     def _judge(self, phase: Phase, kind: Hashable, batch: Batch, step: int, is_wary: bool) -> None:
         self.is_in_step = True
         try:
-            load = self._loads[kind] = self._loads.get(kind, 0) + (_ARRAYS.batch_numel(batch) or 1)
-            if self._stays_routine(kind, load):
+            numel = self._numels.get(kind, 0) + (ARRAYS.batch_numel(batch) or 1)
+            self._numels[kind] = numel
+            if self._stays_routine(kind, numel):
                 return
             risk = self._risks[kind]
             circumstances: Hashable = self._survey() if self._trainable is None else self._trainable
             if phase == "training":
                 circumstances = circumstances, self.optimizers.stage(step)
-            is_at_risk = (is_wary and risk.threatens(load, circumstances)) or risk.is_short(load)
+            is_short = risk.is_short(numel)
+            is_at_risk = (is_wary and risk.threatens(numel, circumstances)) or is_short
             if not (is_at_risk or self.watch or self.optimizers.is_parked):
-                self._routine[kind] = load, risk.reading_due
+                self._routine[kind] = numel, risk.reading_due
             elif not self.is_active:
-                self._open(phase, risk.is_short(load), rows_of(batch))
+                self._open(phase, is_short, rows_of(batch))
         except Exception as error:
             self._attempts.run.turn_off("the retry", error)
 
-    def _stays_routine(self, kind: Hashable, load: int) -> bool:
+    def _stays_routine(self, kind: Hashable, numel: int) -> bool:
         """Return whether an earlier verdict of no OOM risk still holds. Most steps do no more."""
         most, until = self._routine.get(kind, (0, 0.0))
-        self.is_routine = load <= most and time.monotonic() < until and self._limit.is_absent()
+        self.is_routine = numel <= most and time.monotonic() < until and self._limit.is_absent()
         return self.is_routine
 
     def begin_after_failure(self, phase: Phase, batch: Batch, error: BaseException) -> None:
         """Restart, watched and within a budget, a step that was undone after an unwatched OOM."""
-        self._risks[phase].note_failed(_ARRAYS.batch_numel(batch) or 1)
+        self._risks[phase].note_failed(ARRAYS.batch_numel(batch) or 1)
         self._lessons.error = error
         self._routine.clear()
         self.begin(phase, batch)
@@ -141,13 +143,13 @@ class Protection:
             if not (is_at_risk or self.watch or self.optimizers.is_parked):
                 self._routine[kind] = 1, risk.reading_due
             elif not is_in_step:
-                self._loads = {kind: 1}
+                self._numels = {kind: 1}
                 self._open("training", risk.is_short(1), None)
         except Exception as error:
             self._attempts.run.turn_off("the retry", error)
         is_short = risk.is_short(1) and not is_loading
         try:
-            with one_tensor_at_a_time(optimizer) if is_short else _NOTHING:
+            with one_tensor_at_a_time(optimizer) if is_short else nullcontext():
                 yield
         except BaseException:
             if not is_in_step:
@@ -156,10 +158,8 @@ class Protection:
         if not is_in_step:
             self.finish(counts=False)
 
-    def forward(self) -> AbstractContextManager[object]:
-        return _NOTHING
-
-    backward = forward
+    def check(self) -> None:
+        """Raise an OOM that a part of a step has left hidden. Only torch_xla hides any."""
 
     def finish(self, counts: bool = True) -> None:
         """End a step that has succeeded.
@@ -173,9 +173,9 @@ class Protection:
             return
         remedies = watch.pager.remedies
         self._lessons.error = error = remedies.error or self._lessons.error
-        for kind, load in self._loads.items():
-            (risk := self._risks[kind]).note_need(load, watch.tape.peak)
-            (risk.note_failed if remedies and error else risk.note_fitted)(load)
+        for kind, numel in self._numels.items():
+            (risk := self._risks[kind]).note_need(numel, watch.tape.peak)
+            (risk.note_failed if remedies and error else risk.note_passed)(numel)
         if remedies and error:
             if counts:
                 self._attempts.run.count_recovered(self._phase)
@@ -194,14 +194,14 @@ class Protection:
             self.watch = None
             leftovers.close(watch)
 
-    def abandon(self) -> None:
+    def abandon(self, has_failed: bool = True) -> None:
         """End a step that has failed. Free its graph first, or its activations are loaded."""
-        watch, self.watch, self.is_active = self.watch, None, False
-        self.is_in_step = False
+        watch, self.watch = self.watch, None
+        self.is_active = self.is_in_step = False
         if watch:
             self._lessons.error = watch.pager.remedies.error or self._lessons.error
             self.optimizers.park(watch)
-            leftovers.close(watch, has_failed=True)
+            leftovers.close(watch, has_failed)
 
     def shortfall(self) -> str:
         """Return why the current step's OOM could not be recovered."""
@@ -211,13 +211,12 @@ class Protection:
         return self.watch.obstacle or _OUTSIDE_OPERATORS
 
     def refusal_behind(self, error: BaseException) -> BaseException | None:
-        """Return the OOM behind a step's error, which may be the error itself, or None."""
+        """Return the earlier OOM that has caused an error of another kind, if one has."""
         watch = self.watch
         if watch and watch.tape.evicted and any(words in str(error) for words in _NO_DATA):
             watch.obstacle = "native code asked for a tensor's memory while that was evicted."
             return watch.pager.remedies.error or self._lessons.error
-        is_oom = isinstance(error, Exception) and self._attempts.oom_resource(error)
-        return error if is_oom else None
+        return None
 
     def forget_model(self) -> None:
         """Drop what is known of the model, since callbacks may add or unfreeze layers."""
@@ -242,7 +241,7 @@ class Protection:
             rows / least_rows if rows and least_rows > 1 else MOST_CHUNKS
         )
         self._phase = phase
-        self._reporter.begin(phase, rows, max(self._loads.values()))
+        self._reporter.begin(phase, rows, max(self._numels.values()))
         self.is_active = True
         self.optimizers.unpark(watch)
 
@@ -264,12 +263,7 @@ class Protection:
         return self._trainable
 
     def _close(self) -> None:
-        if self._attempts.run.error:
-            self.abandon()
-        elif watch := self.watch:
-            self.watch, self.is_active = None, False
-            self.optimizers.park(watch)
-            leftovers.close(watch)
+        self.abandon(has_failed=self._attempts.run.error is not None)
         remove_closed_watches()
         self.optimizers.move_back()
         self._lessons = Lessons()

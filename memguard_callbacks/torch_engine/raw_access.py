@@ -25,7 +25,7 @@ from memguard_callbacks.aliases import Nest
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.torch_engine.operators import tensors_of
-from memguard_callbacks.torch_engine.pager import Pager, Pins
+from memguard_callbacks.torch_engine.pager import Pager
 from memguard_callbacks.torch_engine.storages import Storage
 from memguard_callbacks.torch_engine.tape import Value
 
@@ -65,8 +65,9 @@ class RawAccess:
         self._extensions: tuple[str, ...] = ()
         self._follows_inductor = False
 
-    def start(self) -> None:
-        enter = self._patches.enter_context
+    def start(self, patches: ExitStack) -> None:
+        """Begin to follow such code, until `patches` is closed."""
+        enter = patches.enter_context(self._patches).enter_context
         kinds = {
             _POINTERS: self._pointer,
             _LASTING_ALIASES + _CALLBACKS: self._alias,
@@ -79,9 +80,6 @@ class RawAccess:
             enter(patch(BackwardCFunction, name, self._function))
         enter(_following_functions(self))
         self.notice_new_modules()
-
-    def stop(self) -> None:
-        self._patches.close()
 
     def notice_new_modules(self) -> None:
         """Begin to follow inductor or a C++ extension, if one has been imported."""
@@ -178,7 +176,7 @@ class RawAccess:
         return original(*args, **kwargs)
 
     def _reader(self, original: Function, tensor: torch.Tensor, /, **kwargs: Nest) -> Nest:
-        with Pins() as pins:
+        with ExitStack() as pins:
             with self._in_engine() as is_outside_operator:
                 if is_outside_operator and (value := self._tape.value_of(tensor)):
                     self._pager.pin(value, pins)

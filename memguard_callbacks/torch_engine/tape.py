@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.torch_engine.operators import STATISTICS, Arguments, Operator, Schema
+from memguard_callbacks.torch_engine.operators import STATISTICS, Arguments, Schema
 from memguard_callbacks.torch_engine.storages import CPU, Layout, Storage, storage_of
 
 if TYPE_CHECKING:
@@ -39,11 +39,6 @@ class Value:
         used: The tape's time at its latest use.
         module: The module whose call made it.
     """
-
-    __slots__ = (
-        *("__weakref__", "claim", "depth", "device", "is_evictable", "is_evicted", "key"),
-        *("is_temporary", "module", "nbytes", "pins", "recipe", "storage", "used"),
-    )
 
     def __init__(self, nbytes: int, device: torch.device, is_evictable: bool) -> None:
         self.nbytes, self.device, self.is_evictable = nbytes, device, is_evictable
@@ -72,8 +67,6 @@ class Claim:
         burden, height: The cost and the length of the longest chain of replays that ends on it.
     """
 
-    __slots__ = ("__weakref__", "burden", "height", "inputs", "offloaded", "storage", "value")
-
     def __init__(self, value: Value) -> None:
         self.value, value.claim = value, weakref.ref(self)
         self.storage = None if value.is_evicted else value.storage()
@@ -100,12 +93,23 @@ class View(NamedTuple):
     device: torch.device
 
 
-class RngState(NamedTuple):
-    """A generator's state from just before a random operator."""
+class GeneratorState:
+    """The state that a generator has now, or else the default generator of a device."""
 
-    get: Callable[[], torch.Tensor]
-    set: Callable[[torch.Tensor], object]
-    state: torch.Tensor
+    def __init__(self, source: torch.Generator | torch.device) -> None:
+        is_on_host = isinstance(source, torch.device) and source.type in ("cpu", "meta")
+        self.source = source = torch.default_generator if is_on_host else source
+        if isinstance(source, torch.Generator):
+            self._get, self._set = source.get_state, source.set_state
+        else:
+            module = torch.get_device_module(source)
+            self._get = functools.partial(module.get_rng_state, source)
+            self._set = functools.partial(module.set_rng_state, device=source)
+        self._state = self._get()
+
+    def restore(self) -> None:
+        if not self._get().equal(self._state):
+            self._set(self._state)
 
 
 class Call:
@@ -114,29 +118,25 @@ class Call:
     Attributes:
         values: Those that it reads or writes.
         is_plain: Its views describe its tensors in full, so it can be replayed or split.
+        rng: For a random operator, the state from just before it.
         outputs: Weak references to the values of its results, if it has several.
         cost: That of a replay, once the policy has estimated it.
     """
 
-    __slots__ = (
-        *("args", "cost", "device", "is_plain", "kwargs", "operator", "outputs", "rng", "schema"),
-        "values",
-    )
-
-    def __init__(self, operator: Operator, schema: Schema) -> None:
-        self.operator, self.schema = operator, schema
+    def __init__(self, schema: Schema) -> None:
+        self.operator, self.schema = schema.operator, schema
         self.args: list[Nest] = []
         self.kwargs: Arguments = {}
         self.values: list[Value] = []
         self.outputs: list[weakref.ref[Value]] = []
         self.device = CPU
         self.is_plain = True
-        self.rng: RngState | None = None
+        self.rng: GeneratorState | None = None
         self.cost: float | None = None
 
     def given(self) -> Arguments:
         """Return the arguments that the caller gave, by name."""
-        return dict(zip(self.schema.arguments, self.args, strict=False), **self.kwargs)
+        return self.schema.by_name(self.args, self.kwargs)
 
     def arguments(self) -> Arguments:
         """Return all arguments by name, those left to their defaults included."""
@@ -184,12 +184,12 @@ class Call:
             given["non_blocking"] = False
         if (rng := self.rng) is None:
             return self.operator(**given)
-        present = rng.get()
+        present = GeneratorState(rng.source)
         try:
-            rng.set(rng.state)
+            rng.restore()
             return self.operator(**given)
         finally:
-            rng.set(present)
+            present.restore()
 
 
 class Recipe(NamedTuple):
@@ -250,9 +250,9 @@ class Tape:
         value.used = self.time()
         return value
 
-    def describe(self, operator: Operator, schema: Schema, args: Nest, kwargs: Arguments) -> Call:
+    def describe(self, schema: Schema, args: Nest, kwargs: Arguments) -> Call:
         """Return a `Call` that records an operator's arguments, before it runs."""
-        call = Call(operator, schema)
+        call = Call(schema)
         call.args = [self._described(call, item) for item in args]
         if schema.reads_only_shape and call.is_plain:
             call.args[0], call.values = call.args[0]._replace(value=None), call.values[1:]

@@ -10,9 +10,9 @@ import torch
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Output, Phase
 from memguard_callbacks.torch_engine.distributed import Replica
-from memguard_callbacks.torch_engine.undo.gradients import Gradients
-from memguard_callbacks.torch_engine.undo.state import (
+from memguard_callbacks.torch_engine.undo import (
     MODULE_INTERNALS,
+    Gradients,
     Inventory,
     LoggedValues,
     StepState,
@@ -112,11 +112,8 @@ class TorchTrainer(abc.ABC):
         """Snapshot what the trainer has been given to log."""
         return LoggedValues()
 
-    def new_replica(self) -> Replica:
-        return Replica()
-
     def note_state(self) -> StepState:
-        return StepState(self.inventory, self.note_logs())
+        return StepState(self.inventory, self.note_logs(), self.device)
 
     @functools.cached_property
     def inventory(self) -> Inventory:
@@ -128,7 +125,7 @@ class TorchTrainer(abc.ABC):
 
     @functools.cached_property
     def replica(self) -> Replica:
-        return self.new_replica()
+        return Replica()
 
     def forget_model(self) -> None:
         """Drop what is cached of the model, since callbacks may add layers or metrics."""

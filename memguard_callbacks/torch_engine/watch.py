@@ -39,7 +39,6 @@ from memguard_callbacks.torch_engine.raw_access import RawAccess
 from memguard_callbacks.torch_engine.tape import Tape
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
-_AMPLE = 10
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -91,8 +90,7 @@ class Watch(OperatorMode):
         remove_closed_watches()
         with ExitStack() as patches:
             self._interrupts = patches.enter_context(interrupts_kept())
-            patches.callback(self.raw_access.stop)
-            self.raw_access.start()
+            self.raw_access.start(patches)
             patches.enter_context(patch(torch.autograd, "_engine_run_backward", self._run_backward))
             parallel = sys.modules[torch.nn.DataParallel.__module__]
             patches.enter_context(patch(parallel, "parallel_apply", self._parallel_apply))
@@ -169,12 +167,6 @@ class Watch(OperatorMode):
         """Return whether an operator or the engine's own work is under way."""
         return bool(self._depth) or self not in _stack()
 
-    def has_ample_room(self) -> bool:
-        """Return whether the step so far would fit many times over in what is left."""
-        needs = self.tape.peak.items()
-        is_ample = all(_AMPLE * need < self.pager.room(device).left() for device, need in needs)
-        return is_ample and not self.pager.keeps_budget
-
     # Operators
 
     def __torch_dispatch__(
@@ -234,7 +226,7 @@ class Watch(OperatorMode):
             try:
                 if raw.modules_seen != len(sys.modules):
                     self._notice_new_modules()
-                results = self.executor.run(operator, schema, args, kwargs)
+                results = self.executor.run(schema, args, kwargs)
             except Exception as error:
                 self._raise_for_user(error, schema.name)
             finally:

@@ -1,7 +1,8 @@
-"""The ladder for a step that has failed on torch_xla."""
+"""Microbatches on torch_xla, for `split_step`."""
 
 import functools
 import gc
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,32 +12,20 @@ from memguard_callbacks import nests
 from memguard_callbacks.aliases import Batch, Output
 from memguard_callbacks.patching import replaced
 from memguard_callbacks.recovery.arrays import numel_of
-from memguard_callbacks.recovery.errors import Obstacle, Refusal
-from memguard_callbacks.recovery.ladder import OomHistory, Remedy
+from memguard_callbacks.recovery.errors import Refusal
+from memguard_callbacks.recovery.ladder import OomHistory
 from memguard_callbacks.recovery.microbatching.driver import SplitStep
-from memguard_callbacks.torch_engine.arrays import TorchArrays
+from memguard_callbacks.recovery.risk import Risk
+from memguard_callbacks.torch_engine.arrays import ARRAYS
 from memguard_callbacks.torch_engine.microbatching.microbatcher import TorchMicrobatcher
-from memguard_callbacks.torch_engine.risk import Risk
-from memguard_callbacks.torch_engine.undo.step import TorchStep
+from memguard_callbacks.torch_engine.step import TorchStep
 from memguard_callbacks.xla_engine import programs
-from memguard_callbacks.xla_engine.protection import LazyProtection
-from memguard_callbacks.xla_engine.step import NOT_IN_BACKWARD, dry_run
+from memguard_callbacks.xla_engine.protection import LazyProtection, dry_run
 
-_ARRAYS = TorchArrays(has_row_lists=True)
 _STILL_HELD = (
     "a tensor that is too large to compute is still held, as in a list outside the model, and "
     "torch_xla's next sync would fail on it. Keep no tensors from within a step."
 )
-
-
-class Stages(Remedy[TorchStep]):
-    """Says why stages have not served a step, which gets them as it runs or not at all."""
-
-    name = "Recomputing in stages"
-    works_within_step = True
-
-    def run(self, step: TorchStep, numel: int) -> Output:
-        raise Obstacle(step.shortfall or NOT_IN_BACKWARD)
 
 
 class SplitLazyStep(SplitStep[TorchStep]):
@@ -45,8 +34,8 @@ class SplitLazyStep(SplitStep[TorchStep]):
     def __init__(self, ooms: OomHistory, protection: LazyProtection) -> None:
         super().__init__(ooms, TorchMicrobatcher(ooms.attempts))
         self._protection, self._syncs = protection, protection.syncs
-        self._risk = Risk(ooms.attempts.limit)
-        self._steps = self._microbatch_load = 0
+        self._risk = Risk[int](ooms.attempts.limit, operator.ge)
+        self._steps = self._numel = 0
         self._known_error: BaseException | None = None
         self._has_leftovers = False
 
@@ -58,7 +47,7 @@ class SplitLazyStep(SplitStep[TorchStep]):
         with replaced(step, "around_microbatch", functools.partial(self._as_one_program, step)):
             output = super().run(step, numel)
         self._known_error = self.ooms.error
-        self._risk.note_fitted(self._microbatch_load)
+        self._risk.note_passed(self._numel)
         return output
 
     def _settle_leftovers(self, step: TorchStep) -> None:
@@ -77,9 +66,11 @@ class SplitLazyStep(SplitStep[TorchStep]):
         self._has_leftovers = True
         # Otherwise each microbatch's place in the batch would make it another graph to compile.
         programs.compute(leaf for _, leaf in nests.leaves(microbatch) if torch.is_tensor(leaf))
-        self._microbatch_load = load = numel_of(microbatch, _ARRAYS)
+        self._numel = numel_of(microbatch, ARRAYS)
         yield
-        if self._risk.threatens(load, self._protection.circumstances(step.phase, self._steps)):
+        if self._risk.threatens(
+            self._numel, self._protection.circumstances(step.phase, self._steps)
+        ):
             self._dry_run(step)
         self._syncs.compute_all()
         self._has_leftovers = False

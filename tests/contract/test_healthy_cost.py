@@ -17,7 +17,7 @@ _MOST_IN_TORCHS_TRAINERS = 75
 @on_stacks(*CONTRACT_STACKS)
 def test_a_routine_step_stays_within_its_budget_of_calls(stack):
     if stack not in ("tensorflow", "jax"):
-        from memguard_callbacks.torch_engine import risk
+        from memguard_callbacks.recovery import risk
 
         risk._READING_SHARE = 1e-9  # Or a busy machine's slow steps would each read the room.
     calls = []

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from memguard_callbacks.recovery import rollback
-from memguard_callbacks.recovery.rollback import Risk, RollbackCopy
+from memguard_callbacks.recovery.risk import Risk
+from memguard_callbacks.recovery.rollback import RollbackCopy
 
 
 class Limit:
@@ -34,7 +35,7 @@ def test_no_copy_is_taken_where_none_fits():
 
 def test_only_new_shapes_and_less_headroom_are_at_risk():
     limit = Limit(1 << 30)
-    risk = Risk("none", limit)
+    risk = Risk(limit)
     assert risk.threatens("short")
     risk.note_passed("short")
     assert not risk.threatens("short")
@@ -48,7 +49,7 @@ def test_only_new_shapes_and_less_headroom_are_at_risk():
 
 def test_a_step_vouches_for_smaller_ones_at_its_own_headroom():
     limit = Limit(1 << 30)
-    risk = Risk("none", limit, covers=operator.ge)
+    risk = Risk(limit, covers=operator.ge)
     assert risk.threatens(8)
     risk.note_passed(8)
     assert [risk.threatens(size) for size in (1, 8, 9)] == [False, False, True]

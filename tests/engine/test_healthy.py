@@ -128,7 +128,7 @@ def test_steps_near_the_limit_are_watched_and_remedies_end_when_there_is_room_ag
             watched[-1] += _get_current_dispatch_mode() is not None
             return super().training_step(batch, batch_idx)
 
-    from memguard_callbacks.torch_engine import risk
+    from memguard_callbacks.recovery import risk
 
     risk._READING_SHARE = float("inf")  # These steps are too short for a reading each.
     job = in_lightning(lambda: Following(light(per_row=1 << 16)), lambda: rows(64), max_epochs=5)

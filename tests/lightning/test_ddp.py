@@ -24,8 +24,9 @@ NOT_FOR_DDP = ["lazy_layer_and_labels_masked_in_place"]
 
 
 def counting_collectives(job, callbacks):
-    from memguard_callbacks.torch_engine.distributed import collectives_so_far
+    import torch
 
+    collectives_so_far = torch.distributed.group.WORLD._get_sequence_number_for_group
     before = collectives_so_far()
     return job(callbacks), collectives_so_far() - before
 
@@ -43,7 +44,7 @@ def with_real_activations():
 
 def assert_ranks_recover(cases, world_size, way):
     """`way` is "watched", "restarted", or the `split_step` that serves the cases' ballast."""
-    from memguard_callbacks.torch_engine.risk import Risk
+    from memguard_callbacks.recovery.risk import Risk
     from tests.support.ranks import limited_rank, on_ranks
 
     if way == "watched":

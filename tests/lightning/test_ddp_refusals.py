@@ -51,7 +51,7 @@ def test_a_step_with_a_collective(stack, fails_in):
     def make_job(rank):
         return ddp_job(lambda: Gathering(fails_in=fails_in, per_row=only_on(rank)))
 
-    assert_all_ranks_end(make_job, "communicates with the other ranks", **MAY_SPLIT)
+    assert_all_ranks_end(make_job, "communicates with the other ranks", False, **MAY_SPLIT)
 
 
 @on_stacks("lightning", timeout=90)

@@ -28,12 +28,13 @@ def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
     import torch
     import torchmetrics
 
+    from memguard_callbacks.recovery.microbatching.driver import Caveats
     from memguard_callbacks.torch_engine.graphs import free_graph
     from memguard_callbacks.torch_engine.microbatching.probe import (
-        FixedRandomness,
         batch_norms_in_training,
+        independent_rows,
     )
-    from memguard_callbacks.torch_engine.undo.snapshot import VersionWatch
+    from memguard_callbacks.torch_engine.undo import VersionWatch
 
     metric = torchmetrics.SumMetric()
     assert metric(2.0) is metric._forward_cache
@@ -45,9 +46,10 @@ def test_torch_and_torchmetrics_behave_as_the_adapter_expects(stack):
     watch = VersionWatch([changed, unchanged])
     changed += 1
     assert list(map(id, watch.changed())) == [id(changed)]
-    with FixedRandomness():
+    with independent_rows(norm, caveats := Caveats()):
         assert torch.randn(50).unique().numel() == 1
         assert torch.nn.functional.dropout(torch.ones(50)).unique().numel() == 1
+    assert caveats.draws_random_numbers
     activation = torch.ones(3, requires_grad=True) + 1
     loss, saved = activation.sin().sum(), weakref.ref(activation.untyped_storage())
     del activation
@@ -63,7 +65,6 @@ def test_ddp_and_synced_logs_behave_as_the_adapter_expects(stack):
     import torch
 
     from memguard_callbacks.adapters.torch_shared import obstacles
-    from memguard_callbacks.torch_engine.distributed import collectives_so_far
     from tests.lightning.ddp_cases import Classifier, ddp_job
     from tests.support.ranks import on_ranks
 
@@ -73,9 +74,7 @@ def test_ddp_and_synced_logs_behave_as_the_adapter_expects(stack):
 
     class Module(Classifier):
         def training_step(self, batch, batch_idx):
-            before = collectives_so_far()
             self.log("seen", 1.0, sync_dist=True)
-            assert collectives_so_far() - before == 2
             entry = self.trainer._results["training_step.seen"]
             assert entry.meta.sync.should
             assert entry._update_count == batch_idx + 1

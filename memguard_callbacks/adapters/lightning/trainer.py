@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from memguard_callbacks import nests
 from memguard_callbacks.adapters.lightning.view import package_of
 from memguard_callbacks.aliases import Phase
-from memguard_callbacks.torch_engine.distributed import DdpReplica, Replica
+from memguard_callbacks.torch_engine.distributed import Replica
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
-from memguard_callbacks.torch_engine.undo.state import LoggedValues
+from memguard_callbacks.torch_engine.undo import LoggedValues
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -153,10 +153,11 @@ class LightningTrainer(TorchTrainer):
         super().forget_model()
         self.module, self._stage = self._trainer.lightning_module, None
 
-    def new_replica(self) -> Replica:
+    @functools.cached_property
+    def replica(self) -> Replica:
         model = self._trainer.strategy.model
         if isinstance(model, DistributedDataParallel):
-            return DdpReplica(model, self._bypassing_ddp)
+            return Replica(model, self._bypassing_ddp)
         return Replica()
 
     def drop_stale_gradients(self) -> None:

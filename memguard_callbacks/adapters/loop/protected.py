@@ -40,6 +40,7 @@ _NOT_A_FUNCTION = "of a protected model, whose code only guard.loop can run agai
 _ON_XLA = "of a protected model on torch_xla, where only guard.loop can"
 # Beyond these, the graph that an earlier call has left is not waiting for a backward pass.
 _MOST_CALLS_WITHOUT_A_GRAPH, _MOST_OPERATORS_AFTER_A_CALL = 8, 256
+_AMPLE = 10
 
 
 class Folds(Protocol):
@@ -345,7 +346,7 @@ class ProtectedModels:
                 watch.after_operator(self._end_step_between_calls)
             raise
         self._operators_after_call += 1
-        if self._operators_after_call == _MOST_OPERATORS_AFTER_A_CALL and watch.has_ample_room():
+        if self._operators_after_call == _MOST_OPERATORS_AFTER_A_CALL and _has_ample_room(watch):
             watch.after_operator(self._end_step_between_calls)
         return results
 
@@ -363,3 +364,9 @@ class ProtectedModels:
         is_own_thread = self._thread == threading.get_ident() and not self.lock.locked()
         if is_own_thread and (watch := self._watch) and not self._has_graph():
             watch.after_operator(self._end_step_between_calls)
+
+
+def _has_ample_room(watch: Watch) -> bool:
+    """Return whether the step so far would fit many times over in what is left."""
+    pager, needs = watch.pager, watch.tape.peak.items()
+    return not pager.keeps_budget and all(_AMPLE * n < pager.room(d).left() for d, n in needs)

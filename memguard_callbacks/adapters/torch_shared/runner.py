@@ -1,14 +1,13 @@
 """The one way in for every torch trainer: its steps, backward passes and updates."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn, TypeVar
 
 import torch
 
 from memguard_callbacks.adapters.torch_shared.repeats import RepeatedSteps
 from memguard_callbacks.aliases import Batch, Output, Phase
-from memguard_callbacks.events import log_errors
 from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import (
@@ -56,7 +55,7 @@ class StepRunner:
         self._repeats: RepeatedSteps | None = None
         if attempts.run.settings.split_step != "never":
             self._repeats = RepeatedSteps(attempts, trainer, self.protection)
-        self._is_repeatable = self._has_unguarded_steps = False
+        self._has_unguarded_steps = False
         self._obstacle: str | None = None
 
     def forget_model(self) -> None:
@@ -67,7 +66,7 @@ class StepRunner:
     def move_batch(self, phase: Phase, batch: Batch, move: Step) -> Batch:
         """Copy a batch to the device, as the first part of its step."""
         self.protection.begin(phase, batch, is_early=True)
-        return self._guarded(nullcontext, move, batch)
+        return self._guarded(move, batch)
 
     def fail_next_step(self, error: BaseException) -> None:
         """Treat an OOM in copying a batch to the device as its step's, for `split_step`."""
@@ -82,11 +81,11 @@ class StepRunner:
         Args:
             obstacle: Why `split_step` can't serve it, in words that follow "can't retry a step".
         """
-        self._obstacle, self._is_repeatable = obstacle, not obstacle
+        self._obstacle = obstacle
         if self._repeats and not obstacle:
             return self._repeats.forward(phase, batch, step)
         self.protection.begin(phase, batch)
-        output = self._guarded(self.protection.forward, step, batch)
+        output = self._guarded(step, batch)
         if phase != "training" or output is None:
             self.protection.finish()
         return output
@@ -97,9 +96,9 @@ class StepRunner:
         Returns:
             The step's new output, if it had to be run again.
         """
-        if self._repeats and self._is_repeatable:
+        if self._repeats and not self._obstacle:
             return self._repeats.backward(loss, backward)
-        self._guarded(self.protection.backward, backward)
+        self._guarded(backward)
         self.protection.finish()
         return None
 
@@ -114,16 +113,16 @@ class StepRunner:
         self, phase: Phase, batch: Batch, step: Callable[[], T], obstacle: str | None = None
     ) -> T:
         """Run a step that calls backward itself if it trains, and so can't be run again."""
-        self._obstacle, self._is_repeatable = obstacle, False
+        self._obstacle = obstacle
         self.protection.begin(phase, batch)
-        output = self._guarded(self.protection.forward, step)
+        output = self._guarded(step)
         self.protection.finish()
         return output
 
     def run_part(self, call: Callable[[], T], obstacle: str) -> T:
         """Run a call or a backward pass of a step whose beginning and end the caller decides."""
         self._obstacle = obstacle
-        return self._guarded(nullcontext, call)
+        return self._guarded(call)
 
     def run_between_steps(self, batch: Batch, call: Callable[[], T]) -> T:
         """Run a protected model's call as a step of its own, unless it is within one."""
@@ -200,22 +199,17 @@ class StepRunner:
         self.attempts.run.has_torn_weights = True
         self.attempts.refuse(error, f"{UPDATE_DOES_NOT_FIT} {TORN_WEIGHTS}")
 
-    def _guarded(
-        self,
-        protected: Callable[[], AbstractContextManager[object]],
-        call: Callable[..., T],
-        *args: Batch,
-    ) -> T:
+    def _guarded(self, call: Callable[..., T], *args: Batch) -> T:
         try:
             if self.protection.is_routine:
                 return call(*args)
             with self.attempts.limit:
-                if not self.protection.is_active:
-                    return call(*args)
-                with protected():
-                    return call(*args)
+                output = call(*args)
+                self.protection.check()
+            return output
         except BaseException as error:
-            refused = self.protection.refusal_behind(error)
+            is_oom = isinstance(error, Exception) and self.attempts.oom_resource(error)
+            refused = error if is_oom else self.protection.refusal_behind(error)
             if refused is None or has_reason(refused):
                 self.protection.abandon()
                 raise
@@ -227,8 +221,7 @@ class StepRunner:
         optimizer = self._trainer.update_that_raised(error)
         if is_fsdps_own(error):
             reason = IN_FSDP
-        with log_errors("freeing a failed step's graph"):
-            free_graphs_in(error)
+        free_graphs_in(error)
         release(error)
         self.protection.abandon()
         if optimizer:

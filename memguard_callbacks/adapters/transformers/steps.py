@@ -16,7 +16,7 @@ from memguard_callbacks.patching import Function, replaced
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.arrays import rows_of
-from memguard_callbacks.torch_engine.distributed import DdpReplica, Replica
+from memguard_callbacks.torch_engine.distributed import Replica
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
 _UNSURVEYED = Obstacles("whose model it could not look into")
@@ -164,7 +164,8 @@ class TransformersTrainer(TorchTrainer):
             self._called = model
             vars(self).pop("replica", None)
 
-    def new_replica(self) -> Replica:
+    @functools.cached_property
+    def replica(self) -> Replica:
         if (ddp := ddp_in(self._called)) is None:
             return Replica()
-        return DdpReplica(ddp, functools.partial(replaced, ddp, "forward", ddp.module))
+        return Replica(ddp, functools.partial(replaced, ddp, "forward", ddp.module))

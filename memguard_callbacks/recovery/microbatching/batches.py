@@ -256,8 +256,12 @@ class ShardedBatch(CuttableBatch):
         return any(shapes) and all(0 in shape for shape in shapes if shape)
 
 
-class CannotJoin(Exception):
+class CannotJoin(Obstacle):
     """The outputs of microbatches can't be put together as one batch's."""
+
+    def __init__(self, reason: str = "the rows of the predictions are not on axis 0") -> None:
+        super().__init__(f"{reason}. Pass MemGuard(join_outputs=...).")
+        self.reason = reason
 
 
 def join(

@@ -1,7 +1,8 @@
 """The remedy behind `split_step`: a step runs once for each microbatch, and updates once."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -10,13 +11,22 @@ from memguard_callbacks.events import log_errors
 from memguard_callbacks.interrupts import interrupts_deferred
 from memguard_callbacks.recovery import sizing
 from memguard_callbacks.recovery.announcements import Announcer, Applied, Outlook
-from memguard_callbacks.recovery.errors import Obstacle, SplitStepNotAllowed, collector, release
+from memguard_callbacks.recovery.attempts import Attempts
+from memguard_callbacks.recovery.errors import (
+    Obstacle,
+    Refusal,
+    SplitStepNotAllowed,
+    collector,
+    release,
+)
 from memguard_callbacks.recovery.ladder import LAST_RESORT, OomHistory, Remedy, StepT
 from memguard_callbacks.recovery.malloc import tighten_heap_for_parts
-from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
+from memguard_callbacks.recovery.microbatching.batches import CuttableBatch, FailsOnFewRows
 from memguard_callbacks.recovery.sizing import Excess
 
 Microbatches = Sequence[Sequence[int]]
+Parts = tuple[int, int]
+"""The rows in each of a probe's two parts."""
 Saved = TypeVar("Saved")
 Weights = TypeVar("Weights")
 Pass = TypeVar("Pass")
@@ -90,11 +100,15 @@ class Microbatcher(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
     Attributes:
         caveats: How its steps differ from whole ones, as far as it has seen.
         step: The step under way; None between steps.
+        has_probed: Some probe has fitted.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, attempts: Attempts) -> None:
+        self.attempts, self.settings = attempts, attempts.run.settings
         self.caveats = Caveats()
         self.step: StepT | None = None
+        self.has_probed = False
+        self._too_large: set[tuple[Parts, bool]] = set()
 
     @abc.abstractmethod
     def cuttable(self, step: StepT) -> CuttableBatch:
@@ -102,7 +116,17 @@ class Microbatcher(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
 
     @abc.abstractmethod
     def find_reductions(self, batch: CuttableBatch) -> None:
-        """Tell the step's sums from its means, if that is due. Called before each step."""
+        """Tell the step's sums from its means with `probe`, if that is due before this step."""
+
+    @abc.abstractmethod
+    def compare(self, batch: CuttableBatch, sizes: Parts, gradients: bool) -> None:
+        """Run some rows together and in two parts, each under `probing`, and learn the reductions.
+
+        Args:
+            batch: The whole batch.
+            sizes: How many rows each part is to have.
+            gradients: False if they must be left out to save memory.
+        """
 
     @abc.abstractmethod
     def save(self) -> Saved:
@@ -154,6 +178,54 @@ class Microbatcher(abc.ABC, Generic[StepT, Saved, Weights, Pass]):
     def commit(self, done: Pass) -> None:
         """Do what can't be undone, such as the update. If memory runs out, raise `Refusal`."""
 
+    def probe(self, batch: CuttableBatch, sizes: Sequence[Parts]) -> None:
+        """Call `compare` with the first of some sizes that fits, and leave all state as it was.
+
+        Code declares neither sums nor means: `(losses / len(x)).sum()` is a mean. Nothing here
+        judges whether the step may be split, which is the user's choice.
+
+        Raises:
+            Obstacle: The step can't run on some of its rows.
+        """
+        assert self.step
+        trains = self.step.phase == "training"
+        # The whole batch has just failed. Without gradients, it may still fit.
+        tries = [(parts, trains) for parts in sizes if sum(parts) < batch.rows]
+        tries += [(parts, False) for parts in sizes if trains and sum(parts) <= batch.rows]
+        for parts, gradients in (each for each in tries if each not in self._too_large):
+            try:
+                _, error = self.attempts.attempt(self.compare, batch, parts, gradients)
+            except FailsOnFewRows as failure:
+                if self.has_probed:  # Not the cut, then. The microbatches will raise it.
+                    return
+                if gradients == trains and min(parts) >= self.least_rows(batch):
+                    raise
+                release(failure)
+                continue
+            if error is None:
+                self.has_probed = True
+                return
+            self._too_large.add((parts, gradients))
+            release(error)
+        self.caveats.unchecked |= not self.has_probed
+
+    @contextmanager
+    def probing(self) -> Iterator[Saved]:
+        """Undo all that the block does. An error of the step's own becomes `FailsOnFewRows`."""
+        saved = self.save()
+        try:
+            yield saved
+        except Exception as error:
+            if isinstance(error, Refusal) or self.attempts.oom_resource(error):
+                raise
+            raise FailsOnFewRows(error) from None
+        finally:
+            self.restore(saved)
+
+    def least_rows(self, batch: CuttableBatch) -> int:
+        """Return the fewest rows that `min_batch_size` allows a microbatch on each replica."""
+        return sizing.largest_part(self.settings.min_batch_size, batch.replicas)
+
 
 class SplitStep(Remedy[StepT]):
     """The remedy that runs a step on microbatches, and finds how many it takes.
@@ -176,12 +248,12 @@ class SplitStep(Remedy[StepT]):
         self._excess: Excess | None = None
         """Of microbatches whose memory had to be freed before their error came out."""
 
-    def may_serve(self, step: StepT) -> bool:
+    def takes_over(self, step: StepT) -> bool:
         try:
             batch = self._cuttable(step)
         except Obstacle:
             return False
-        return sizing.can_be_finer(batch.rows, 1, self._least_allowed(batch))
+        return sizing.can_be_finer(batch.rows, 1, self._microbatcher.least_rows(batch))
 
     def run(self, step: StepT, numel: int) -> Output:
         batch, self._microbatcher.step = self._cuttable(step), step
@@ -256,12 +328,9 @@ class SplitStep(Remedy[StepT]):
         microbatcher.restore(saved)
         return microbatcher.run_microbatches(batch, microbatches, right)
 
-    def _least_allowed(self, batch: CuttableBatch) -> int:
-        return sizing.largest_part(self._run.settings.min_batch_size, batch.replicas)
-
     def _least_rows(self, batch: CuttableBatch) -> int:
         needs_two = self._microbatcher.caveats.batch_norms and batch.stride == 1
-        return max(self._least_allowed(batch), 2 if needs_two else 1)
+        return max(self._microbatcher.least_rows(batch), 2 if needs_two else 1)
 
     def _require_finer(self, batch: CuttableBatch, parts: int) -> None:
         least = self._least_rows(batch)
@@ -275,7 +344,7 @@ class SplitStep(Remedy[StepT]):
             reason = f"{earlier:,} earlier steps ran, but this one ran out even with {size}{each}"
         if rows == 1:
             raise Obstacle(f"{reason}.")
-        if least > self._least_allowed(batch):
+        if least > self._microbatcher.least_rows(batch):
             raise Obstacle(f"{reason}, and BatchNorm needs two in a microbatch.")
         setting = f"min_batch_size={self._run.settings.min_batch_size}"
         raise Obstacle(f"{reason}, and {setting} allows no fewer. Lower it.")

@@ -1,27 +1,30 @@
 """One pass of a torch step over some microbatches, with what they log held back until its end."""
 
 import functools
-import numbers
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 
 from memguard_callbacks import nests
-from memguard_callbacks.aliases import Nest, Output
+from memguard_callbacks.aliases import Batch, Nest, Output
 from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.frameworks.torch import compiler_is_loaded
 from memguard_callbacks.patching import Function, patch
-from memguard_callbacks.recovery.microbatching.batches import CuttableBatch
+from memguard_callbacks.recovery.errors import Refusal
 from memguard_callbacks.torch_engine.arrays import detached
-from memguard_callbacks.torch_engine.microbatching.formulas import Formula, LossTracer
+from memguard_callbacks.torch_engine.microbatching.formulas import (
+    Formula,
+    LossTracer,
+    Scalar,
+    is_scalar,
+)
+from memguard_callbacks.torch_engine.step import TorchStep
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
-from memguard_callbacks.torch_engine.undo.state import MetricState, is_metric
-from memguard_callbacks.torch_engine.undo.step import TorchStep
+from memguard_callbacks.torch_engine.undo import MetricState, is_metric
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -61,12 +64,6 @@ class MicrobatchRecord:
     scalars: dict[Key, Formula] = field(default_factory=dict)
 
 
-def is_scalar(value: Nest) -> bool:
-    if torch.is_tensor(value):
-        return value.ndim == 0 and not value.is_complex() and value.dtype != torch.bool
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
 def output_key(path: tuple[Any, ...], training: bool) -> Key:
     return Key("loss" if training and not path else ".".join(map(str, path)) or "output", "output")
 
@@ -99,7 +96,7 @@ class DeferredLogs:
                 stack.enter_context(patch(self._trainer.module, method, self._log))
             for name, metric in self._trainer.inventory.metrics.items():
                 for method in ("forward", "update"):
-                    around = functools.partial(self._call_metric, name, metric, method)
+                    around = functools.partial(self._call_metric, name, method)
                     stack.enter_context(patch(metric, method, around))
             stack.enter_context(self._tracer)
             yield
@@ -109,7 +106,7 @@ class DeferredLogs:
             # Long lists of numbers are rows. A training loss may have the shape (1,).
             is_loss = training and path in ((), ("loss",)) and torch.is_tensor(leaf)
             if is_loss or (is_scalar(leaf) and not any(isinstance(k, int) and k > 8 for k in path)):
-                self.records[-1].scalars[output_key(path, training)] = self._tracer.formula(leaf)
+                self._note_scalar(output_key(path, training), leaf)
 
     def settle(self, output: Output) -> None:
         record = self.records[-1]
@@ -119,13 +116,9 @@ class DeferredLogs:
             formula.settle()
         self._tracer = LossTracer()
 
-    @property
-    def rows(self) -> list[int]:
-        return [record.rows for record in self.records]
-
-    def values_of(self, key: Key) -> list[Formula | None]:
-        """List a scalar for each microbatch, with None where it had no such scalar."""
-        return [record.scalars.get(key) for record in self.records]
+    def parts_of(self, key: Key) -> list[Formula]:
+        """List a scalar's formula in each microbatch that has it."""
+        return [record.scalars[key] for record in self.records if key in record.scalars]
 
     def has_uneven_counts(self) -> bool:
         """Return whether some loss had more targets to a row in one microbatch than in another."""
@@ -137,9 +130,11 @@ class DeferredLogs:
 
         `logged` counts the calls of `self.log` that have been made for this batch already.
         """
-        values = {key: self._batch_value(metric) for key, metric in self._called.items()}
+        values = {}
         for identity, metric in self._called.items():
-            MetricState.set_batch_value(metric, values[identity])
+            with self._batch_state_of(metric):
+                values[identity] = metric.compute()
+            metric._forward_cache = values[identity]  # It is what a trainer logs for the metric.
 
         def filled(place: Key, value: object, reduce_fx: object) -> object:
             if place in self._logged_metric_values:
@@ -155,6 +150,9 @@ class DeferredLogs:
                     **{name: filled(key.at(name), v, reduce_fx) for name, v in kwargs.items()},
                 )
 
+    def _note_scalar(self, key: Key, value: Scalar) -> None:
+        self.records[-1].scalars[key] = self._tracer.formula(value, self.records[-1].rows)
+
     def _log(self, log: Callable[..., None], name: str, value: Nest, *args: Any, **kw: Any) -> None:
         if torch.is_tensor(value) and value.numel() == 1 and value.ndim:
             value = value.squeeze()
@@ -164,21 +162,14 @@ class DeferredLogs:
                 self._logged_metric_values[key.at(0)] = identity
                 self.records[-1].scalars.pop(key.at(0), None)
 
-    def _hold(
-        self,
-        name: str,
-        kind: str,
-        function: Function,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-    ) -> Key:
+    def _hold(self, name: str, kind: str, function: Function, args: Nest, kwargs: Nest) -> Key:
         key = Key(name, kind, self._seen[name, kind])
         self._seen[name, kind] += 1
 
         def held(place: int | str, value: object) -> Any:
             if not is_scalar(value):
                 return value
-            self.records[-1].scalars[key.at(place)] = self._tracer.formula(value)
+            self._note_scalar(key.at(place), value)
             return _HELD
 
         args = tuple(held(index, value) for index, value in enumerate(args))
@@ -187,14 +178,9 @@ class DeferredLogs:
         return key
 
     def _call_metric(
-        self,
-        name: str,
-        metric: "Metric",
-        method: str,
-        original: Function,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        self, name: str, method: str, original: Function, /, *args: Nest, **kwargs: Nest
+    ) -> Nest:
+        metric = self._trainer.inventory.metrics[name]
         if self._in_metric:
             return original(*args, **kwargs)
         value = args[0] if args else kwargs.get("value")
@@ -213,10 +199,6 @@ class DeferredLogs:
             self._in_metric = False
         return result
 
-    def _batch_value(self, metric: "Metric") -> Any:
-        with self._batch_state_of(metric):
-            return metric.compute()
-
     @contextmanager
     def _batch_state_of(self, metric: "Metric") -> Iterator[None]:
         """Swap in a state that has seen only this batch, for the metric's value on the step."""
@@ -228,7 +210,8 @@ class DeferredLogs:
                     self._batch_states[id(metric)].restore()
                 else:
                     metric.reset()
-                    MetricState.keep_local(family)
+                    for member in family:
+                        member._to_sync = False  # A step's value doesn't gather all ranks' states.
                 yield
                 self._batch_states[id(metric)] = MetricState(family)
         finally:
@@ -236,21 +219,12 @@ class DeferredLogs:
 
 
 def run_microbatch(
-    step: TorchStep,
-    logs: DeferredLogs,
-    batch: CuttableBatch,
-    rows: Sequence[int],
-    weight: Weight,
+    step: TorchStep, logs: DeferredLogs, microbatch: Batch, rows: int, weight: Weight = None
 ) -> None:
     """Run a step on some rows, add a record to `logs`, and add its weighted gradients."""
-    microbatch = batch.take(rows)
-    with (
-        uncompiled(),
-        step.attempts.limit,
-        step.trainer.replica.alone(),
-        step.around_microbatch(microbatch),
-    ):
-        with logs.microbatch(len(rows)):
+    alone, around = step.trainer.replica.alone(), step.around_microbatch(microbatch)
+    with uncompiled(), step.attempts.limit, alone, around:
+        with logs.microbatch(rows):
             output = step.call(microbatch)
         logs.note_output(output, step.training)
         objective = _objective(logs.records[-1].scalars.get(LOSS), weight)
@@ -262,17 +236,24 @@ def run_microbatch(
                 step.trainer.backward(objective)
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def run_again(step: TorchStep) -> Output:
+    """Run a step that has been undone as a single microbatch, whose batch need not be cuttable."""
+    if step.is_reentrant and step.trainer.gradients.has_finished_some:
+        raise Refusal("reentrant checkpoints hide which gradients were whole when it failed.")
+    logs, batch = DeferredLogs(step.trainer), step.batch
+    step.note_state()
+    with step.collecting():
+        run_microbatch(step, logs, batch, 1, 1.0)
+    logs.replay(lambda key, _: logs.parts_of(key)[0].result, step.shared_logs)
+    return logs.records[0].output
+
+
+def uncompiled() -> AbstractContextManager[object]:
     """Run `torch.compile`d code as written: the guard must see inside a microbatch's step."""
-    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    else:
-        yield
+    return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()
 
 
-def _objective(loss: Formula | None, weight: Weight) -> Any:
+def _objective(loss: Formula | None, weight: Weight) -> torch.Tensor | None:
     if loss is None or not weight:
         return None
     if not isinstance(weight, list):
@@ -280,17 +261,3 @@ def _objective(loss: Formula | None, weight: Weight) -> Any:
     # Straight from the reductions: the user's own division is 0/0 for a microbatch with no target.
     terms = [leaf.value * w for leaf, w in zip(loss.leaves, weight, strict=False) if w]
     return sum(terms[1:], terms[0]) if terms else None
-
-
-def already_weighted(
-    losses: list[Formula | None], used: Sequence[Weight], right: Sequence[Weight]
-) -> bool:
-    """Return whether weighting whole losses by `used` gave the gradient that `right` would."""
-    for loss, weight, wanted in zip(losses, used, right, strict=True):
-        if loss is None or wanted is None:
-            continue
-        with torch.no_grad():
-            slopes = loss.slopes([reading.value for reading in loss.readings])
-        if not np.allclose(np.multiply(slopes, weight or 0.0), wanted, rtol=1e-6, atol=0):
-            return False
-    return True

@@ -47,7 +47,7 @@ class _Program:
 
 class JaxMicrobatcher(KerasMicrobatcher[JaxEngine, State]):
     def rows_of(self, batch: Batch) -> CuttableBatch:
-        return SpreadBatch(batch, self.engine.arrays, self._settings, devices.replicas_of(batch))
+        return SpreadBatch(batch, self.engine.arrays, self.settings, devices.replicas_of(batch))
 
     def save(self) -> State:
         return self.engine.state

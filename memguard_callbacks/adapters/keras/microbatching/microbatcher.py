@@ -20,15 +20,19 @@ from memguard_callbacks.adapters.keras.microbatching.users_code import users_lay
 from memguard_callbacks.aliases import Array, Batch, Nest, Output
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.arrays import sketch_stride
-from memguard_callbacks.recovery.errors import UPDATE_DOES_NOT_FIT, Obstacle, Refusal, release
+from memguard_callbacks.recovery.errors import UPDATE_DOES_NOT_FIT, Obstacle, Refusal
 from memguard_callbacks.recovery.microbatching.batches import (
     CannotJoin,
     CuttableBatch,
-    FailsOnFewRows,
     join,
     the_constant,
 )
-from memguard_callbacks.recovery.microbatching.driver import Microbatcher, Microbatches, Saved
+from memguard_callbacks.recovery.microbatching.driver import (
+    Microbatcher,
+    Microbatches,
+    Parts,
+    Saved,
+)
 from memguard_callbacks.recovery.microbatching.weights import (
     Rule,
     distance,
@@ -89,10 +93,9 @@ class KerasMicrobatcher(
     """
 
     def __init__(self, engine: EngineT) -> None:
-        super().__init__()
+        super().__init__(engine.attempts)
         self.engine, self.model, self.kind = engine, engine.model, engine.kind
         self.terms = Terms()
-        self._settings = engine.attempts.run.settings
         self._gradient_rule = Rule.MEAN
         self._log_rules: dict[str, Rule] = {}
         self._probe_is_due = self.kind != "predict"
@@ -131,7 +134,7 @@ class KerasMicrobatcher(
 
     def rows_of(self, batch: Batch) -> CuttableBatch:
         """Find a batch's rows, or raise `Obstacle`."""
-        return CuttableBatch(batch, self.engine.arrays, self._settings)
+        return CuttableBatch(batch, self.engine.arrays, self.settings)
 
     def merge_shards(self, outputs: list[Output]) -> Output:
         """Combine the shards' outputs as Keras does."""
@@ -194,7 +197,7 @@ class KerasMicrobatcher(
         try:
             self.update(gradients, done[-1].facts)
         except Exception as error:
-            if isinstance(error, Refusal) or not self.engine.attempts.oom_resource(error):
+            if isinstance(error, Refusal) or not self.attempts.oom_resource(error):
                 raise
             self.engine.undo_attempt()
             raise Refusal(UPDATE_DOES_NOT_FIT) from None
@@ -203,7 +206,7 @@ class KerasMicrobatcher(
         self, batch: CuttableBatch, microbatches: Microbatches, counted: list[MicrobatchRun] | None
     ) -> np.ndarray:
         """Return weights by shard, then by microbatch. Each replica reduces over its own shard."""
-        loss_weight = self._settings.loss_weight if self.kind != "predict" else None
+        loss_weight = self.settings.loss_weight if self.kind != "predict" else None
         taken = list(map(batch.take_shards, microbatches)) if loss_weight else []
         weights = []
         for shard, rows in enumerate(_shard_rows(batch, microbatches)):
@@ -239,16 +242,11 @@ class KerasMicrobatcher(
         return logs
 
     def _join_predictions(self, outputs: list[Output], rows: list[int]) -> Output:
-        if self._settings.join_outputs:
-            return self._settings.join_outputs(outputs)
+        if self.settings.join_outputs:
+            return self.settings.join_outputs(outputs)
         if not all(map(_has_rows_first, outputs, rows)):
-            raise Obstacle(
-                "the rows of the predictions are not on axis 0. Pass MemGuard(join_outputs=...)."
-            )
-        try:
-            return join(outputs, rows, self.engine.arrays, lambda _, values: the_constant(values))
-        except CannotJoin as error:
-            raise Obstacle(f"{error}. Pass MemGuard(join_outputs=...).") from None
+            raise CannotJoin
+        return join(outputs, rows, self.engine.arrays, lambda _, values: the_constant(values))
 
     def _number(self, value: Array) -> np.ndarray:
         return np.asarray(self.to_numpy(value), np.float64)
@@ -256,52 +254,29 @@ class KerasMicrobatcher(
     # Telling sums from means
 
     def find_reductions(self, batch: CuttableBatch) -> None:
-        """Tell which of the user's own numbers are sums over the rows, and which are means.
-
-        Nothing declares that, so a few rows run together and then in halves.
-        """
         if self._probe_is_due:
-            self.caveats.unchecked |= not self._compare_what_fits(batch.evened())
+            least = self.least_rows(batch)
+            self.probe(batch.evened(), [(2, 2), (1, 1)] if least < 2 else [(least, least)])
             self._probe_is_due = False
 
-    def _compare_what_fits(self, batch: CuttableBatch) -> bool:
-        attempts = self.engine.attempts
-        least = -(-self._settings.min_batch_size // batch.replicas)
-        for half in (2, 1) if least < 2 else (least,):
-            # The whole batch has just failed. Without gradients, it may still fit.
-            for gradients in (True, False) if self.kind == "train" else (False,):
-                if 2 * half + gradients <= batch.rows:
-                    _, error = attempts.attempt(self._compare_halves, batch, half, gradients)
-                    if error is None:
-                        return True
-                    release(error)
-        return False
-
-    def _compare_halves(self, batch: CuttableBatch, half: int, gradients: bool) -> None:
-        rows, mode = batch.spread(2 * half), Mode(True, gradients)
-        halves = [rows[:half], rows[half:]]
+    def compare(self, batch: CuttableBatch, sizes: Parts, gradients: bool) -> None:
+        rows, mode = batch.spread(sum(sizes)), Mode(True, gradients)
+        halves = [rows[: sizes[0]], rows[sizes[0] :]]
         whole = self._probe(batch, [rows], self.weights(batch, [rows], None), mode)
         weights = self.weights(batch, halves, None)
         for _ in range(_MOST_ROUNDS):
             parts = self._probe(batch, halves, weights, mode)
-            self._learn(whole, parts, (half, half))
+            self._learn(whole, parts, sizes)
             used, weights = weights, self.weights(batch, halves, parts.runs)
             if self.is_weighted(parts.runs, used, weights):
                 break
-        self._learn_logs(whole, parts, (half, half))
+        self._learn_logs(whole, parts, sizes)
 
     def _probe(
         self, batch: CuttableBatch, microbatches: Microbatches, weights: np.ndarray, mode: Mode
     ) -> _Probe:
-        saved = self.save()
-        try:
+        with self.probing():
             runs = self._run_all(batch, microbatches, weights, mode)
-        except Exception as error:
-            if isinstance(error, Refusal) or self.engine.attempts.oom_resource(error):
-                raise
-            raise FailsOnFewRows(error) from None
-        finally:
-            self.restore(saved)
         sketch, runs[-1].gradients = self._sketch(runs[-1].gradients), None
         return _Probe(runs, sketch)
 
@@ -317,7 +292,7 @@ class KerasMicrobatcher(
         # All replicas run the same code, so the first one's readings give the rules.
         expected = whole.runs[0].readings[0]
         changed = self.terms.learn(expected, [run.readings[0] for run in parts.runs], rows)
-        if changed or self._settings.loss_weight:
+        if changed or self.settings.loss_weight:
             return
         # A loss the tracer can't see may be a sum. With equal parts, that is twice their mean.
         is_mean = self._gradient_rule is Rule.MEAN

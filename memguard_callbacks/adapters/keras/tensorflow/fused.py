@@ -17,7 +17,7 @@ from memguard_callbacks.aliases import Batch, Nest, Output
 from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.errors import Refusal
-from memguard_callbacks.recovery.rollback import Risk
+from memguard_callbacks.recovery.risk import Risk
 
 
 class FusedSteps:
@@ -26,7 +26,7 @@ class FusedSteps:
     def __init__(self, engine: GraphEngine, function: Function) -> None:
         self.function = function
         self._engine = engine
-        self._risk = Risk("tensorflow", engine.attempts.limit)
+        self._risk = Risk[None](engine.attempts.limit, backend="tensorflow")
         self._fitted: tf.Tensor | None = None
         """The sizes of a batch in each row."""
         self._outputs: Output = None

@@ -46,7 +46,7 @@ class TensorFlowMicrobatcher(KerasMicrobatcher[GraphEngine, Snapshot]):
         shards = self._replicas.split(batch)
         if len(shards) == 1:
             return super().rows_of(shards[0])
-        return ShardedBatch(shards, self.engine.arrays, self._settings)
+        return ShardedBatch(shards, self.engine.arrays, self.settings)
 
     def merge_shards(self, outputs: list[Output]) -> Output:
         return reduced(self.engine, self._replicas.joined(outputs))

@@ -13,7 +13,7 @@ import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from memguard_callbacks.adapters.keras.engine import Engine, KerasStep, StepKind, signature
+from memguard_callbacks.adapters.keras.engine import Engine, StepKind, signature
 from memguard_callbacks.adapters.keras.microbatching.loss_tracer import Facts, LossTracer
 from memguard_callbacks.adapters.keras.microbatching.microbatcher import (
     KerasMicrobatcher,
@@ -22,39 +22,32 @@ from memguard_callbacks.adapters.keras.microbatching.microbatcher import (
 )
 from memguard_callbacks.adapters.keras.microbatching.terms import readings_of
 from memguard_callbacks.adapters.keras.microbatching.users_code import users_own
-from memguard_callbacks.adapters.torch_shared.repeats import EXACT_REMEDIES, announce_restart
+from memguard_callbacks.adapters.torch_shared.repeats import WholeSteps
 from memguard_callbacks.aliases import Array, Batch, Output, Phase
-from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Around, Function
 from memguard_callbacks.recovery.arrays import Arrays
-from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import (
     TORN_WEIGHTS,
     UPDATE_DOES_NOT_FIT,
     Obstacle,
     Refusal,
-    release,
     unsupported,
 )
-from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, RollbackCopy, ToCopy
 from memguard_callbacks.torch_engine.arrays import detached
 from memguard_callbacks.torch_engine.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.microbatching.passes import uncompiled
 from memguard_callbacks.torch_engine.microbatching.probe import (
-    FixedRandomness,
     batch_norms_in_training,
-    evaluating,
+    independent_rows,
 )
-from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
-from memguard_callbacks.torch_engine.undo.gradients import summed
-from memguard_callbacks.torch_engine.undo.snapshot import (
+from memguard_callbacks.torch_engine.undo import (
     BatchBackup,
     RngState,
     TensorSnapshot,
-    TorchRngState,
     VersionWatch,
+    summed,
 )
 
 _VALUE = attrgetter("_value")
@@ -67,19 +60,11 @@ class TorchEngine(Engine):
     """Runs one kind of step so that it can be undone. One at risk gets the exact remedies."""
 
     def __init__(
-        self,
-        trainer: TorchTrainer,
-        kind: StepKind,
-        phase: Phase,
-        protection: Protection,
-        attempts: Attempts,
-        arrays: Arrays,
+        self, trainer: TorchTrainer, kind: StepKind, phase: Phase, whole: WholeSteps, arrays: Arrays
     ) -> None:
-        super().__init__(trainer.module, kind, attempts, arrays)
-        self.shortfall: str | None = None
-        """Why the latest attempt failed in spite of the exact remedies, if it had them."""
-        self.device, self._phase, self._protection = trainer.device, phase, protection
-        self._rollback = Rollback("torch", attempts.limit, steps=self.step_counter())
+        super().__init__(trainer.module, kind, whole.attempts, arrays)
+        self.device, self._phase, self._whole = trainer.device, phase, whole
+        self._rollback = Rollback("torch", self._limit, steps=self.step_counter())
         self._function: Function | None = None
         self._list_state()
 
@@ -108,48 +93,21 @@ class TorchEngine(Engine):
         if function is not self._function:  # A callback may compile the model again.
             self._function, self._rollback.last = function, None
             self._list_state()
-        self._protection.begin(self._phase, batch, self.attempts.run.settings.split_step != "first")
-        outputs = self._run(function, batch)
-        self._protection.finish()
+        self._whole.begin(self._phase, batch)
+        outputs = self._whole.run(self.run_whole, function, batch)
+        self._whole.protection.finish()
         return outputs
 
-    def attempt_after_failure(
-        self, function: Function, batch: Batch, error: BaseException
-    ) -> Output:
-        """Run a step that has failed with `error` again, under the exact remedies."""
-        self._protection.begin_after_failure(self._phase, batch, error)
-        outputs = self._run(function, batch)
-        self._protection.finish(counts=False)
-        return outputs
-
-    def _run(self, function: Function, batch: Batch) -> Output:
-        try:
-            self._before, self._random = self.snapshot(), TorchRngState(self.device)
-            self._watch = self.watch_weights()
-            self._inputs, self.shortfall = BatchBackup(batch), None
-            at_risk = self._is_opaque and self._rollback.protect(signature(batch), self._to_copy)
-            outputs = self.call_limited(function, [self._inputs.batch])
-        except BaseException as error:
-            if self._protection.is_active and self.attempts.oom_resource(error):
-                self.shortfall = self._protection.shortfall()
-                release(error)
-            self._protection.abandon()
-            raise
+    def run_whole(self, function: Function, batch: Batch) -> Output:
+        """Snapshot the state for `undo_attempt`, and run a step that has been begun."""
+        self._before, self._random = self.snapshot(), RngState(self.device)
+        self._watch, self._inputs = self.watch_weights(), BatchBackup(batch)
+        at_risk = self._is_opaque and self._rollback.protect(signature(batch), self._to_copy)
+        outputs = function([self._inputs.batch])
         if at_risk:
             self._rollback.note_passed()
         self._inputs = None  # type: ignore[assignment]
         return outputs
-
-    def call_limited(self, step: Function, data: Batch) -> Output:
-        """Call a step under `host_limit`, and free its graph if it runs out of memory."""
-        try:
-            with self._limit:
-                return step(data)
-        except Exception as error:
-            if self.attempts.oom_resource(error):
-                with log_errors("freeing a failed step's graph"):
-                    free_graphs_in(error)  # A layer may still point to it.
-            raise
 
     def _to_copy(self) -> ToCopy:
         size = sum(variable.value.nbytes for variable in self._weights)
@@ -175,30 +133,8 @@ class TorchEngine(Engine):
     def restore(self, saved: TensorSnapshot) -> None:
         saved.restore()
         self.model.zero_grad()
-        if saved.lost():
+        if saved.large.changed():
             raise Refusal(unsupported("that changes a large non-trainable variable"))
-
-
-class Restart(Remedy[KerasStep]):
-    """Runs again, and watched, a step that has failed unwatched."""
-
-    name = EXACT_REMEDIES
-    works_within_step = True
-
-    def __init__(self, ooms: OomHistory, engine: TorchEngine) -> None:
-        super().__init__(ooms)
-        self._engine = engine
-
-    def run(self, step: KerasStep, numel: int) -> Output:
-        engine, attempts = self._engine, self.ooms.attempts
-        if engine.shortfall is None:
-            arguments = step.function, step.batch, self.ooms.error
-            output, error = attempts.attempt(engine.attempt_after_failure, *arguments)
-            if error is None:
-                announce_restart(attempts.run, step.phase)
-                return output
-            attempts.undo(error, step.undo)
-        raise Obstacle(engine.shortfall)
 
 
 class KerasTorchMicrobatcher(KerasMicrobatcher[TorchEngine, tuple[TensorSnapshot, RngState]]):
@@ -220,16 +156,14 @@ class KerasTorchMicrobatcher(KerasMicrobatcher[TorchEngine, tuple[TensorSnapshot
             stack.enter_context(uncompiled())
             stack.enter_context(register_optimizer_step_pre_hook(_refuse_torch_optimizer))
             if mode.probe:
-                randomness = stack.enter_context(FixedRandomness())
-                stack.enter_context(evaluating(torch_norms.values()))
+                stack.enter_context(independent_rows(self.model, self.caveats))
             if self.kind != "train" or skips_backward:
                 stack.enter_context(torch.no_grad())
             stack.enter_context(tracer.watching())
             stack.enter_context(tracer.function_mode(skips_backward))
-            outputs = self.engine.call_limited(getattr(self.model, f"{self.kind}_step"), shards[0])
+            outputs = self._call_step(shards[0])
         tracer.note_logs(outputs)
         self.caveats.batch_norms.update(torch_norms)
-        self.caveats.draws_random_numbers |= mode.probe and randomness.drew
         if self.kind == "train":
             gradients, weight = tracer.gradients()
             total = _added(total, gradients, weight) if mode.gradients else None
@@ -237,8 +171,16 @@ class KerasTorchMicrobatcher(KerasMicrobatcher[TorchEngine, tuple[TensorSnapshot
         outputs = detached(outputs)
         return MicrobatchRun([outputs], total, [readings_of(tracer.exported)], tracer.facts)
 
+    def _call_step(self, microbatch: Batch) -> Output:
+        try:
+            return self.attempts.limited(getattr(self.model, f"{self.kind}_step"), microbatch)
+        except Exception as error:
+            if self.attempts.oom_resource(error):
+                free_graphs_in(error)  # A layer may still point to it.
+            raise
+
     def update(self, gradients: list[torch.Tensor], facts: Facts) -> None:
-        attempts, watch = self.engine.attempts, self.engine.watch_weights()
+        attempts, watch = self.attempts, self.engine.watch_weights()
         try:
             with torch.no_grad(), attempts.limit:
                 facts.optimizer.apply(gradients, facts.variables)

@@ -15,9 +15,9 @@ from memguard_callbacks.adapters.keras.engine import KerasStep, StepKind
 from memguard_callbacks.adapters.keras.runner import Runner
 from memguard_callbacks.adapters.keras.torch.split_step import (
     KerasTorchMicrobatcher,
-    Restart,
     TorchEngine,
 )
+from memguard_callbacks.adapters.torch_shared.repeats import Restart, WholeSteps
 from memguard_callbacks.adapters.torch_shared.runner import StepRunner
 from memguard_callbacks.aliases import Array, Batch, Output
 from memguard_callbacks.frameworks.torch import in_process_group
@@ -26,10 +26,13 @@ from memguard_callbacks.recovery.ladder import OomHistory, Remedy
 from memguard_callbacks.recovery.microbatching.driver import SplitStep
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.arrays import TorchArrays
-from memguard_callbacks.torch_engine.protection import Protection
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 
 _OPTIMIZERS = ("keras.src.optimizers", "keras.src.backend.torch.optimizers")
+
+
+class _KerasArrays(TorchArrays):
+    has_row_lists = False
 
 
 class KerasTrainer(TorchTrainer):
@@ -75,23 +78,23 @@ class KerasTrainer(TorchTrainer):
 
 class TorchRunner(Runner[TorchEngine]):
     def __init__(self, run: Run, model: keras.Model) -> None:
-        super().__init__(run, model, TorchArrays(has_row_lists=False))
+        super().__init__(run, model, _KerasArrays())
         self._trainer = KerasTrainer(model)
         self._steps = StepRunner(self.attempts, self._trainer)
+        self._whole = WholeSteps(self.attempts, self._steps.protection)
         self._functions: dict[StepKind, Function] = {}
         if run.settings.retry_oom:
             loading = patch(TorchEpochIterator, "_get_iterator", self._new_loader, this_thread=True)
             run.cleanup.enter_context(loading)
 
     def new_engine(self, kind: StepKind) -> TorchEngine:
-        protection = self._steps.protection
-        assert isinstance(protection, Protection)
-        return TorchEngine(
-            self._trainer, kind, self._phases[kind], protection, self.attempts, self.arrays
-        )
+        return TorchEngine(self._trainer, kind, self._phases[kind], self._whole, self.arrays)
 
     def remedies(self, ooms: OomHistory, engine: TorchEngine) -> list[Remedy[KerasStep]]:
-        return [Restart(ooms, engine), SplitStep(ooms, KerasTorchMicrobatcher(engine))]
+        restart = Restart[KerasStep](
+            ooms, self._whole, lambda step: engine.run_whole(step.function, step.batch)
+        )
+        return [restart, SplitStep(ooms, KerasTorchMicrobatcher(engine))]
 
     def obstacle(self) -> str | None:
         # Keras wraps the model in DDP, and reduces its metrics over the ranks in every step.

@@ -1,1 +1,0 @@
-"""Bringing back the state from before a failed torch step."""
