@@ -6,7 +6,6 @@ memory-mapped data set raises the resident size for a whole epoch, and never get
 
 import functools
 import math
-import mmap
 import os
 import re
 import sys
@@ -189,14 +188,6 @@ def own_memory() -> OwnMemory:
         return OwnMemory(resident - of_files, resident, data, virtual)
     info = psutil.Process().memory_info()
     return OwnMemory(info.rss, info.rss, getattr(info, "data", 0), info.vms)
-
-
-def mapped_memory() -> tuple[int, int, int, int]:
-    """Read `OwnMemory`'s fields quickly enough for every step. Linux only; `held` omits shm."""
-    with open("/proc/self/statm", "rb", buffering=0) as file:
-        virtual, resident, shared, _, _, data, _ = map(int, file.read().split())
-    page = mmap.PAGESIZE
-    return (resident - shared) * page, resident * page, data * page, virtual * page
 
 
 def descendants() -> list[psutil.Process]:

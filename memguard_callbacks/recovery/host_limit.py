@@ -11,7 +11,7 @@ import psutil
 
 from memguard_callbacks.events import log_errors, note_fault, tell
 from memguard_callbacks.probes.heap import trim_heap
-from memguard_callbacks.probes.host import available, mapped_memory, own_memory
+from memguard_callbacks.probes.host import available, own_memory
 from memguard_callbacks.recovery.malloc import relax_heap, tighten_heap
 from memguard_callbacks.sizes import GIB, MIB, format_size
 
@@ -107,14 +107,14 @@ class HostLimit:
         if before:
             setrlimit(RLIMIT_DATA, before)
         trim_heap()
-        resident = mapped_memory()[1] - arrays()
+        resident = own_memory().resident - arrays()
         try:
             yield
         finally:
             self._depth = depth
             with log_errors("limiting a step's memory"):
                 trim_heap()
-                now = mapped_memory()[1]
+                now = own_memory().resident
                 kept = min(now - arrays() - resident, now + available() - self._limit)
                 self._limit += int(max(kept, 0))
                 if depth:
@@ -182,7 +182,7 @@ class HostLimit:
     def headroom(self) -> float:
         """Return the bytes that are left under any limit: infinite without one."""
         left = self.hard_headroom()
-        return left if self._limit is None else min(left, self._limit - mapped_memory()[1])
+        return left if self._limit is None else min(left, self._limit - own_memory().resident)
 
     def hard_headroom(self) -> float:
         """Return the bytes that can be mapped before an allocation fails, as things stand."""
@@ -191,7 +191,7 @@ class HostLimit:
         limits = getrlimit(RLIMIT_DATA)[0], getrlimit(RLIMIT_AS)[0]
         if limits == _UNLIMITED:
             return math.inf
-        pairs = zip(limits, mapped_memory()[2:], strict=True)
+        pairs = zip(limits, own_memory()[2:], strict=True)
         return min(limit - used for limit, used in pairs if limit != RLIM_INFINITY)
 
     def _impose_within(self, before: tuple[int, int]) -> None:
@@ -213,7 +213,7 @@ class HostLimit:
         """Lower the process's limit, and return its resident memory."""
         # The kernel limits mapped data; the user means resident memory. No older reading will do,
         # since a loader may just have mapped a file that is larger than the room.
-        _, resident, data, _ = mapped_memory()
+        _, resident, data, _ = own_memory()
         lowered = data + max(limit - resident, LEAST_ROOM) + self._slack + self.unfilled
         self._before = before
         soft = lowered if before[0] == RLIM_INFINITY else min(lowered, before[0])

@@ -4,10 +4,11 @@ import pytest
 
 from memguard_callbacks.recovery.errors import Obstacle, Refusal
 from memguard_callbacks.recovery.ladder import Remedy
+from memguard_callbacks.recovery.risk import Risk
 from tests.support.children import on_stacks
-from tests.support.jobs import contract_job
+from tests.support.jobs import contract_job, headroom_for
 from tests.support.limits import MIB, host_headroom, limited
-from tests.support.outcomes import assert_same, full_text, new_guard
+from tests.support.outcomes import approximations, assert_same, full_text, new_guard, run_both
 
 
 def use_ladder(stack, *first):
@@ -87,3 +88,12 @@ def test_only_splitting_needs_a_batch_that_can_be_cut(stack):
     with host_headroom(100 * MIB):
         trainer([new_guard(split_step="first")]).test(module(test_step=test_step), graphs)
     assert (cache, scores) == ([], [5.0])
+
+
+@on_stacks("torch", "lightning", "loop")
+def test_a_step_that_fails_unwatched_is_started_again_once_and_comes_out_the_same(stack):
+    Risk.threatens = lambda *_: False
+    job = contract_job(stack, noisy=True, epochs=1)
+    expected, found, guard = run_both(job, stack, headroom=headroom_for(stack), split_step="last")
+    assert approximations(guard) == {"restarted"}
+    assert_same(expected, found)

@@ -171,6 +171,31 @@ def test_a_failure_in_an_unwatched_step_is_refused_unless_the_step_may_run_again
 
 
 @on_stacks("sim")
+def test_a_step_that_is_started_again_keeps_the_draws_of_each_card_and_of_numpy(stack):
+    import numpy as np
+
+    def step(model, x):
+        hidden = F.dropout(model(x * np.random.rand()).to("sim:1"), 0.5).to("sim:0")
+        width = 1 << 14 if x[0, 0] else 1
+        return (hidden.sum(1, keepdim=True) * x.new_ones(width)).tanh().mean()
+
+    def batches():
+        np.random.seed(0)
+        rows = torch.randn(5, 16, 4).double()
+        rows[:-1, 0, 0] = 0  # Only the last step is wide.
+        return rows.to("sim")
+
+    def leave_little_on_the_first_card():
+        run.leave(0.4)
+        torch.sim.set_limit(None, 1)
+
+    run = Unlimited(in_a_loop(lambda: nn.Linear(4, 8), step, batches))
+    outcome = run.run([guard := new_guard(split_step="last")], leave_little_on_the_first_card)
+    assert approximations(guard) == {"restarted"}
+    torch.testing.assert_close(outcome, run.outcome, rtol=1e-10, atol=1e-10)
+
+
+@on_stacks("sim")
 def test_a_mask_is_the_unlimited_runs_while_it_fits_and_is_drawn_anew_only_beyond_that(stack):
     def step(model, x):
         return F.dropout(model(x), 0.5).square().mean()
