@@ -12,7 +12,7 @@ from torch.utils.checkpoint import _CheckpointFrame
 
 from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function
-from memguard_callbacks.torch_engine.operators import tensors_of
+from memguard_callbacks.torch_engine.operators import tensors_of, without_modes
 
 
 class SavedTensor(Protocol):
@@ -61,24 +61,18 @@ def free_graphs_in(error: BaseException) -> None:
                 free_nodes(nodes_from(loss.grad_fn for loss in tensors_of(given)))
 
 
+# Packing detaches a tensor, and a mode would get a saved Python number as one that it can't detach.
+@without_modes()
 def free_nodes(nodes: Iterable[Node]) -> None:
-    for node in nodes:
-        for saved in _saved_by(node):
-            if _unpack_hook(saved) is None:
-                with contextlib.suppress(RuntimeError):  # It is None, has hooks, or has been freed.
-                    saved.register_hooks(lambda _: None, _unavailable)
-            _drop_recomputed(saved)
-
-
-def _drop_recomputed(saved: SavedTensor) -> None:
-    """Free what a checkpoint has recomputed, which it keeps until backward has used it all."""
-    for cell in getattr(_unpack_hook(saved), "__closure__", None) or ():
-        if isinstance(cell.cell_contents, _CheckpointFrame):
-            cell.cell_contents.recomputed.clear()
-
-
-def _unpack_hook(saved: SavedTensor) -> object:
-    return getattr(saved, "unpack_hook", None)  # The releases that torch_xla needs don't show it.
+    """Drop what these nodes have saved, and what a checkpoint has recomputed of that."""
+    for saved in (saved for node in nodes for saved in _saved_by(node)):
+        # The releases that torch_xla needs don't show the hook.
+        if (unpack := getattr(saved, "unpack_hook", None)) is None:
+            with contextlib.suppress(RuntimeError):  # It is None, has hooks, or has been freed.
+                saved.register_hooks(lambda _: None, _unavailable)
+        for cell in getattr(unpack, "__closure__", None) or ():
+            if isinstance(cell.cell_contents, _CheckpointFrame):
+                cell.cell_contents.recomputed.clear()
 
 
 def _saved_by(node: Node) -> Iterator[SavedTensor]:

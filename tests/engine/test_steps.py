@@ -13,7 +13,7 @@ from tests.engine.on_a_card import Unlimited, assert_exact_in, in_a_loop, in_lig
 from tests.engine.steps import STEPS, siamese
 from tests.support.children import on_stacks
 from tests.support.lightning_jobs import loader
-from tests.support.outcomes import approximations, kinds, message, new_guard
+from tests.support.outcomes import approximations, full_text, kinds, message, new_guard
 
 PER_ROW = 64 << 10
 NETWORKS = {
@@ -148,6 +148,20 @@ def test_an_operator_without_a_rule_is_named_with_the_argument_that_would_go_on(
         run.run([guard], lambda: run.leave(0.4))["weights"], run.outcome["weights"]
     )
     assert "once_per_piece" in approximations(guard)
+
+
+@pytest.mark.parametrize("settings", [{}, {"split_step": "last"}])
+@on_stacks("sim")
+def test_a_backward_pass_is_refused_although_its_graph_has_saved_a_python_number(stack, settings):
+    def step(model, x):
+        hidden = model(x) * 0.5
+        hidden.register_hook(lambda gradient: gradient + gradient.new_empty(1 << 20)[:8].zero_())
+        return hidden.tanh().mean()
+
+    job = in_a_loop(lambda: nn.Linear(4, 8), step, lambda: torch.randn(1, 4, 4).double().to("sim"))
+    with torch.sim.limited(1 << 20), pytest.raises(torch.OutOfMemoryError) as caught:
+        job([new_guard(**settings)], lambda: None)
+    assert "needs its tensors whole" in full_text(caught.value)
 
 
 class Unforeseen(Module):
