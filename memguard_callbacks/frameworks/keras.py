@@ -35,12 +35,17 @@ def library_of(model: object) -> Any:
     return loaded_tf_keras() if is_tf_keras(model) else loaded_keras()
 
 
+def built_weights(layer: Any) -> list[Any]:
+    """List the weights that a layer or a model has so far."""
+    try:
+        return layer.weights
+    except ValueError:  # A model of tf-keras that isn't built, whose layers may be.
+        return [weight for inner in layer.layers for weight in built_weights(inner)]
+
+
 def weights_of(layer: Any) -> list[Any]:
     """List a layer's or a model's weights, with each shard by itself."""
-    try:
-        return _shards(layer.weights)
-    except ValueError:  # A model of tf-keras that isn't built, whose layers may be.
-        return [weight for inner in layer.layers for weight in weights_of(inner)]
+    return _shards(built_weights(layer))
 
 
 def optimizer_state_of(layer: Any) -> list[Any]:

@@ -9,13 +9,14 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 from torch.autograd.graph import GradientEdge, Node
+from torch.utils.hooks import RemovableHandle
 
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.events import log_errors
@@ -137,13 +138,15 @@ class BackwardPasses:
     @contextmanager
     def following(self, roots: Iterable[torch.Tensor | GradientEdge]) -> Iterator[None]:
         """Hook the graph behind `roots`, so that its watched backward equals an unwatched one."""
-        with log_errors("following a backward pass"):
-            _sole_holder()  # Not within the pass.
-            self._add_hooks([r.node if isinstance(r, GradientEdge) else r.grad_fn for r in roots])
-        try:
+        # Python's collector can't see a cycle through a node's hooks, so they must not stay.
+        with ExitStack() as hooks:
+            hooks.callback(self._handing_on.clear)
+            with log_errors("following a backward pass"):
+                _sole_holder()  # Not within the pass.
+                nodes = (r.node if isinstance(r, GradientEdge) else r.grad_fn for r in roots)
+                for hook in self._add_hooks(nodes):
+                    hooks.callback(hook.remove)
             yield
-        finally:
-            self._handing_on.clear()
 
     def operator_for(self, operator: Operator, args: Nest, holders: tuple[int, ...]) -> Operator:
         """Return the operator's in-place form, if autograd would have used that unwatched.
@@ -164,16 +167,16 @@ class BackwardPasses:
             is_in_place = bool(is_alike) and Layout.of(total).is_dense
         return IN_PLACE[id(operator)] if is_in_place else operator
 
-    def _add_hooks(self, roots: list[Node | None]) -> None:
+    def _add_hooks(self, roots: Iterable[Node | None]) -> Iterator[RemovableHandle]:
         senders: dict[tuple[Node, int], list[Node]] = {}
         for node in nodes_from(roots):
             if type(node).__name__ in _OTHER_FORMULAS:
-                _unwatch(node, self._is_short)
+                yield from _unwatch(node, self._is_short)
             for edge in node.next_functions:
                 if edge[0] is not None:
                     senders.setdefault(edge, []).append(node)
         for node in {node for nodes in senders.values() if len(nodes) > 1 for node in nodes}:
-            node.register_hook(self._note_finished)
+            yield node.register_hook(self._note_finished)
 
     def _note_finished(self, *_: Nest) -> None:
         """Record that this thread's node has run, so that further adds accumulate gradients."""
@@ -216,7 +219,7 @@ def _sole_holder() -> tuple[int, ...]:
     return counting.holders
 
 
-def _unwatch(node: Node, is_short: Callable[[], bool]) -> None:
+def _unwatch(node: Node, is_short: Callable[[], bool]) -> list[RemovableHandle]:
     modes: list[Any] = []
 
     def before(_: Any) -> None:
@@ -229,5 +232,4 @@ def _unwatch(node: Node, is_short: Callable[[], bool]) -> None:
         while modes:
             torch._C._push_on_torch_dispatch_stack(modes.pop())
 
-    node.register_prehook(before)
-    node.register_hook(after)
+    return [node.register_prehook(before), node.register_hook(after)]

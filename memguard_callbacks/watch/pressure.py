@@ -202,7 +202,9 @@ class Pressure:
         near = self._needed(self._takings, self._activations[0], room < limit / 2) + 1.5 * reserve
         has_grown = used - self._relieved_at >= _LEAST_GROWTH
         if room < near and has_grown and not self._relief.is_resting:
-            now = self._relieved(now)
+            held, now = now.held, self._relieved(now)
+            if now.all_steps - self._last.all_steps > 1:  # Their garbage is no one step's need.
+                peak -= held - now.held
         self._follow(now, peak)
         self.level = self._level(reserve, near)
         if self.level is Level.RUNNING_OUT and not self._has_run_out:

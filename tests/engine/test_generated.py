@@ -1,6 +1,7 @@
 """Generated steps under a limit give all that the unlimited run gives, or the original error."""
 
 import functools
+import gc
 import itertools
 import random
 
@@ -8,9 +9,9 @@ import pytest
 import torch
 
 from tests.engine.generated import train
-from tests.engine.on_a_card import Unlimited, UnlimitedOnGpus
+from tests.engine.on_a_card import CARDS, Unlimited, UnlimitedOnGpus
 from tests.support.children import on_stacks
-from tests.support.outcomes import full_text, kinds
+from tests.support.outcomes import full_text, kinds, new_guard
 
 
 def seeds(first, size):
@@ -99,3 +100,17 @@ def test_any_allocation_may_be_refused(stack, block):
         assert torch.sim.failures(0) > failures
         torch.sim.fail_allocation(card=0)
     assert recovered >= 0.8 * len(block)  # Some allocations are the trainer's, between its steps.
+
+
+@seeds(5000, 16)
+@on_stacks("sim", timeout=500)
+def test_a_step_that_is_refused_at_any_allocation_leaves_nothing_on_the_cards(stack, block):
+    for seed in block:
+        run = unlimited(seed)
+        nth = random.Random(seed).randint(1, run.allocations - 3)
+        with pytest.raises(torch.OutOfMemoryError):
+            run.run([new_guard()], functools.partial(torch.sim.fail_allocation, nth, 10**6, 0))
+        torch.sim.fail_allocation(card=0)
+        while gc.collect():  # A graph's hook may be what holds the model.
+            pass
+        assert [torch.sim.memory_allocated(card) for card in CARDS] == [0, 0]

@@ -31,7 +31,7 @@ def test_a_failure_on_one_worker_ends_both(stack):
     assert not {0, -signal.SIGALRM} & set(codes)
     report = json.loads(Path("1.json").read_text())
     events = dict(report["events"])
-    assert list(events) == ["unguarded"] * (stack == "tensorflow") + ["no_retry", "refused"]
+    assert list(events) == ["no_retry", *["unguarded"] * (stack == "tensorflow"), "refused"]
     assert OBSTACLES[stack] in events["no_retry"]
     assert OBSTACLES[stack] in report["error"]
     assert explain(report["error"]).resource in ("host_memory", "device_memory")

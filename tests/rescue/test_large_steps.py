@@ -71,6 +71,9 @@ def _lightning(guards, x, layers, in_step):
 )
 @on_stacks(default=["lightning"])
 def test_a_batch_too_large_for_the_machine_is_retried(stack, length, layers):
+    if stack == "tensorflow":  # It has only an estimate, and acts where that leaves no doubt.
+        length *= 2
+
     def program(guard):
         return lambda: fit(stack, guard, length, layers)
 

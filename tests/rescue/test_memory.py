@@ -1,5 +1,6 @@
 """Real fits on a machine that kills."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -54,6 +55,29 @@ def test_a_run_whose_growth_is_garbage_finishes(stack):
     assert {event["kind"] for event in run["events"]} == {"relief"}
     assert run["events"][0]["details"]["freed_bytes"] > 32 * MIB
     assert (run["status"], checkpoints()) == ("finished", [])
+
+
+@on_stacks("lightning")
+def test_garbage_that_piles_up_between_two_checks_is_not_taken_for_a_steps_need(stack):
+    warm_up(stack)
+    clock = Clock()
+    clock.monotonic = lambda: clock.offset
+
+    def each_step(step):
+        make_garbage(step)
+        kept.append(block(0.25))
+        clock.advance(2 * (step % 40 == 0))
+        if step == 250:
+            raise InterruptedError
+
+    def program():
+        with contextlib.suppress(InterruptedError):
+            train(stack, guard_with(clock, rescue_path="rescue"), each_step, epochs=99, steps=100)
+
+    assert run_program(program, room=500).status == 0
+    run = last_run()
+    assert events_of(run, "relief")
+    assert not events_of(run, "rescue")
 
 
 @on_stacks("lightning")

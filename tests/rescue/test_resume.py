@@ -349,6 +349,13 @@ def test_an_error_that_the_guard_explains_is_saved_first(stack):
     assert_same(resumed, train(stack, None))
 
 
+@on_stacks("tensorflow")
+def test_an_error_in_a_callback_just_before_a_compiled_step_is_saved_first(stack):
+    with pytest.raises(MemoryError):
+        train(stack, {}, lambda step: np.empty((step == 2) << 60, "uint8"))
+    assert train(stack, RESUME).steps == 16
+
+
 @on_stacks("lightning", "transformers")
 def test_an_update_whose_second_batch_fails_is_saved_as_of_its_start(stack):
     option = "accumulate_grad_batches" if stack == "lightning" else "gradient_accumulation_steps"

@@ -1,6 +1,7 @@
 """A job that is interrupted, anywhere and by anything, ends as the uninterrupted job does."""
 
 import contextlib
+import importlib
 import itertools
 import logging
 import os
@@ -72,6 +73,8 @@ def job(stack, variation, folds, interruption=None, is_guarded=True):
     often = {"save_every": 170} if interruption and interruption.way == "sigkill" else {}
     guards = [guard_with(clock, time_limit="8h", resume=True, **often)] if is_guarded else []
     seed_everything(stack)
+    if variation == "loader":  # Keras seeds torch only where that is its backend.
+        importlib.import_module("torch").manual_seed(0)
     seen = [
         scripts.script_of(stack)(guards, *scripts.fold_rows(fold), reach, variation)
         for fold in range(folds)

@@ -23,6 +23,25 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tf_keras"), reason
 
 
 @on_stacks("tensorflow")
+def test_a_model_that_its_first_step_builds_is_saved_and_resumed(stack):
+    from tests.tf_keras.models import X, tf_keras
+
+    def train(**settings):
+        tf_keras.utils.set_random_seed(0)
+        model, clock = tf_keras.Sequential([tf_keras.layers.Dense(X.shape[1])]), Clock()
+        model.compile("adam", "mse")
+        hour = tf_keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: clock.advance(3600))
+        guard = guard_with(clock, **settings)
+        model.fit(X, X, batch_size=len(X), epochs=6, verbose=0, callbacks=[guard, hour])
+        return model, [event.kind for event in guard.events]
+
+    assert train(time_limit="3h")[1] == ["rescue"]
+    model, events = train(resume=True)
+    assert (events[0], int(model.optimizer.iterations)) == ("resume", 6)
+    assert "unguarded" not in events
+
+
+@on_stacks("tensorflow")
 def test_a_healthy_fit_is_untouched_and_a_failed_one_says_why(stack):
     guard = MemGuard(rescue_path="rescue")  # Older than the import.
     from tests.tf_keras.models import X, ballast, build, fit, tf, tf_keras

@@ -14,7 +14,7 @@ import numpy as np
 from memguard_callbacks.adapters.keras import optimizer_state
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.frameworks import loaded
-from memguard_callbacks.frameworks.keras import callbacks_of_class, is_tf_keras
+from memguard_callbacks.frameworks.keras import built_weights, callbacks_of_class, is_tf_keras
 from memguard_callbacks.nests import is_array, mapped
 from memguard_callbacks.rescue.fit import Resumption
 from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
@@ -47,7 +47,7 @@ def describe(model: keras.Model) -> State:
         (type(layer).__name__, layer.trainable, _settings(layer))
         for layer in model._flatten_layers()
     ]
-    shapes = [tuple(weight.shape) for weight in model.weights]
+    shapes = [tuple(weight.shape) for weight in built_weights(model)]
     loss = mapped(lambda each: getattr(each, "__name__", None) or _settings(each), model.loss)
     optimizers = [(type(each).__name__, _settings(each)) for each in _optimizers(model).values()]
     return {"model": [layers, shapes], "loss": settings_in(loss), "optimizer": optimizers}
@@ -60,7 +60,7 @@ def layout(model: keras.Model, data: EpochIterator) -> State:
     for layer in model._flatten_layers():
         activation = getattr(vars(layer).get("activation"), "__name__", None)
         phrases.append(f"a {type(layer).__name__}" + (f" with {activation}" if activation else ""))
-    phrases += (f"a weight of shape {tuple(weight.shape)}" for weight in model.weights)
+    phrases += (f"a weight of shape {tuple(weight.shape)}" for weight in built_weights(model))
     return {
         "model": phrases,
         "optimizer": [type(optimizer_state.unwrapped(model.optimizer)).__name__, "..."],
@@ -70,6 +70,8 @@ def layout(model: keras.Model, data: EpochIterator) -> State:
 def weights_digest(model: keras.Model) -> str:
     """Return a digest of a model's smaller trainable weights, which are cheap to read."""
     sync(model)
+    if is_tf_keras(model) and not model.built:  # It would refuse to list them.
+        return ""
     weights = sorted(model.trainable_weights, key=lambda w: (len(w.shape) < 2, math.prod(w.shape)))
     values, budget = list[bytes](), _VALUES_READ
     for weight in weights:
@@ -88,11 +90,12 @@ def sync(model: keras.Model) -> None:
 
 def capture(model: keras.Model) -> State:
     sync(model)
-    places = {id(variable): place for place, variable in enumerate(model.weights)}
+    places = {id(variable): place for place, variable in enumerate(built_weights(model))}
     optimizers = {n: o for n, o in _optimizers(model).items() if optimizer_state.is_built(o)}
     state = loaded("keras.src.backend.common.global_state")
     shared = None if is_tf_keras(model) else state.get_global_attribute("global_seed_generator")
     return {
+        "build_config": model.get_build_config() if is_tf_keras(model) else None,
         "small": {name: [v.numpy() for v in variables] for name, variables in _small(model)},
         "shared_seed": shared and shared.state.numpy(),
         "trained_by": {
@@ -157,10 +160,11 @@ def backup(model: keras.Model) -> Backup:
 
 def may_be_torn(backend: str, error: BaseException, was_refused: bool) -> bool:
     """Return whether a failed step may have left part of an update. JAX's are all or nothing."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if backend == "torch":
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         return any(".optimizers." in frame.f_globals.get("__name__", "") for frame in frames)
-    return backend == "tensorflow" and not was_refused
+    is_before_step = any(frame.f_code.co_name == "on_train_batch_begin" for frame in frames)
+    return backend == "tensorflow" and not (was_refused or is_before_step)
 
 
 def on_host(values: Nest) -> Nest:

@@ -25,7 +25,7 @@ from memguard_callbacks.adapters.keras.resumed_data import KerasData
 from memguard_callbacks.aliases import Logs
 from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.frameworks import lineage, loaded
-from memguard_callbacks.frameworks.keras import callbacks_of_class, is_tf_keras
+from memguard_callbacks.frameworks.keras import built_weights, callbacks_of_class, is_tf_keras
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.rescue.fit import (
     Backup,
@@ -146,6 +146,8 @@ class KerasFit(ResumableFit):
             self._rescue.resumption = None  # BackupAndRestore is further on.
             return
         epoch = given["epochs"] if state and state["point"] == "end" else notes["epoch"]
+        if state and not model.built and (config := state["model"].get("build_config")):
+            model.build_from_config(config)  # tf-keras would leave that to the first step.
         if self.has_points:
             enter(replaced(model, "_initial_epoch", epoch))
         elif is_tf_keras(model) and model.built:
@@ -356,7 +358,8 @@ class KerasFit(ResumableFit):
         is_on_jax_device = self._run.backend == "jax" and self._run.trainer.platform() != "cpu"
         if (is_tf_keras(model) and is_whole) or is_on_jax_device:
             return SaveCost(file, file)
-        return SaveCost(file, 4 * max((math.prod(w.shape) for w in model.weights), default=0))
+        sizes = (math.prod(weight.shape) for weight in built_weights(model))
+        return SaveCost(file, 4 * max(sizes, default=0))
 
     def read_notes(self, path: str) -> State | None:
         if path.endswith(".keras"):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from memguard_callbacks.adapters.keras import optimizer_state
-from memguard_callbacks.frameworks.keras import is_tf_keras
+from memguard_callbacks.frameworks.keras import built_weights, is_tf_keras
 from memguard_callbacks.paths import is_remote
 from memguard_callbacks.storage.forecast import SavePlan, estimated
 from memguard_callbacks.storage.hdf5 import surviving_a_full_disk
@@ -148,7 +148,7 @@ def checkpoint_size(model: keras.Model, form: str, with_optimizer: bool = True) 
     """Return the bytes of variables in a save of the model as it stands."""
     optimizers = _optimizers(model, form) if with_optimizer else []
     state = [v for optimizer in optimizers for v in optimizer_state.variables_of(optimizer)]
-    return _bytes_of([*model.weights, *state])
+    return _bytes_of([*built_weights(model), *state])
 
 
 def trained_checkpoint_size(model: keras.Model, form: str) -> int | None:
