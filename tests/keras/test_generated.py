@@ -109,4 +109,5 @@ def test_the_other_stacks_seeds_are_exact_or_refused(stack):
 @pytest.mark.parametrize("first", [4, 8, 12])
 @on_stacks("tensorflow", "jax", timeout=590)
 def test_more_seeds_and_tighter_limits(stack, first):
-    assert check_seeds(stack, range(first, first + 4), [0.9, 0.4, 0.1]) >= 0.5
+    least = 0.9 if stack == "jax" else 0.5
+    assert check_seeds(stack, range(first, first + 4), [0.9, 0.4, 0.1]) >= least

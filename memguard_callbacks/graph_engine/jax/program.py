@@ -184,10 +184,10 @@ class _SameDraw(_Primitive):
     def apply(self, inputs: list[Array], rule: BatchingRule | None, chunk: Chunk) -> list[Array]:
         if rule is None or (axis := rule.outputs[0]) is None:
             return super().apply(inputs, None, chunk)
-        shape = self._equation.params["shape"]
+        shape, dtype = self._equation.params["shape"], self._equation.outvars[0].aval.dtype
         rows = jnp.arange(shape[axis], dtype="uint32")
         rows = chunk.take(rows, _value(jax.typeof(rows)), 0)
-        return [rng.part_of_draw(inputs[0], shape, axis, rows)]
+        return [rng.part_of_draw(inputs[0], shape, dtype, axis, rows)]
 
 
 class _Scan(_Primitive):
