@@ -69,7 +69,13 @@ class Steps:
         sketch = torch.cat(
             [p.grad.flatten()[:256] for p in model.parameters() if p.grad is not None]
         )
-        return {"peak": rise, "gradient": sketch.cpu().numpy(), "remedies": sorted({*kinds(guard)})}
+        slowdowns = (event.details.get("slowdown") for event in guard.events)
+        return {
+            "peak": rise,
+            "gradient": sketch.cpu().numpy(),
+            "remedies": sorted({*kinds(guard)}),
+            "announced": next(filter(None, slowdowns), None),
+        }
 
 
 def _on(device, batch):
@@ -144,6 +150,7 @@ def in_less_memory(setting):
                 "By hand: memory": f"{hand_need / need:.2f}",
                 "By hand: time": _ratio(rounds, "by hand", "plain"),
                 **{f"In 1/{n}": _ratio(rounds, n, "plain") for n in (2, 4, 8)},
+                "Announced": ", ".join(str(rounds[0][n].result["announced"]) for n in (2, 4, 8)),
                 "1/2 ÷ by hand": _ratio(rounds, 2, "by hand"),
                 "Gradients differ by": _difference(rounds, 8, "plain"),
             }
