@@ -16,6 +16,7 @@ from benchmarks.training import architectures
 from benchmarks.training.architectures import ARCHITECTURES
 from memguard_callbacks import MemGuard, explain
 from memguard_callbacks.recovery.risk import Risk
+from memguard_callbacks.torch_engine.operators import OperatorMode
 from tests.support.limits import limited
 from tests.support.outcomes import kinds
 
@@ -25,12 +26,18 @@ _MEASURED_ROWS = 16
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
 
 
+class _EmptyMode(OperatorMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
 @dataclass(frozen=True)
 class Steps:
     """One arm, whose turns are its steps.
 
     Attributes:
-        way: "plain", "by hand", "guard", or "watched" for a guard that takes every step as at risk.
+        way: "plain", "by hand", "guard", "watched" for a guard that takes every step as at risk, or
+            "empty mode" for a dispatch mode that only passes each operator on.
         room: The bytes that it may take beside its weights, gradients and batch. None for any.
         measures: Return its peak, for which each block of memory is mapped apart.
     """
@@ -52,7 +59,7 @@ class Steps:
         small, batch = (_on(device, architecture.batch(size)) for size in (2, self.size))
         if self.way == "by hand":
             architecture.by_hand(model)
-        elif self.way != "plain":
+        elif self.way in ("guard", "watched"):
             guard.protect(model)
         if self.way == "watched":
             Risk.threatens = lambda *_: True
@@ -63,7 +70,8 @@ class Steps:
                 model.zero_grad(set_to_none=False)
                 torch.manual_seed(1)
                 turns.end()
-                model(**batch)["loss"].backward()
+                with _EmptyMode() if self.way == "empty mode" else nullcontext():
+                    model(**batch)["loss"].backward()
             turns.end()
         rise = peak.rise()
         sketch = torch.cat(
@@ -162,13 +170,14 @@ def watched_steps(setting):
     rows = []
     for model in _models(setting):
         plain = Steps(model, 4 if setting.device == "cpu" else 64, steps=setting.size(16, 2))
-        watched = replace(plain, way="watched")
-        rounds = in_rounds(setting, {"plain": plain, "watched": watched}, 1)
+        watched, empty = (replace(plain, way=way) for way in ("watched", "empty mode"))
+        rounds = in_rounds(setting, {"plain": plain, "watched": watched, "empty": empty}, 1)
         rows.append(
             {
                 "Model": model,
                 "Step": _step_time(rounds, "plain"),
                 "Time": _ratio(rounds, "watched", "plain"),
+                "An empty mode": _ratio(rounds, "empty", "plain"),
                 "Peak": f"{_peak(setting, watched) / _peak(setting, plain):.2f}",
                 "Gradients differ by": _difference(rounds, "watched", "plain"),
             }
