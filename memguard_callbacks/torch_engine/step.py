@@ -12,7 +12,7 @@ from memguard_callbacks.events import note_fault
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import Refusal, announce_no_retry, unsupported
 from memguard_callbacks.torch_engine.distributed import IN_COMMUNICATION
-from memguard_callbacks.torch_engine.graphs import is_reentrant, nodes_from
+from memguard_callbacks.torch_engine.graphs import free_graph, is_reentrant, nodes_from
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
 from memguard_callbacks.torch_engine.undo import BatchBackup, StepState
 
@@ -65,6 +65,7 @@ class TorchStep:
             self._loss, replica = None, self.trainer.replica
             replica.note_failed_backward(loss)
             self.is_reentrant = any(map(is_reentrant, nodes_from([loss.grad_fn])))
+            free_graph(loss)
             self.trainer.gradients.undo_failed_backward(keep_all=replica.watches_backward)
         if self._obstacle:
             raise Refusal(self._obstacle)

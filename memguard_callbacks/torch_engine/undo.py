@@ -20,22 +20,21 @@ from memguard_callbacks.recovery.errors import Refusal, unsupported
 from memguard_callbacks.rescue.state import Generators
 from memguard_callbacks.torch_engine.graphs import free_graph
 
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+Entries = dict[Any, Any]
+"""An object's attributes, a dictionary, or a list by index."""
+
 # Copying larger ones on every step would be a second copy of the model.
 _MOST_ELEMENTS_COPIED = 1 << 16
 # Longer containers hold rows, too many to look into on every step.
 _MOST_ITEMS_OPENED = 32
 _GENERATORS = Generators()
-if TYPE_CHECKING:
-    from torchmetrics import Metric
-
-MOST_ITEMS = 256
-_MOST_ELEMENTS = 1 << 14
+_MOST_ITEMS, _MOST_IN_AN_ARRAY = 256, 1 << 14
 # What torch keeps on every module, and no step changes. Skipping it saves time.
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _PLAIN = (int, float, str, type(None))
-
-Entries = dict[Any, Any]
-"""An object's attributes, a dictionary, or a list by index."""
 _IN_ONE_BUFFER = (
     "that failed in backward while adding to gradients that are views of one buffer; let zero_grad"
     " set them to None"
@@ -177,9 +176,9 @@ class Attributes:
                 self.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self._values[key] = value
-            if value.size <= _MOST_ELEMENTS and value.flags.writeable:
+            if value.size <= _MOST_IN_AN_ARRAY and value.flags.writeable:
                 self._marks[key] = value.copy()
-        elif isinstance(value, (set, deque)) and len(value) <= MOST_ITEMS:
+        elif isinstance(value, (set, deque)) and len(value) <= _MOST_ITEMS:
             self._marks[key] = value.copy()
         elif isinstance(value, list) and not _is_table(value, depth):
             self._marks[key] = len(value)  # Steps append to these, and they grow long.
@@ -221,14 +220,14 @@ class Attributes:
 
 def _is_table(items: list[object], depth: int) -> bool:
     """Return whether a list is a short one of counts or of lists, whose items a step changes."""
-    return depth > 0 and 0 < len(items) <= MOST_ITEMS and isinstance(items[0], (int, float, list))
+    return depth > 0 and 0 < len(items) <= _MOST_ITEMS and isinstance(items[0], (int, float, list))
 
 
 def _entries(value: object) -> Entries | None:
     if isinstance(value, list):
         return dict(enumerate(value))
     if isinstance(value, dict):
-        return value if len(value) <= MOST_ITEMS else None
+        return value if len(value) <= _MOST_ITEMS else None
     is_meter = hasattr(value, "update") and not isinstance(value, torch.nn.Module)
     return vars(value) if is_meter and hasattr(value, "__dict__") else None
 
@@ -247,7 +246,7 @@ class Inventory:
         named = dict(module.named_modules())
         for name, value in vars(module).items():  # Metrics in a plain list or dict.
             is_container = name not in internals and isinstance(value, (list, tuple, dict))
-            if is_container and len(value) <= MOST_ITEMS:
+            if is_container and len(value) <= _MOST_ITEMS:
                 for path, leaf in nests.leaves(value):
                     if isinstance(leaf, torch.nn.Module):
                         named.update(leaf.named_modules(prefix=".".join(map(str, (name, *path)))))

@@ -157,10 +157,14 @@ def torch_loader(rows, variation, as_dict=False):
 
     class Streamed(torch.utils.data.IterableDataset):
         def __init__(self):
-            self.data = Rows()
+            self.data, self.epoch = Rows(), 0
+
+        def set_epoch(self, epoch):  # transformers calls it, as for the streams of `datasets`.
+            self.epoch = epoch
 
         def __iter__(self):
-            return (self.data[index] for index in np.random.permutation(len(rows)))
+            order = np.roll(np.random.permutation(len(rows)), self.epoch)
+            return (self.data[index] for index in order)
 
     class Buckets:
         def __init__(self):

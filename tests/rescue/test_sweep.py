@@ -31,9 +31,9 @@ WAYS = ("clock", "sigterm", "sigkill", "ctrl_c", "error")
 QUICK = {
     "tensorflow": {"tf_data": 1},
     "jax": {"arrays": 1},
-    "torch": {"arrays": 2, "py_dataset": 1, "steps_per_epoch": 1},
+    "torch": {"arrays": 2, "py_dataset": 1, "steps_per_epoch": 1, "stride": 1},
     "lightning": {"plain": 2, "often_validated": 1, "workers": 1, "iterable": 1, "averaged": 1},
-    "transformers": {"plain": 2, "by_steps": 1},
+    "transformers": {"plain": 2, "by_steps": 1, "iterable": 1},
 }
 ENDINGS = (
     "SIGTERMException",
@@ -179,6 +179,10 @@ def sweep(stack, variation, seed, count):
         jobs = [next(thrice) if n % 2 == 0 else [at(*rng.choice(places))] for n in range(count)]
     if count and "workers" in variation:  # Between two passes, they must be seeded anew.
         jobs[0][0] = Interruption("sigterm", "epoch_end", 0)
+    if count and variation == "stride":  # An epoch's last call has fewer batches than the others.
+        jobs[0][0] = Interruption("error", "step", 2)
+    if count and (stack, variation) == ("transformers", "iterable"):  # It counts no passes.
+        jobs[0][:2] = Interruption("clock", "epoch_end", 0), Interruption("sigterm", "step", 1)
     for interruptions in jobs:
         assert_ends_the_same(script, interruptions or [at("step", 10**6)], expected, whole)
 

@@ -89,6 +89,7 @@ class KerasFit(ResumableFit):
             PRIVATE_NAMES.check("rescue", model=model)
         self._rescue = Rescue(run, self)
         self._data: KerasData | None = None
+        self._data_before_step: State | None = None
         self._batch, self._steps_begun, self._is_training = 0, 0, False
         self._events_before = len(run.log.events)
         self._saved_earlier: list[str] = []
@@ -198,6 +199,9 @@ class KerasFit(ResumableFit):
                 yield from self._idle()
                 return
             self._steps_begun = self._run.step
+            # Fetching several batches past the data's end has Keras end the pass before the step.
+            is_cut_short = self._iterator._steps_seen > (self._iterator._num_batches or math.inf)
+            self._data_before_step = data.capture() if data and is_cut_short else None
             yield execution
             if data:
                 data.note_position(self._iterator._steps_seen)
@@ -328,7 +332,8 @@ class KerasFit(ResumableFit):
         if model_state.may_be_torn(self._run.backend, error, "refused" in kinds):
             return None
         self._rescue.rewind()
-        return self.snapshot("step")
+        state = self.snapshot("step")
+        return {**state, "data": self._data_before_step or state["data"]}
 
     def save(self, path: str, notes: State, state: State, alone: bool) -> None:
         def write_weights(file: str) -> None:

@@ -21,7 +21,7 @@ import transformers.trainer
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.fit import TorchFit
@@ -58,7 +58,8 @@ class TransformersFit(TorchFit):
         self._until_restored = run.cleanup.enter_context(ExitStack())
         self._loss: torch.Tensor | None = None
         """The trainer's running loss after the latest update."""
-        self._batches_done = self._batches_before = self._updates = 0
+        self._batches_done = self._batches_before = self._updates = self._epochs_begun = 0
+        self._is_resumed_stream = False
         self._loaders_before: dict[object, State] = {}
         self._is_halted = self._has_epoch_ended = self._are_steps_over = False
         self._is_data_over = self._is_updating = self._is_fetching = False
@@ -88,7 +89,8 @@ class TransformersFit(TorchFit):
         if resumption is None:
             return given
         self._until_restored.enter_context(replaced(trainer.args, "eval_on_start", False))
-        if self._saved_pass():  # Its own skipping draws other random numbers.
+        # Its own skipping draws other random numbers, and takes a stream's passes for a single one.
+        if self._saved_pass() or (resumption.state and not resumption.state["batches_done"]):
             skipping = patch(transformers.trainer, "skip_first_batches", lambda _, data, *n: data)
             self._until_restored.enter_context(skipping)
         return resumption.path
@@ -151,7 +153,7 @@ class TransformersFit(TorchFit):
         if self._is_halted:
             return self._trainer.control
         self._has_epoch_ended = self._are_steps_over = self._is_data_over = False
-        self._batches_done = 0
+        self._batches_done, self._epochs_begun = 0, self._epochs_begun + 1
         self._rescue.begin_epoch()
         for stream in self._loaders.streams.values():
             stream.forget()
@@ -176,11 +178,13 @@ class TransformersFit(TorchFit):
             self._loaders_before = self._loaders.capture()
         if self._is_data_over:
             return [], None
+        data = trainer.callback_handler.train_dataloader
+        if self._is_resumed_stream:  # The trainer numbers its epochs from 0 again.
+            data.set_epoch(self._epochs_begun - 1)
         self._is_fetching = True
         batches, count = original(*args, **kwargs)
         self._is_fetching = False
         self._batches_done += len(batches)
-        data = trainer.callback_handler.train_dataloader
         self._is_data_over = getattr(data, "end_of_dataloader", False)
         return batches, count
 
@@ -236,7 +240,8 @@ class TransformersFit(TorchFit):
         data = trainer.callback_handler.train_dataloader
         self._loaders.expect(loaders, [getattr(data, "base_dataloader", data)])
         self._batches_done = state["batches_done"] if saved_pass else 0
-        self._is_data_over = state["is_data_over"]
+        self._is_data_over, self._epochs_begun = state["is_data_over"], state["epochs_begun"]
+        self._is_resumed_stream = not has_length(data) and hasattr(data, "set_epoch")
         vars(trainer).update(state["totals"])
         vars(trainer.state).update(log_history=state["trainer_state"].log_history)
         self._loss = self._running_loss().fill_(state["loss"])
@@ -283,6 +288,7 @@ class TransformersFit(TorchFit):
             "trainer_state": trainer_state,
             "are_steps_over": self._are_steps_over,
             "batches_done": self._batches_done,
+            "epochs_begun": self._epochs_begun,
             "is_data_over": self._is_data_over,
             "loss": 0.0 if loss is None else loss.item(),
             "variables": {
