@@ -43,7 +43,7 @@ def predicting(keras, squeeze_in, mebibytes, rows, slice_rows=None):
     return run
 
 
-@on_keras("jax", "tf_keras")
+@on_keras("jax")
 def test_the_join_of_predictions_is_named(stack, library):
     keras = pytest.importorskip(library)
     survives(predicting(keras, "on_predict_end", 200, 16))

@@ -90,7 +90,7 @@ def test_only_splitting_needs_a_batch_that_can_be_cut(stack):
     assert (cache, scores) == ([], [5.0])
 
 
-@on_stacks("torch", "lightning", "loop")
+@on_stacks("torch", "lightning", "loop", default=["torch"])
 def test_a_step_that_fails_unwatched_is_started_again_once_and_comes_out_the_same(stack):
     Risk.threatens = lambda *_: False
     job = contract_job(stack, noisy=True, epochs=1)

@@ -94,7 +94,7 @@ def _compile_without_a_cpp_compiler():
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("jit", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 @on_stacks("tensorflow", gpu_too=True)
 def test_tensorflow_recovers_when_memory_shrinks_in_mid_run(stack, device, jit):
     _check_memory_shrinking_in_mid_run(stack, device, jit)

@@ -17,7 +17,7 @@ def limit_above_now(mebibytes):
     return psutil.Process().memory_info().rss + mebibytes * MIB
 
 
-@on_stacks()
+@on_stacks(default=["torch", "lightning"])
 def test_a_healthy_fit_is_journalled_and_left_alone(stack):
     guard = MemGuard(rescue_path="rescue")
     fit(stack, guard)
