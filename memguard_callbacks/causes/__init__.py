@@ -190,7 +190,8 @@ class Causes:
             is_released = not (calls and calls[-1].frame.f_locals)
             failure = Failure(kind, found.requested_bytes or 0, found.idle_bytes, is_released)
             title = "the step that failed" if step else "use when it ran out"
-            account = self.accounts.measure(title, device, bool(step and step.trains), failure)
+            with log_errors("measuring a failure"):  # That takes memory, which may be gone.
+                account = self.accounts.measure(title, device, bool(step and step.trains), failure)
         seen = [activity] if activity else []
         if found.cause in _PROVEN:
             known = ADVICE[found.cause]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from memguard_callbacks import MemGuard
+from memguard_callbacks.causes.accounts import Accounts
 from memguard_callbacks.recovery.malloc import tighten_heap
 from tests.causes.support import MIB, dies, survives
 from tests.folds.training import trainer
@@ -115,7 +116,7 @@ def test_a_load_is_named(stack):
 
     def job(path):
         def run(guard, squeeze):
-            net = build(setup=lambda self, stage: squeeze(80))
+            net = build(setup=lambda self, stage: squeeze(70))  # Well short of a second tensor.
             trainer([guard]).test(net, batches(1), path, verbose=False)
 
         return run
@@ -124,6 +125,8 @@ def test_a_load_is_named(stack):
     assert "while loading a checkpoint" in words
     assert "save_weights_only=True" in words
     survives(job("weights.ckpt"))
+    Accounts.measure = lambda *_: bytes(1 << 60)  # As if no memory were left to measure with.
+    dies(job("whole.ckpt"), "load")
 
 
 @on_stacks("lightning")
