@@ -92,11 +92,13 @@ class Causes:
         self._remeasure: Callable[[], Account | None] | None = None
 
     def follow(self, all_steps: int, counted_steps: int) -> None:
-        """Note memory use between two steps, at intervals that double after the first step."""
+        """Note memory use between two steps, at ever longer intervals."""
         self.due_step = all_steps + 1
         if self.accounts.has_settled:
-            self.due_step = 2 * all_steps
-            self.accounts.survey_if_growing()
+            self.due_step = 2 * all_steps  # Also after a fault.
+            self.accounts.note_use()
+            if self.accounts.is_growing:  # A failure must then find a recent reading.
+                self.due_step = all_steps + 1 + all_steps // 8
         elif counted_steps or not all_steps:
             # A first step loads libraries and fills caches, so growth counts from its end.
             self.accounts.has_settled = counted_steps > 0

@@ -142,19 +142,26 @@ class Accounts:
         self.outputs: Callable[[], object] = tuple
         self._trainer, self._sampler = trainer, sampler
         self._start: dict[Device, int] = {}
+        self._between_steps: dict[Device, int] = {}
         self._model_at_start: set[Buffer] | None = None
         self._first: tuple[Survey, dict[Device, int]] | None = None
 
     def note_start(self, with_model: bool) -> None:
         """Set the baseline for growth. With `with_model`, the model's own growth won't count."""
-        self._start = self._in_use()
+        self._start = self._between_steps = self._in_use()
         self._model_at_start = self._model().buffers if with_model else None
 
-    def survey_if_growing(self) -> None:
-        """Survey the user's objects once growth begins to matter, so a healthy run never pays."""
-        if self._first:
+    @property
+    def is_growing(self) -> bool:
+        """Return whether the user's objects have been surveyed, which a healthy run never needs."""
+        return self._first is not None
+
+    def note_use(self) -> None:
+        """Read the use between two steps, and survey once its growth begins to matter."""
+        self._between_steps = self._in_use()
+        if self.is_growing:
             return
-        for device, used in self._in_use().items():
+        for device, used in self._between_steps.items():
             growth = used - self._start.get(device, 0)
             if growth <= (_LEAST_GROWTH if device is None else 0) or not (use := self._use(device)):
                 continue
@@ -269,7 +276,10 @@ class Accounts:
         size, holders = max(self._growth(device, model), 0), self.grown(survey, device)
         named = min(outputs + sum(holder.size or 0 for holder in holders), size)
         # Until they are released, the failed code's own tensors look like growth.
-        unreleased = size - named if failure and not failure.is_released else 0
+        unreleased = 0
+        if failure and not failure.is_released:
+            recent = self._in_use().get(device, 0) - self._between_steps.get(device, 0)
+            unreleased = min(size - named, max(recent, 0))
         size, room = size - unreleased, _room(use) + unreleased
         least = max(min(_LEAST_GROWTH, (use.limit or math.inf) / 16), room / 3)
         if size < least or (failure and failure.requested > size + room):

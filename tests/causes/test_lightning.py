@@ -251,9 +251,44 @@ def test_what_holds_the_steps_outputs_is_named_and_not_a_list_of_the_same_size(s
     survives(job(lambda net, p: net.outputs.append(p.square().mean().item())), guard := MemGuard())
     assert not guard.events
     # A library's own list is out of sight.
-    words = dies(job(lambda net, p: np.hidden.append(p.detach().numpy())), "kept")
+    assert "saw nothing grow with it" in told(lambda net, p: np.hidden.append(p.detach().numpy()))
+
+
+@pytest.mark.parametrize(("place", "causes"), [("update", ["kept"]), ("hook", ["hook", "kept"])])
+@on_stacks("lightning")
+def test_growth_without_a_known_holder_is_not_blamed_on_the_code_that_fails(stack, place, causes):
+    import torch
+
+    def take_room(where):
+        if where == place:
+            np.empty(24 * MIB, "uint8")
+
+    class Hungry(torch.optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            take_room("update")
+
+    def on_train_batch_end(self, *_):
+        take_room("hook")
+
+    def job(guard, squeeze):
+        def training_step(self, x):
+            squeeze(140)
+            np.hidden.append(np.ones(4 * MIB, "uint8"))
+            return self(x).mean()
+
+        np.hidden = []
+        net = module(
+            training_step=training_step,
+            on_train_batch_end=on_train_batch_end,
+            configure_optimizers=lambda self: Hungry(self.parameters()),
+        )
+        tighten_heap()
+        trainer([guard]).fit(net, batches(60))
+
+    words = dies(job, *causes)
     assert "saw nothing grow with it" in words
-    assert "_rows" not in words
+    assert "an optimizer with less state" not in words
 
 
 @pytest.mark.parametrize("split_step", ["never", "first"])
