@@ -3,7 +3,7 @@
 import math
 import operator
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from memguard_callbacks.events import note_fault
@@ -36,8 +36,7 @@ _SIZES_PER_DOUBLING = 4
 class Risk(Generic[Size]):
     """Judges the steps of one phase, on any framework.
 
-    A step is at risk until one that covers it has passed with as little memory to spare. If its
-    need has been measured, it is also at risk for as long as that comes near the room.
+    A step is at risk until one that covers it has passed with as little memory to spare.
 
     Args:
         limit: The run's limit on host memory.
@@ -46,35 +45,30 @@ class Risk(Generic[Size]):
 
     Attributes:
         passed: For each size, the least headroom and the most device memory in use before a step.
-        reading_due: Until this time, a step that was not near the room stays so.
     """
 
     def __init__(self, limit: HostLimit, covers: Covers = operator.eq, backend: str = "") -> None:
         self.has_devices = bool(backend)
         self.passed: dict[Size, tuple[float, int]] = {}
-        self.reading_due, self._reading_seconds = 0.0, math.inf
         self._limit, self._covers, self._backend = limit, covers, backend
         self._now = math.inf, 0
         self._circumstances: Hashable = None
         self._failed: list[Size] = []
-        self._needs: dict[int, Need] = {}
-        self._rooms: dict[torch.device, float] = {}
 
     def threatens(self, size: Size, circumstances: Hashable = None) -> bool:
         """Return whether the next step is at risk. When `circumstances` change, all are again."""
         if circumstances != self._circumstances:
             self._circumstances, self.passed = circumstances, {}
-        covering = [before for other, before in self.passed.items() if self._covers(other, size)]
         try:
             devices = device_memory(self._backend) if self.has_devices else []
             self.has_devices = bool(devices)
             self._now = self._limit.headroom(), sum(device.used for device in devices)
-            for before in covering:
+            for before in self._passed_before(size):
                 if not self._is_tighter_than(*before, devices):
-                    return isinstance(size, int) and self._is_near_the_room(size)
+                    return self._is_near_the_room(size)
         except Exception as error:
             note_fault("judging a step's risk", error)
-            return not covering
+            return not any(self._passed_before(size))
         return True
 
     def is_short(self, size: Size) -> bool:
@@ -94,10 +88,11 @@ class Risk(Generic[Size]):
         if not self.is_short(size):
             self._failed.append(size)
 
-    def note_need(self, numel: int, need: Need) -> None:
-        """Record a watched step's peak memory, as it would have been with nothing evicted."""
-        earlier, self.reading_due = self._needs.get(size := _size_class(numel), {}), 0.0
-        self._needs[size] = {d: max(need.get(d, 0), earlier.get(d, 0)) for d in {*need, *earlier}}
+    def _passed_before(self, size: Size) -> Iterator[tuple[float, int]]:
+        """Yield the entries of `passed` that cover a size. Its own comes first, with no search."""
+        if size in self.passed:
+            yield self.passed[size]
+        yield from (before for other, before in self.passed.items() if self._covers(other, size))
 
     def _is_tighter_than(self, headroom: float, used: int, devices: list[DeviceMemory]) -> bool:
         if self._now[0] < headroom - _HOST_SLACK:
@@ -107,6 +102,28 @@ class Risk(Generic[Size]):
             d.limit is None or d.peak is None or d.peak + 2 * growth > 0.8 * d.limit
             for d in devices
         )
+
+    def _is_near_the_room(self, size: Size) -> bool:
+        return False
+
+
+class MeasuredRisk(Risk[int]):
+    """Also holds a step at risk for as long as its measured need comes near the room.
+
+    Attributes:
+        reading_due: Until this time, a step that was not near the room stays so.
+    """
+
+    def __init__(self, limit: HostLimit) -> None:
+        super().__init__(limit, operator.ge)
+        self.reading_due, self._reading_seconds = 0.0, math.inf
+        self._needs: dict[int, Need] = {}
+        self._rooms: dict[torch.device, float] = {}
+
+    def note_need(self, numel: int, need: Need) -> None:
+        """Record a watched step's peak memory, as it would have been with nothing evicted."""
+        earlier, self.reading_due = self._needs.get(size := _size_class(numel), {}), 0.0
+        self._needs[size] = {d: max(need.get(d, 0), earlier.get(d, 0)) for d in {*need, *earlier}}
 
     def _is_near_the_room(self, numel: int) -> bool:
         size = _size_class(numel)

@@ -1,4 +1,4 @@
-"""Cutting and joining torch's dense, sparse and nested tensors."""
+"""Measuring, cutting and joining torch's dense, sparse and nested tensors."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,8 @@ from memguard_callbacks.aliases import Array, Batch, Output
 from memguard_callbacks.recovery.arrays import Arrays
 
 _ONLY_TENSORS = {torch.Tensor}
+# Copying larger ones on every step would be a second copy of the model.
+_MOST_ELEMENTS_COPIED = 1 << 16
 
 
 class TorchArrays(Arrays):
@@ -72,6 +74,19 @@ def detached(output: Output) -> Output:
     if torch.is_tensor(output):
         return output.detach()
     return nests.mapped(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, output)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Return a tensor's count of in-place changes, or -1 if it was made in inference mode."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and tensor.numel() <= _MOST_ELEMENTS_COPIED
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _in_layout(coo: torch.Tensor, layout: torch.layout) -> torch.Tensor:

@@ -232,16 +232,14 @@ _ROWS: Labels = {0: 0}
 _BY_ROW = ("self", "input", "grad_output", "grad_out", "indices", "mean", "rstd", "grid")
 
 
-def _leading(count: int, arguments: Arguments, results_by_row: int = 99) -> BatchingRule:
+def _leading(count: int, arguments: Arguments, has_sums: bool = False) -> BatchingRule:
     """Return a batching rule that cuts the first `count` dimensions.
 
-    The results after the first `results_by_row` are sums over those dimensions.
+    With `has_sums`, the results after the first are sums over those dimensions.
     """
     labels, names = _same(range(count)), (*_BY_ROW, "N", "input_size")
     inputs = _alike((name for name in names if arguments.get(name) is not None), labels)
-    if results_by_row > 1:
-        return BatchingRule(inputs, [labels])
-    return BatchingRule(inputs, [labels, {}], _add)
+    return BatchingRule(inputs, [labels, {}], _add) if has_sums else BatchingRule(inputs, [labels])
 
 
 @_rule(
@@ -260,7 +258,7 @@ def _by_row(arguments: Arguments) -> BatchingRule:
 
 @_rule("convolution_backward native_group_norm_backward")
 def _by_row_with_weights(arguments: Arguments) -> BatchingRule:
-    return _leading(1, arguments, results_by_row=1)
+    return _leading(1, arguments, has_sums=True)
 
 
 @_rule("pixel_shuffle pixel_unshuffle")
@@ -271,7 +269,7 @@ def _shuffle(arguments: Arguments) -> BatchingRule:
 @_rule("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
 def _layer_norm(arguments: Arguments) -> BatchingRule:
     count = _rank(arguments["input"]) - len(arguments["normalized_shape"])
-    return _leading(count, arguments, *[1] * ("grad_out" in arguments))
+    return _leading(count, arguments, has_sums="grad_out" in arguments)
 
 
 @_rule("native_batch_norm native_batch_norm_backward")

@@ -389,10 +389,8 @@ class _Memory:
     def __init__(self, pager: Pager, splitting: Splitting, index: int, view: View) -> None:
         self._pager, self._view, self._reduced = pager, view, splitting.reduced(index)
         self._combine = None if splitting.rule.output(index) is None else splitting.rule.combine
-        layout, is_sum = (
-            view.layout,
-            splitting.rule.combine and not splitting.has_first_label(index),
-        )
+        layout = view.layout
+        is_sum = splitting.rule.combine and not splitting.has_first_label(index)
         if is_sum and layout.dtype in _HALVES:
             layout = layout._replace(dtype=torch.float32)  # Or each chunk would round the sum.
         self._total = pager.allocate(layout, view.device)

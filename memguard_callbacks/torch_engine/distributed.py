@@ -20,9 +20,9 @@ from memguard_callbacks.aliases import Nest, Output
 from memguard_callbacks.frameworks.torch import in_process_group
 from memguard_callbacks.patching import Function, patch
 from memguard_callbacks.recovery.errors import Refusal, unsupported
+from memguard_callbacks.torch_engine.gradients import add_gradients
 from memguard_callbacks.torch_engine.graphs import leaves_of
 from memguard_callbacks.torch_engine.operators import Arguments, Operator, is_collective
-from memguard_callbacks.torch_engine.undo import add_gradients
 
 IN_COMMUNICATION = (
     "memory ran out in DDP's own communication, which the other ranks have already joined. "

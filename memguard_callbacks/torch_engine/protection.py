@@ -1,7 +1,6 @@
 """Decides which steps and updates are watched, and remembers what they have needed."""
 
 import functools
-import operator
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -14,7 +13,7 @@ from memguard_callbacks.events import log_errors
 from memguard_callbacks.frameworks.torch import empty_host_cache
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.recovery.errors import collector
-from memguard_callbacks.recovery.risk import Risk
+from memguard_callbacks.recovery.risk import MeasuredRisk
 from memguard_callbacks.torch_engine import leftovers
 from memguard_callbacks.torch_engine.announcements import Reporter
 from memguard_callbacks.torch_engine.arrays import ARRAYS, rows_of
@@ -51,7 +50,7 @@ class Protection:
         self.is_active = self.is_in_step = self.is_routine = False
         self.optimizers = Optimizers(trainer, attempts.run.cleanup)
         self._trainer, self._attempts = trainer, attempts
-        self._risks = defaultdict[Hashable, Risk[int]](lambda: Risk(attempts.limit, operator.ge))
+        self._risks = defaultdict[Hashable, MeasuredRisk](lambda: MeasuredRisk(attempts.limit))
         self._lessons = Lessons()
         self._reporter = Reporter(trainer, attempts)
         self.watch: Watch | None = None

@@ -153,7 +153,8 @@ class Call:
     def statistics(self) -> list[View]:
         """Return the BatchNorm running statistics that this call updates."""
         given = self.given() if self.schema.has_statistics else {}
-        return list(views_of([given.get(n) for n in STATISTICS])) * given.get("training", True)
+        names = STATISTICS if given.get("training", True) else ()
+        return list(views_of([given.get(name) for name in names]))
 
     def signature(self) -> Hashable:
         """Return a key that is equal for calls which need the same memory."""

@@ -10,9 +10,9 @@ import torch
 from memguard_callbacks import nests
 from memguard_callbacks.aliases import Output, Phase
 from memguard_callbacks.torch_engine.distributed import Replica
+from memguard_callbacks.torch_engine.gradients import Gradients
 from memguard_callbacks.torch_engine.undo import (
     MODULE_INTERNALS,
-    Gradients,
     Inventory,
     LoggedValues,
     StepState,

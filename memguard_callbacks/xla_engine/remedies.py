@@ -20,7 +20,8 @@ from memguard_callbacks.torch_engine.arrays import ARRAYS
 from memguard_callbacks.torch_engine.microbatching.microbatcher import TorchMicrobatcher
 from memguard_callbacks.torch_engine.step import TorchStep
 from memguard_callbacks.xla_engine import programs
-from memguard_callbacks.xla_engine.protection import LazyProtection, dry_run
+from memguard_callbacks.xla_engine.protection import LazyProtection
+from memguard_callbacks.xla_engine.step import dry_run
 
 _STILL_HELD = (
     "a tensor that is too large to compute is still held, as in a list outside the model, and "
@@ -68,9 +69,8 @@ class SplitLazyStep(SplitStep[TorchStep]):
         programs.compute(leaf for _, leaf in nests.leaves(microbatch) if torch.is_tensor(leaf))
         self._numel = numel_of(microbatch, ARRAYS)
         yield
-        if self._risk.threatens(
-            self._numel, self._protection.circumstances(step.phase, self._steps)
-        ):
+        circumstances = self._protection.circumstances(step.phase, self._steps)
+        if self._risk.threatens(self._numel, circumstances):
             self._dry_run(step)
         self._syncs.compute_all()
         self._has_leftovers = False

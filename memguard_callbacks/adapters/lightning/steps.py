@@ -16,8 +16,8 @@ from memguard_callbacks.reasons import has_reason
 from memguard_callbacks.recovery.attempts import Attempts
 from memguard_callbacks.run import Run
 from memguard_callbacks.torch_engine.undo import BatchBackup
-from memguard_callbacks.xla_engine.programs import Syncs
 from memguard_callbacks.xla_engine.protection import LazyProtection
+from memguard_callbacks.xla_engine.syncs import Syncs
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl

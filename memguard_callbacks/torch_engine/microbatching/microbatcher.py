@@ -135,7 +135,9 @@ class TorchMicrobatcher(Microbatcher[TorchStep, StepState, Sequence[Weight], Def
         if self._steps >= self._next_probe:
             self.caveats.batch_norms = set(probe.batch_norms_in_training(self.step.trainer.module))
             sizes = _SIZES_FOR_BATCH_NORM if self.caveats.batch_norms else _SIZES
-            self.probe(batch, sizes + [(least, least)] * (least > 2))  # The step may need as many.
+            if least > 2:  # The step may need as many.
+                sizes = [*sizes, (least, least)]
+            self.probe(batch, sizes)
             # A term that was 0 at first, as in a warm-up, shows its reduction only later.
             self._next_probe = 4 * self._steps
 
@@ -180,13 +182,16 @@ class TorchMicrobatcher(Microbatcher[TorchStep, StepState, Sequence[Weight], Def
         """Return the weights that give the whole gradient, or None if the loss has no formula."""
         losses, causes = logs.parts_of(LOSS), self.caveats.other_causes
         if self.has_probed and self._reductions.get(LOSS, Combiner()).structure is None:
-            causes.update([_HIDDEN_COUNT] * logs.has_uneven_counts())
+            if logs.has_uneven_counts():
+                causes.add(_HIDDEN_COUNT)
             return None
         combiner = self._combiner(LOSS, losses)
         if not (alike := combiner.alike(losses)):
-            causes.update([_TWO_PATHS] * bool(losses))
+            if losses:
+                causes.add(_TWO_PATHS)
             return None
-        causes.update([_HIDDEN_COUNT] * combiner.has_unsteady_constant(alike))
+        if combiner.has_unsteady_constant(alike):
+            causes.add(_HIDDEN_COUNT)
         coefficients = combiner.coefficients(alike)
         return [coefficients.get(record.scalars.get(LOSS)) for record in logs.records]
 
@@ -202,10 +207,8 @@ class TorchMicrobatcher(Microbatcher[TorchStep, StepState, Sequence[Weight], Def
         """Return the whole batch's value of a scalar, in the type that the microbatches gave."""
         combiner = self._combiner(key, parts := logs.parts_of(key))
         values, is_traced = [part.value for part in parts], bool(combiner.alike(parts))
-        is_size, is_in_all = (
-            key.argument in ("batch_size", "weight"),
-            len(parts) == len(logs.records),
-        )
+        is_size = key.argument in ("batch_size", "weight")
+        is_in_all = len(parts) == len(logs.records)
         if self._users_shares and "loss" in key.name and not is_size and is_in_all:
             value = weighted_sum(values, self._users_shares)
         elif reduce_fx in _EXTREMES and not is_traced and not is_size:

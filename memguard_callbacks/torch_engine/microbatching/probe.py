@@ -70,7 +70,8 @@ class _FixedRandomness(TorchDispatchMode):
         name, given = schema.name, schema.by_name(args, kwargs)
         if name == "_cudnn_init_dropout_state":  # It drops nothing, and rejects a rate of 0.
             return func(*args, **kwargs)
-        rates = {"dropout_p", "dropout", *["p"] * ("dropout" in name)} & {*schema.arguments}
+        names = {"dropout_p", "p"} if "dropout" in name else {"dropout_p", "dropout"}
+        rates = names.intersection(schema.arguments)
         if given.get("train") is not False and any(map(given.get, rates)):
             self._caveats.draws_random_numbers = True
             return func(**given | dict.fromkeys(rates, 0.0))

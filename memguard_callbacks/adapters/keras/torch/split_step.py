@@ -35,6 +35,7 @@ from memguard_callbacks.recovery.errors import (
 )
 from memguard_callbacks.recovery.rollback import STATE_LOST, Rollback, RollbackCopy, ToCopy
 from memguard_callbacks.torch_engine.arrays import detached
+from memguard_callbacks.torch_engine.gradients import summed
 from memguard_callbacks.torch_engine.graphs import free_graphs_in
 from memguard_callbacks.torch_engine.microbatching.passes import uncompiled
 from memguard_callbacks.torch_engine.microbatching.probe import (
@@ -42,13 +43,7 @@ from memguard_callbacks.torch_engine.microbatching.probe import (
     independent_rows,
 )
 from memguard_callbacks.torch_engine.trainer import TorchTrainer
-from memguard_callbacks.torch_engine.undo import (
-    BatchBackup,
-    RngState,
-    TensorSnapshot,
-    VersionWatch,
-    summed,
-)
+from memguard_callbacks.torch_engine.undo import BatchBackup, RngState, TensorSnapshot, VersionWatch
 
 _VALUE = attrgetter("_value")
 _AFTER_AN_UPDATE = (
