@@ -6,6 +6,7 @@ see. It calls `reach` with "step", "validation" or "epoch_end" in each of those.
 
 import os
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,23 @@ VARIATIONS = {
     " tf_unsized tf_augmented",
     "lightning": "plain accumulated workers persistent sampler iterable two_loaders"
     " often_validated max_steps finetuned averaged batches",
-    "transformers": "plain accumulated workers persistent by_steps iterable",
+    "transformers": "plain accumulated workers persistent by_steps iterable iterable_accumulated",
 }
+CHOSEN = {}
 
 
 def variations(stack):
     return VARIATIONS.get(stack, VARIATIONS["keras"]).split()
+
+
+def drawn(variation, **options):
+    """Choose among each option's values, for the variation "drawn_<seed>". Most stay unset."""
+    if not variation.startswith("drawn"):
+        return {}
+    rng = random.Random(f"{variation} {list(options)}")
+    chosen = {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35}
+    CHOSEN.update(chosen)
+    return chosen
 
 
 def fold_rows(fold):
@@ -70,6 +82,9 @@ def in_keras(guards, rows, held_out, reach, variation):
             reach("step")
             self.steps += 1
 
+        def on_train_batch_end(self, batch, logs=None):
+            reach("step_end")
+
         def on_test_batch_begin(self, batch, logs=None):
             reach("validation")
 
@@ -103,18 +118,38 @@ def in_keras(guards, rows, held_out, reach, variation):
         "tf_repeat": lambda: {"x": pipeline().repeat(), "steps_per_epoch": 4},
         "tf_unsized": lambda: {"x": pipeline().filter(lambda *_: True)},
     }.get(variation, lambda: {"x": x, "y": y, "batch_size": BATCH})()
+    data["validation_data"] = X[held_out], Y[held_out]
+    data |= drawn(
+        variation,
+        batch_size=[3, 20],
+        shuffle=[False],
+        sample_weight=[np.arange(ROWS) / 9],
+        initial_epoch=[1],
+        validation_freq=[2],
+        validation_steps=[1],
+        steps_per_epoch=[1, 3],
+    )
+    if drawn(variation, split=[True]):
+        data.update(validation_data=None, validation_split=0.2)
     layers = keras.layers
     model = keras.Sequential(
-        [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(1)]
+        [
+            *drawn(variation, first=[layers.GaussianNoise(0.1)]).values(),
+            layers.Dense(8),
+            layers.BatchNormalization(),
+            layers.Dropout(0.2),
+            layers.Dense(1),
+        ]
     )
-    optimizer = keras.optimizers.Adam(0.1, use_ema=variation == "averaged")
-    model.compile(
-        optimizer, "mse", metrics=["mae"], steps_per_execution=1 + (variation == "stride")
-    )
+    settings = drawn(variation, gradient_accumulation_steps=[2, 3], use_ema=[True], clipnorm=[0.1])
+    optimizer = keras.optimizers.Adam(0.1, **{"use_ema": variation == "averaged", **settings})
+    stride = drawn(variation, stride=[2, 3]).get("stride", 1 + (variation == "stride"))
+    model.compile(optimizer, "mse", metrics=["mae"], steps_per_execution=stride)
+    patience = drawn(variation, patience=[1]).get("patience", 9)
     callbacks = [
         calls.ReduceLROnPlateau(patience=1, min_delta=9),
         calls.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
-        calls.EarlyStopping(patience=9, restore_best_weights=True, mode="max"),
+        calls.EarlyStopping(patience=patience, restore_best_weights=True, mode="max"),
         calls.ModelCheckpoint("best.weights.h5", save_best_only=True, save_weights_only=True),
         calls.CSVLogger("log.csv"),
         *[calls.SwapEMAWeights()] * (variation == "averaged"),
@@ -123,7 +158,6 @@ def in_keras(guards, rows, held_out, reach, variation):
     history = model.fit(
         **data,
         epochs=EPOCHS,
-        validation_data=(X[held_out], Y[held_out]),
         validation_batch_size=BATCH,
         verbose=0,
         callbacks=[*guards, *callbacks],
@@ -179,7 +213,7 @@ def torch_loader(rows, variation, as_dict=False):
 
     loader = torch.utils.data.DataLoader
     if as_dict:
-        return Streamed() if variation == "iterable" else Rows()
+        return Streamed() if "iterable" in variation else Rows()
     if variation == "iterable":
         return loader(Streamed(), BATCH)
     if variation == "sampler":
@@ -212,7 +246,7 @@ def in_lightning(guards, rows, held_out, reach, variation):
         def training_step(self, batch, index):
             x, y = map(torch.cat, zip(*batch, strict=True)) if variation == "two_loaders" else batch
             loss = (self.net(x) - y).square().mean() * self.scale
-            self.log("loss", loss, on_epoch=True)
+            self.log("loss", loss, prog_bar=True, on_epoch=True)
             reach("step")
             self.error(self.net(x), y)
             self.log("error", self.error, on_step=False, on_epoch=True)
@@ -220,6 +254,7 @@ def in_lightning(guards, rows, held_out, reach, variation):
 
         def on_train_batch_end(self, *_):
             self.average.lerp_(self.net[0].weight.detach(), 0.1)
+            reach("step_end")
 
         def on_validation_start(self):
             weight = self.net[0].weight
@@ -238,10 +273,11 @@ def in_lightning(guards, rows, held_out, reach, variation):
             made = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.1)
             schedules = torch.optim.lr_scheduler
             plateau = schedules.ReduceLROnPlateau(made, patience=0, threshold=0.9)
-            return [made], [
-                {"scheduler": schedules.StepLR(made, 1, 0.99), "interval": "step"},
-                {"scheduler": plateau, "monitor": "score"},
-            ][variation == "finetuned" :]
+            stepwise = {"scheduler": schedules.StepLR(made, 1, 0.99), "interval": "step"}
+            by_score = {"scheduler": plateau, "monitor": "score", "strict": False}
+            if isinstance(others.get("average"), calls.StochasticWeightAveraging):
+                return [made], [stepwise]  # It takes only one.
+            return [made], [by_score] if variation == "finetuned" else [stepwise, by_score]
 
     class History(pl.Callback):
         def __init__(self):
@@ -267,6 +303,9 @@ def in_lightning(guards, rows, held_out, reach, variation):
                 self.unfreeze_and_add_param_group(module.net[0], optimizer)
                 module.lr_schedulers().min_lrs.append(0)
 
+    def weights_in(path):
+        return path and torch.load(path, weights_only=False)["state_dict"]
+
     history = History()
     best = pl.callbacks.ModelCheckpoint(f"saved{rows[0]}", "best", "score", save_last=True)
     options = {
@@ -274,9 +313,34 @@ def in_lightning(guards, rows, held_out, reach, variation):
         "often_validated": {"val_check_interval": 2, "accumulate_grad_batches": 3},
         "max_steps": {"max_steps": 12},
     }.get(variation, {})
+    options |= drawn(
+        variation,
+        accumulate_grad_batches=[2, 3, 8],
+        val_check_interval=[2, 0.5],
+        limit_train_batches=[3, 4],
+        limit_val_batches=[1],
+        max_steps=[4, 10],
+        check_val_every_n_epoch=[2],
+        min_epochs=[2],
+        reload_dataloaders_every_n_epochs=[1, 2],
+        num_sanity_val_steps=[0],
+        gradient_clip_val=[0.1],
+        precision=["bf16-mixed"],
+    )
+    calls = pl.callbacks
+    others = drawn(
+        variation,
+        stop=[calls.EarlyStopping("score", 9, patience, strict=False) for patience in (1, 2)],
+        average=[calls.StochasticWeightAveraging(0.01, 2, 1), calls.WeightAveraging()],
+        save=[calls.ModelCheckpoint(f"saved{rows[0]}", every_n_train_steps=3, save_top_k=-1)],
+    )
+    if "accumulate_grad_batches" not in options:
+        others |= drawn(variation, accumulate=[calls.GradientAccumulationScheduler({1: 2})])
+    if variation == "finetuned":
+        others["unfreeze"] = Unfreeze()
     trainer = pl.Trainer(
         max_epochs=EPOCHS,
-        callbacks=[*guards, history, best, *[Unfreeze()] * (variation == "finetuned")],
+        callbacks=[*guards, history, best, *others.values()],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -294,10 +358,12 @@ def in_lightning(guards, rows, held_out, reach, variation):
         "weights": net.state_dict(),
         "optimizer": trainer.optimizers[0].state_dict(),
         "history": history.rows,
+        "logged": {k: v for k, v in trainer.logged_metrics.items() if "memguard/" not in k},
+        "shown": {k: v for k, v in trainer.progress_bar_metrics.items() if "memguard/" not in k},
         "steps": trainer.global_step,
         "files": sorted(os.listdir(best.dirpath)),
-        "best": torch.load(best.best_model_path, weights_only=False)["state_dict"],
-        "last": torch.load(best.last_model_path, weights_only=False)["state_dict"],
+        "best": weights_in(best.best_model_path),
+        "last": weights_in(best.last_model_path),
         "predictions": net.net.eval()(torch.from_numpy(X[held_out])),
     }
 
@@ -318,6 +384,8 @@ def in_transformers(guards, rows, held_out, reach, variation):
     import transformers
 
     class Net(torch.nn.Module):
+        main_input_name = "x"
+
         def __init__(self):
             super().__init__()
             self.net = torch_network()
@@ -327,50 +395,81 @@ def in_transformers(guards, rows, held_out, reach, variation):
             reach("step" if self.training else "validation")
             return {"loss": (output - labels).square().mean(), "logits": output}
 
+        def num_parameters(self, **_):  # The trainer counts its operations by this.
+            return 100
+
     class Epochs(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            reach("step_end")
+
         def on_epoch_end(self, *args, **kwargs):
             reach("epoch_end")
 
-    often = "steps" if variation in ("by_steps", "iterable") else "epoch"
-    arguments = transformers.TrainingArguments(
-        "out",
-        num_train_epochs=EPOCHS,
-        max_steps=13 if variation == "iterable" else -1,
-        learning_rate=0.1,
-        per_device_train_batch_size=BATCH,
-        per_device_eval_batch_size=BATCH,
-        gradient_accumulation_steps=2 if variation == "accumulated" else 1,
-        dataloader_num_workers=2 * (variation in ("workers", "persistent")),
-        dataloader_persistent_workers=variation == "persistent",
-        eval_strategy=often,
-        save_strategy=often,
-        eval_steps=4,
-        save_steps=4,
-        logging_steps=3,
-        save_total_limit=1,
-        load_best_model_at_end=True,
-        metric_for_best_model="loss",
-        seed=int(rows[0]),
-        report_to=[],
-        disable_tqdm=True,
-        use_cpu=True,
+    often = "steps" if variation == "by_steps" or "iterable" in variation else "epoch"
+    arguments = {
+        "num_train_epochs": EPOCHS,
+        "max_steps": 13 if "iterable" in variation else -1,
+        "learning_rate": 0.1,
+        "per_device_train_batch_size": BATCH,
+        "per_device_eval_batch_size": BATCH,
+        "gradient_accumulation_steps": 2 if "accumulated" in variation else 1,
+        "dataloader_num_workers": 2 * (variation in ("workers", "persistent")),
+        "dataloader_persistent_workers": variation == "persistent",
+        "eval_strategy": often,
+        "save_strategy": often,
+        "eval_steps": 4,
+        "save_steps": 4,
+        "logging_steps": 3,
+        "include_num_input_tokens_seen": True,
+        "save_total_limit": 1,
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "loss",
+        "seed": int(rows[0]),
+        "report_to": [],
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    arguments |= drawn(
+        variation,
+        num_train_epochs=[1, 2.5],
+        max_steps=[7, 10],
+        gradient_accumulation_steps=[2, 3, 8],
+        per_device_train_batch_size=[3, 6],
+        dataloader_drop_last=[True],
+        lr_scheduler_type=["reduce_lr_on_plateau", "cosine"],
+        warmup_steps=[2],
+        optim=["adafactor", "sgd"],
+        eval_on_start=[True],
+        eval_delay=[2],
+        logging_strategy=["epoch"],
+        logging_first_step=[True],
+        save_only_model=[True],
+        save_total_limit=[2, None],
+        bf16=[True],
     )
+    for often in drawn(variation, often=["steps"]).values():
+        arguments.update(eval_strategy=often, save_strategy=often)
+    patience = drawn(variation, patience=[1, 5]).get("patience", 2)
     trainer = transformers.Trainer(
         Net(),
-        arguments,
+        transformers.TrainingArguments("out", **arguments),
         train_dataset=torch_loader(rows, variation, as_dict=True),
         eval_dataset=torch_loader(held_out, "plain", as_dict=True),
-        callbacks=[*guards, Epochs(), transformers.EarlyStoppingCallback(2, 9)],
+        callbacks=[*guards, Epochs(), transformers.EarlyStoppingCallback(patience, 9)],
     )
     result = trainer.train()
     if any(guard.stopped for guard in guards):
         return None
-    kept = ("loss", "eval_loss", "grad_norm", "learning_rate", "step", "train_loss")
+
+    def untimed(row):
+        return {key: row[key] for key in row if not re.search("runtime|per_second|memguard", key)}
+
     return {
         "weights": trainer.model.state_dict(),
         "optimizer": trainer.optimizer.state_dict(),
-        "history": [{k: row[k] for k in kept if k in row} for row in trainer.state.log_history],
-        "result": result[:2],
-        "best": os.path.relpath(trainer.state.best_model_checkpoint),
+        "history": list(map(untimed, trainer.state.log_history)),
+        "result": [*result[:2], untimed(result.metrics)],
+        "best": os.path.relpath(trainer.state.best_model_checkpoint or "none"),
+        "files": sorted(os.listdir("out")) if rows[0] else [],  # The first fold's are overwritten.
         "predictions": trainer.model.net.eval()(torch.from_numpy(X[held_out])),
     }

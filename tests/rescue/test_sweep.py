@@ -47,7 +47,7 @@ ENDINGS = (
 class Interruption(NamedTuple):
     way: str
     site: str
-    """"step", "validation", "epoch_end", or "rename" for one of the renames in a save."""
+    """"step", "step_end", "validation", "epoch_end", or "rename" for a rename in a save."""
     number: int
     """Of the times that its process reaches the site, from 0."""
 
@@ -83,6 +83,7 @@ def job(stack, variation, folds, interruption=None, is_guarded=True):
     events = [event for guard in guards for event in guard.events]
     faults = [event.message for event in events if event.kind in ("unguarded", "inexact_resume")]
     assert not faults, faults
+    print(scripts.CHOSEN, flush=True)
     if None in seen:
         assert guards[0].stopped
         return None
@@ -116,8 +117,10 @@ def in_a_new_folder():
     before = os.getcwd()
     with tempfile.TemporaryDirectory(dir=before) as folder:
         os.chdir(folder)
-        yield
-        os.chdir(before)
+        try:
+            yield
+        finally:
+            os.chdir(before)
 
 
 def finished(*arguments, **options):
@@ -147,13 +150,14 @@ def assert_ends_the_same(script, interruptions, expected, whole):
             path for path in expected if not np.array_equal(found.get(path), expected[path])
         ]
         differing += found.keys() - expected.keys()
-        assert not differing, (interruptions, len(differing), differing[:6])
+        shown = [(path, found.get(path), expected.get(path)) for path in differing[:6]]
+        assert not differing, (interruptions, len(differing), shown)
         left = [path.name for path in Path("memguard_logs").glob("rescue*")]
         assert not left, (interruptions, left)
 
 
 def everywhere(whole):
-    sites = {site: whole[site] for site in ("step", "validation", "epoch_end")}
+    sites = {site: whole[site] for site in ("step", "step_end", "validation", "epoch_end")}
     places = [(site, number) for site, count in sites.items() for number in range(count)]
     return places + [("rename", number) for number in range(12)]
 

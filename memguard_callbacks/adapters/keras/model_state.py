@@ -163,8 +163,7 @@ def may_be_torn(backend: str, error: BaseException, was_refused: bool) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if backend == "torch":
         return any(".optimizers." in frame.f_globals.get("__name__", "") for frame in frames)
-    is_before_step = any(frame.f_code.co_name == "on_train_batch_begin" for frame in frames)
-    return backend == "tensorflow" and not (was_refused or is_before_step)
+    return backend == "tensorflow" and not was_refused
 
 
 def on_host(values: Nest) -> Nest:

@@ -16,7 +16,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from memguard_callbacks.adapters.keras import model_state
 from memguard_callbacks.adapters.keras.checkpoints.plans import checkpoint_size
@@ -64,7 +64,7 @@ class KerasFit(ResumableFit):
         has_points: The loop is Keras 3's own. Any other must call `begin_step`.
         is_idle: The coming step is a blank one, of which no callback is to hear.
         is_halted: The fit has been stopped, and its epoch is not to be ended.
-        is_in_step: A training step has begun, and not returned.
+        stage: That of the latest training step: the hooks "before" it, "in" it, or "after" it.
     """
 
     suffixes = (".keras", ".weights.h5")
@@ -78,7 +78,8 @@ class KerasFit(ResumableFit):
         arguments: State,
         settle: Callable[[], None],
     ) -> None:
-        self.is_idle = self.is_halted = self.is_in_step = False
+        self.is_idle = self.is_halted = False
+        self.stage: Literal["before", "in", "after"] = "after"
         self.logs: Logs | None = None
         """Those of the latest training step or epoch."""
         self._run, self._model, self._callbacks = run, model, callbacks
@@ -320,7 +321,7 @@ class KerasFit(ResumableFit):
     def snapshot_after(self, error: BaseException) -> State | None:
         if not self._is_training or not self._data:
             return None
-        if self._run.step > self._steps_begun and not self.is_in_step:  # A callback, after it.
+        if self._run.step > self._steps_begun and self.stage == "after":  # In a callback.
             stride = self._iterator.steps_per_execution
             self._data.note_position(self._iterator._steps_seen)
             state = self.snapshot("step")
@@ -329,7 +330,8 @@ class KerasFit(ResumableFit):
             return {**state, "caveats": ["What had failed after that step is left out."]}
         # Where the retry has refused a step, it would have flagged torn weights.
         kinds = {event.kind for event in self._run.log.events[self._events_before :]}
-        if model_state.may_be_torn(self._run.backend, error, "refused" in kinds):
+        has_run = self.stage != "before"
+        if has_run and model_state.may_be_torn(self._run.backend, error, "refused" in kinds):
             return None
         self._rescue.rewind()
         state = self.snapshot("step")

@@ -123,16 +123,18 @@ class KerasSession:
                 return begin_hook(batch, logs)
             self._view.coming_step = phase, batch
             try:
-                if trains and (fit := self._fit):
+                if fit := self._fit if trains else None:
                     if fit.is_idle:
                         return None
                     if not fit.has_points:
                         fit.begin_step(batch)
-                    fit.is_in_step = True
+                    fit.stage = "before"
                 if sample := run.begin_step(phase == self._outer_phase):
                     with log_errors("logging memory"):
                         self._logs.write_within_epoch(sample)
                 begin_hook(batch, logs)
+                if fit:
+                    fit.stage = "in"
                 if self._runner:
                     self._runner.install(phase)
             except BaseException as error:
@@ -143,7 +145,7 @@ class KerasSession:
             if trains and (fit := self._fit):
                 if fit.is_idle:
                     return
-                fit.is_in_step, fit.logs = False, logs
+                fit.stage, fit.logs = "after", logs
             try:
                 end_hook(batch, logs)
             except BaseException as error:

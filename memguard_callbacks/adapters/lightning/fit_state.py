@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _BATCHES = "epoch_loop.batch_progress"
 _LOGGED = ("value", "cumulated_batch_size", "has_reset", "_update_count", "_forward_cache")
+_LATEST = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 # `ModelCheckpoint.state_dict` leaves out what tells it that it has saved.
 _OF_CHECKPOINTS = ("dirpath", "_last_global_step_saved", "_last_checkpoint_saved", "current_score")
 
@@ -48,7 +49,7 @@ def capture(trainer: pl.Trainer, point: Point) -> State:
         "groups": modules.groups_of(trainer.optimizers, module),
         "modes": modules.modes_of(module),
         "logged": {key: _logged_state(each) for key, each in epoch_loop._results.items()},
-        "callback_metrics": dict(trainer._logger_connector._callback_metrics),
+        "latest_values": {name: getattr(trainer._logger_connector, name) for name in _LATEST},
     }
     gradients = {n: p.grad for n, p in module.named_parameters() if has_gradients}
     return {**frozen(state), "gradients": gradients, "metrics": _states_of(metrics_in(module))}
@@ -82,7 +83,8 @@ def restore(trainer: pl.Trainer, state: State) -> None:
         vars(parts[name]).update(state["metrics"][name], _computed=None)
         parts[name].to(device)
     _restore_logged(trainer, state["logged"], parts)
-    trainer._logger_connector._callback_metrics.update(state["callback_metrics"])
+    for name, values in state["latest_values"].items():
+        getattr(trainer._logger_connector, name).update(values)
     if trainer.fit_loop.epoch_loop.batch_progress.current.ready:
         trainer._logger_connector._first_loop_iter = False  # Or `self.log` would sum anew.
 

@@ -43,7 +43,9 @@ PRIVATE_NAMES = NameTable(
             " fit_loop._combined_loader fit_loop._data_fetcher fit_loop.on_iteration_done"
             " fit_loop.epoch_loop._results fit_loop.epoch_loop._is_training_done"
             " fit_loop.epoch_loop._should_check_val_fx fit_loop.epoch_loop._should_accumulate"
-            " fit_loop.epoch_loop.val_loop._data_source _logger_connector._first_loop_iter",
+            " fit_loop.epoch_loop.val_loop._data_source _logger_connector._first_loop_iter"
+            " _logger_connector._logged_metrics _logger_connector._progress_bar_metrics"
+            " _logger_connector.on_batch_end",
         },
         "resuming": {
             "<logged>": "_forward_cache",

@@ -272,6 +272,9 @@ class LightningFit(TorchFit):
             return None
         if self._trainer.global_step != self._window.updates:
             self._note_position(self._loop._data_fetcher)
+            batches = self._epoch_loop.batch_progress.current
+            if batches.completed < batches.ready:  # Callbacks have not yet got what it logged.
+                self._trainer._logger_connector.on_batch_end()
             return fit_state.with_step_completed(self.snapshot("pause"))
         self._rescue.rewind()
         self._window.rewind_streams()

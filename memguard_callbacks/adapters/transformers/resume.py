@@ -11,6 +11,7 @@ import logging
 import os
 import secrets
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -38,6 +39,7 @@ from memguard_callbacks.run import Run
 _NOTES = "memguard_rescue.json"
 _TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 _LOOPS = ("_run_epoch", "_inner_training_loop")
+_FIGURES = ("grad_norm", "learning_rate", "epoch")
 _OF_OPTIMIZER = (
     "optim optim_args learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm"
     " lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio label_smoothing_factor"
@@ -61,6 +63,10 @@ class TransformersFit(TorchFit):
         self._batches_done = self._batches_before = self._updates = self._epochs_begun = 0
         self._is_resumed_stream = False
         self._loaders_before: dict[object, State] = {}
+        self._counts_before = 0, 0.0
+        """The tokens and the operations counted before the update under way."""
+        self._figures: State | None = None
+        """The loop's `_FIGURES` as they were saved, until it has made an update of its own."""
         self._is_halted = self._has_epoch_ended = self._are_steps_over = False
         self._is_data_over = self._is_updating = self._is_fetching = False
         handler = trainer.callback_handler
@@ -161,6 +167,7 @@ class TransformersFit(TorchFit):
 
     def _before_step(self, original: Function, *args: Nest, **kwargs: Nest) -> object:
         trainer = self._trainer
+        self._until_restored.close()  # The trainer has skipped and evaluated by now, or not at all.
         if state := self._rescue.saved:
             self._restore(state)
         elif self._rescue.resumption:  # Format 1 has the RNG state with the step's batches in hand.
@@ -174,6 +181,7 @@ class TransformersFit(TorchFit):
             trainer.control.should_training_stop = True
             return [], None
         self._updates, self._batches_before = trainer.state.global_step, self._batches_done
+        self._counts_before = trainer.state.num_input_tokens_seen, trainer.current_flos
         if not self._batches_done:  # The epoch's pass begins within this step.
             self._loaders_before = self._loaders.capture()
         if self._is_data_over:
@@ -189,12 +197,16 @@ class TransformersFit(TorchFit):
         return batches, count
 
     def _before_update(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
-        control, self._is_updating = original(*args, **kwargs), True
+        control = original(*args, **kwargs)
+        self._is_updating, self._figures = True, None
         return control
 
     def _after_step(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         """Pause before the callbacks, which may swap in averaged weights for what is due."""
         state, step = self._trainer.state, self._trainer.state.global_step
+        if self._is_resumed_stream and self._is_updating:  # It takes all passes so far for one.
+            planned = state.max_steps * self._trainer.args.gradient_accumulation_steps
+            state.epoch = self._epochs_begun - 1 + self._batches_done / planned
         self._is_updating = False
         self._are_steps_over = float(state.epoch).is_integer()
         strategies = self._trainer.args.eval_strategy, self._trainer.args.save_strategy
@@ -209,11 +221,14 @@ class TransformersFit(TorchFit):
         return self._trainer.control if self._is_halted else original(*args, **kwargs)
 
     def _log_save_evaluate(
-        self, original: Function, loss: torch.Tensor, *args: Nest, **kwargs: Nest
+        self, original: Function, loss: torch.Tensor, grad_norm: Nest, *args: Nest, **kwargs: Nest
     ) -> None:
         if self._is_halted:
             return
-        original(loss, *args, **kwargs)
+        if self._figures:
+            grad_norm = self._figures["grad_norm"]
+            kwargs.update({name: self._figures[name] for name in kwargs.keys() & _FIGURES})
+        original(loss, grad_norm, *args, **kwargs)
         self._loss = loss.clone() if self._run.settings.resume else loss
         if self._has_epoch_ended and self._trainer.control.should_training_stop:
             self._at("end")
@@ -242,14 +257,13 @@ class TransformersFit(TorchFit):
         self._batches_done = state["batches_done"] if saved_pass else 0
         self._is_data_over, self._epochs_begun = state["is_data_over"], state["epochs_begun"]
         self._is_resumed_stream = not has_length(data) and hasattr(data, "set_epoch")
+        self._figures = state["variables"]
         vars(trainer).update(state["totals"])
         vars(trainer.state).update(log_history=state["trainer_state"].log_history)
         self._loss = self._running_loss().fill_(state["loss"])
         modules.set_modes(trainer.model, state["modes"])
         for key, callback in by_kind(trainer.callback_handler.callbacks).items():
             vars(callback).update(state["callbacks"].get(key, {}))
-        # The trainer has skipped, and evaluated at the start, by now or not at all.
-        self._run.on_step.append(self._until_restored.close)
         self._rescue.note_restored()
         self._is_halted = state["point"] == "end"
         if state["point"] == "pause":
@@ -266,14 +280,14 @@ class TransformersFit(TorchFit):
         names = list(inspect.signature(Trainer._maybe_log_save_evaluate).parameters)[1:]
         self._trainer._maybe_log_save_evaluate(*(values.get(name) for name in names))
 
-    def _running_loss(self) -> torch.Tensor:
+    def _running_loss(self, error: BaseException | None = None) -> torch.Tensor:
         loss = getattr(self._trainer, "_tr_loss", None)
-        return _variables_of_the_loop()["tr_loss"] if loss is None else loss
+        return _variables_of_the_loop(error)["tr_loss"] if loss is None else loss
 
     # The save
 
-    def snapshot(self, point: Point) -> State:
-        trainer, variables = self._trainer, _variables_of_the_loop()
+    def snapshot(self, point: Point, error: BaseException | None = None) -> State:
+        trainer, variables = self._trainer, _variables_of_the_loop(error)
         callbacks = by_kind(trainer.callback_handler.callbacks)
         exported = {key: c for key, c in callbacks.items() if isinstance(c, ExportableState)}
         trainer_state = copy.copy(trainer.state)
@@ -281,7 +295,7 @@ class TransformersFit(TorchFit):
         trainer_state.stateful_callbacks = TrainerState(
             stateful_callbacks=[*exported.values(), TrainerControl()]
         ).stateful_callbacks
-        loss = self._running_loss() if variables and point == "pause" else self._loss
+        loss = self._running_loss(error) if variables and point == "pause" else self._loss
         state = {
             "point": point,
             "epoch": int(trainer.state.epoch or 0),
@@ -291,9 +305,7 @@ class TransformersFit(TorchFit):
             "epochs_begun": self._epochs_begun,
             "is_data_over": self._is_data_over,
             "loss": 0.0 if loss is None else loss.item(),
-            "variables": {
-                name: variables.get(name) for name in ("grad_norm", "learning_rate", "epoch")
-            },
+            "variables": self._figures or {name: variables.get(name) for name in _FIGURES},
             "totals": {name: vars(trainer)[name] for name in _TOTALS if name in vars(trainer)},
             "scheduler": trainer.lr_scheduler.state_dict(),
             "rates": [group["lr"] for group in trainer.optimizer.param_groups],
@@ -307,9 +319,11 @@ class TransformersFit(TorchFit):
             return None
         if self._trainer.state.global_step != self._updates:
             self._note_position()
-            return self.snapshot("pause")
+            return self.snapshot("pause", error)
         self._rescue.rewind()
-        state = {**self.snapshot("step"), "batches_done": self._batches_before}
+        state = {**self.snapshot("step", error), "batches_done": self._batches_before}
+        tokens, state["totals"]["current_flos"] = self._counts_before
+        state["trainer_state"].num_input_tokens_seen = tokens
         state["is_data_over"] &= self._batches_done == self._batches_before
         return state if self._batches_before else {**state, "loaders": self._loaders_before}
 
@@ -354,10 +368,12 @@ class TransformersFit(TorchFit):
         return self._view.any_rank(flag)
 
 
-def _variables_of_the_loop() -> State:
-    """Return the local variables of the trainer's loop, which keeps its running figures there."""
-    frames = [frame for frame in callers(sys._getframe()) if frame.f_code.co_name in _LOOPS]
-    return {name: value for frame in frames[::-1] for name, value in frame.f_locals.items()}
+def _variables_of_the_loop(error: BaseException | None = None) -> State:
+    """Return the local variables of the trainer's loop, which is running or has raised `error`."""
+    ended = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None))
+    frames = [*reversed(list(callers(sys._getframe()))), *ended]
+    loops = (frame for frame in frames if frame.f_code.co_name in _LOOPS)
+    return {name: value for frame in loops for name, value in frame.f_locals.items()}
 
 
 def _is_no_false_alarm(record: logging.LogRecord) -> bool:
