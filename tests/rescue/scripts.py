@@ -252,8 +252,10 @@ def in_lightning(guards, rows, held_out, reach, variation):
             self.log("error", self.error, on_step=False, on_epoch=True)
             return loss
 
-        def on_train_batch_end(self, *_):
+        def on_train_batch_start(self, *_):
             self.average.lerp_(self.net[0].weight.detach(), 0.1)
+
+        def on_train_batch_end(self, *_):
             reach("step_end")
 
         def on_validation_start(self):
@@ -354,9 +356,12 @@ def in_lightning(guards, rows, held_out, reach, variation):
     trainer.fit(net, data, torch_loader(held_out, "persistent" * (variation == "persistent")))
     if any(guard.stopped for guard in guards):
         return None
+    optimizer = trainer.optimizers[0].state_dict()
+    if isinstance(others.get("average"), calls.StochasticWeightAveraging):
+        del optimizer["param_groups"]  # Its last epoch makes no update, and has another scheduler.
     return {
         "weights": net.state_dict(),
-        "optimizer": trainer.optimizers[0].state_dict(),
+        "optimizer": optimizer,
         "history": history.rows,
         "logged": {k: v for k, v in trainer.logged_metrics.items() if "memguard/" not in k},
         "shown": {k: v for k, v in trainer.progress_bar_metrics.items() if "memguard/" not in k},

@@ -74,11 +74,11 @@ def _header(logger: keras.callbacks.CSVLogger) -> list[str] | None:
 
 def _columns(keys: list[str], header: list[str] | None) -> list[str]:
     own = [key for key in keys if KEY_PREFIX not in key]
+    if header is not None and set(own) <= set(header):
+        return header
     if not any(key.startswith("val_") for key in own):
         own += [f"val_{key}" for key in own]  # As Keras does, for validation in later epochs.
-    if header is None:
-        return own + [key for key in keys if KEY_PREFIX in key]
-    return header if [key for key in header if KEY_PREFIX not in key] == own else own
+    return own + [key for key in keys if KEY_PREFIX in key and header is None]
 
 
 def attach(run: Run, callbacks: list[keras.callbacks.Callback]) -> None:

@@ -264,9 +264,10 @@ class KerasFit(ResumableFit):
             epochs_done = notes["epoch"] - self._arguments["initial_epoch"]
             position = self._data.position_of_0_3_0(epochs_done, batch)
         is_over = bool(state and state["point"] == "pause")
-        if not self._data.is_reproducible and batch and not is_over:
+        is_step_done = bool(state and state.get("is_step_done"))
+        if not self._data.is_reproducible and (batch or is_step_done) and not is_over:
             caveats.append("Its data is shuffled without a seed, so this epoch's data starts over.")
-            batch, position["passes"] = 0, [0]
+            batch, is_step_done, position["passes"] = 0, False, [0]
             position["counters"]["_steps_seen"] = self._iterator.steps_per_execution
 
         def begin_epoch() -> None:
@@ -275,7 +276,9 @@ class KerasFit(ResumableFit):
         self._data.restore(position, None if is_over else begin_epoch)
         self._note_restored(*caveats)
         self._data.after_restoring_generators()
-        return iter(()) if is_over else itertools.chain(left, executions)
+        if is_over:
+            return iter(())
+        return executions if is_step_done else itertools.chain(left, executions)
 
     def _restore_model(self, resumption: Resumption) -> None:
         state = resumption.state
@@ -322,12 +325,9 @@ class KerasFit(ResumableFit):
         if not self._is_training or not self._data:
             return None
         if self._run.step > self._steps_begun and self.stage == "after":  # In a callback.
-            stride = self._iterator.steps_per_execution
             self._data.note_position(self._iterator._steps_seen)
-            state = self.snapshot("step")
-            state["batch"] += stride
-            state["data"]["counters"]["_steps_seen"] += stride
-            return {**state, "caveats": ["What had failed after that step is left out."]}
+            caveats = ["What had failed after that step is left out."]
+            return {**self.snapshot("step"), "is_step_done": True, "caveats": caveats}
         # Where the retry has refused a step, it would have flagged torn weights.
         kinds = {event.kind for event in self._run.log.events[self._events_before :]}
         has_run = self.stage != "before"

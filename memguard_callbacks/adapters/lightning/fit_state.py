@@ -33,13 +33,18 @@ def capture(trainer: pl.Trainer, point: Point) -> State:
     """Return copies of the counters, callbacks, schedules and metrics, and the gradients."""
     module, epoch_loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
     is_accumulating = epoch_loop.batch_progress.current.ready % trainer.accumulate_grad_batches
-    # Manual optimization may accumulate in any way.
-    has_gradients = point != "end" and (is_accumulating or not module.automatic_optimization)
+    # Manual optimization may accumulate in any way, and SWA's extra epoch applies the last ones.
+    swa = package_of(trainer).callbacks.StochasticWeightAveraging
+    may_reuse = not module.automatic_optimization or any(
+        isinstance(callback, swa) for callback in trainer.callbacks
+    )
+    has_gradients = point != "end" and (is_accumulating or may_reuse)
     state = {
         "point": point,
         "epoch": trainer.current_epoch,
         "should_stop": trainer.should_stop,
         "loop": trainer.fit_loop.state_dict(),
+        "loader_epoch": trainer.fit_loop._last_train_dl_reload_epoch,
         "callbacks": {c.state_key: own for c in trainer.callbacks if (own := c.state_dict())},
         "checkpoints": {
             key: {name: vars(callback)[name] for name in _OF_CHECKPOINTS if name in vars(callback)}
@@ -58,8 +63,11 @@ def capture(trainer: pl.Trainer, point: Point) -> State:
 def restore_early(trainer: pl.Trainer, state: State) -> None:
     """Bring the fit to the saved epoch's start, for the hooks that run there."""
     _restore_modules(trainer, state)
-    _set_counters(trainer, state["loop" if state["point"] == "end" else "epoch_start"])
-    trainer.should_stop = state["point"] == "end"
+    _set_counters(trainer, state["epoch_start"] or state["loop"])  # It may have had no epoch.
+    if (made_in := state["loader_epoch"]) < trainer.current_epoch:
+        # For `reload_dataloaders_every_n_epochs`: a loader may depend on the epoch that made it.
+        with replaced(trainer.fit_loop.epoch_progress.current, "processed", made_in):
+            trainer.fit_loop.setup_data()
 
 
 def restore(trainer: pl.Trainer, state: State) -> None:

@@ -45,7 +45,7 @@ PRIVATE_NAMES = NameTable(
             " fit_loop.epoch_loop._should_check_val_fx fit_loop.epoch_loop._should_accumulate"
             " fit_loop.epoch_loop.val_loop._data_source _logger_connector._first_loop_iter"
             " _logger_connector._logged_metrics _logger_connector._progress_bar_metrics"
-            " _logger_connector.on_batch_end",
+            " _logger_connector.on_batch_end fit_loop._last_train_dl_reload_epoch",
         },
         "resuming": {
             "<logged>": "_forward_cache",

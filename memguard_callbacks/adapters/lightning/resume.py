@@ -237,6 +237,8 @@ class LightningFit(TorchFit):
             raise error
 
     def _run_epoch(self, original: Function) -> None:
+        if (self._rescue.saved or {}).get("point") == "end":
+            raise StopIteration  # Its last epoch has begun, since `on_train_end` may rely on that.
         try:
             return original()
         except _Stop:
@@ -246,7 +248,7 @@ class LightningFit(TorchFit):
         raise StopIteration
 
     def _end(self, original: Function) -> None:
-        if state := self._rescue.saved:  # No epoch was left to begin.
+        if state := self._rescue.saved:  # The fit had finished.
             fit_state.restore(self._trainer, state)
         self._rescue.note_restored()
         self._rescue.at("end")
