@@ -24,20 +24,21 @@ VARIATIONS = {
     " often_validated max_steps finetuned averaged batches",
     "transformers": "plain accumulated workers persistent by_steps iterable iterable_accumulated",
 }
-CHOSEN = {}
 
 
 def variations(stack):
-    return VARIATIONS.get(stack, VARIATIONS["keras"]).split()
+    seed = os.environ.get("SWEEP_SEED", "0")
+    drawn = [f"drawn_{seed}_{number}" for number in range(4)]
+    return VARIATIONS.get(stack, VARIATIONS["keras"]).split() + drawn
 
 
 def drawn(variation, **options):
-    """Choose among each option's values, for the variation "drawn_<seed>". Most stay unset."""
+    """Set the options that a variation names to their first values, or some for "drawn_<seed>"."""
     if not variation.startswith("drawn"):
-        return {}
+        return {name: values[0] for name, values in options.items() if name in variation.split()}
     rng = random.Random(f"{variation} {list(options)}")
     chosen = {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35}
-    CHOSEN.update(chosen)
+    print("Options:", chosen)
     return chosen
 
 
@@ -324,7 +325,7 @@ def in_lightning(guards, rows, held_out, reach, variation):
         max_steps=[4, 10],
         check_val_every_n_epoch=[2],
         min_epochs=[2],
-        reload_dataloaders_every_n_epochs=[1, 2],
+        reload_dataloaders_every_n_epochs=[2, 1],
         num_sanity_val_steps=[0],
         gradient_clip_val=[0.1],
         precision=["bf16-mixed"],

@@ -33,7 +33,7 @@ QUICK = {
     "jax": {"arrays": 1},
     "torch": {"arrays": 2, "py_dataset": 1, "steps_per_epoch": 1, "stride": 1},
     "lightning": {"plain": 2, "often_validated": 1, "workers": 1, "iterable": 1, "averaged": 1},
-    "transformers": {"plain": 2, "by_steps": 1, "iterable": 1},
+    "transformers": {"plain": 2, "by_steps": 1, "iterable logging_strategy": 1},
 }
 ENDINGS = (
     "SIGTERMException",
@@ -50,6 +50,38 @@ class Interruption(NamedTuple):
     """"step", "step_end", "validation", "epoch_end", or "rename" for a rename in a save."""
     number: int
     """Of the times that its process reaches the site, from 0."""
+
+
+# The first job of these variations begins with interruptions that need special care.
+EDGES = {
+    # Between two passes, workers must be seeded anew.
+    ("lightning", "workers"): [Interruption("sigterm", "epoch_end", 0)],
+    ("transformers", "workers"): [Interruption("sigterm", "epoch_end", 0)],
+    # An epoch's last call has fewer batches than the others.
+    **{(stack, "stride"): [Interruption("error", "step", 2)] for stack in KERAS_STACKS},
+    # A callback fails after an epoch's last step.
+    ("torch", "arrays"): [Interruption("error", "step_end", 4)],
+    ("lightning", "plain"): [Interruption("error", "step_end", 4)],
+    ("transformers", "eval_on_start"): [Interruption("error", "step_end", 4)],
+    # The trainer counts no passes of a stream, and logs at a pass's end what its last step gave.
+    ("transformers", "iterable logging_strategy"): [
+        Interruption("clock", "epoch_end", 0),
+        Interruption("sigterm", "step", 1),
+        Interruption("error", "epoch_end", 0),
+    ],
+    # The tokens of a failed update's first batch have been counted.
+    ("transformers", "accumulated"): [Interruption("error", "step", 3)],
+    # The resumed process's first epoch has more columns than the file's first row had.
+    ("torch", "validation_freq"): [Interruption("sigterm", "step", 7)],
+    # The second fold stops before its optimizer has been built.
+    ("tensorflow", "use_ema"): [Interruption("clock", "step", 1)],
+    # Before and within SWA's extra epoch, and after the end of a fit that had one.
+    ("lightning", "average reload_dataloaders_every_n_epochs"): [
+        Interruption("ctrl_c", "step_end", 14),
+        Interruption("sigterm", "step", 1),
+        Interruption("sigterm", "step", 6),
+    ],
+}
 
 
 def job(stack, variation, folds, interruption=None, is_guarded=True):
@@ -83,7 +115,6 @@ def job(stack, variation, folds, interruption=None, is_guarded=True):
     events = [event for guard in guards for event in guard.events]
     faults = [event.message for event in events if event.kind in ("unguarded", "inexact_resume")]
     assert not faults, faults
-    print(scripts.CHOSEN, flush=True)
     if None in seen:
         assert guards[0].stopped
         return None
@@ -181,19 +212,18 @@ def sweep(stack, variation, seed, count):
         jobs = [[], *([at(*place)] for place in places), *itertools.islice(thrice, 3)]
     else:
         jobs = [next(thrice) if n % 2 == 0 else [at(*rng.choice(places))] for n in range(count)]
-    if count and "workers" in variation:  # Between two passes, they must be seeded anew.
-        jobs[0][0] = Interruption("sigterm", "epoch_end", 0)
-    if count and variation == "stride":  # An epoch's last call has fewer batches than the others.
-        jobs[0][0] = Interruption("error", "step", 2)
-    if count and (stack, variation) == ("transformers", "iterable"):  # It counts no passes.
-        jobs[0][:2] = Interruption("clock", "epoch_end", 0), Interruption("sigterm", "step", 1)
+    if count and (edges := EDGES.get((stack, variation))):
+        jobs[0][: len(edges)] = edges
     for interruptions in jobs:
         assert_ends_the_same(script, interruptions or [at("step", 10**6)], expected, whole)
 
 
 def cases():
     for stack in STACKS:
-        for number, variation in enumerate(scripts.variations(stack)):
+        with_edges = (variation for own, variation in EDGES if own == stack)
+        for number, variation in enumerate(
+            dict.fromkeys([*scripts.variations(stack), *with_edges])
+        ):
             count = QUICK[stack].get(variation)
             yield pytest.param(
                 stack, variation, count or 3, marks=[] if count else pytest.mark.exhaustive

@@ -243,6 +243,9 @@ class KerasFit(ResumableFit):
         model, enter = self._model, self._run.cleanup.enter_context
         self.is_halted = model.stop_training = True
         enter(replaced(model, "_should_eval", lambda *_: False))
+        if not self._run.step and getattr(model.optimizer, "use_ema", False):
+            # `fit` would end by setting the weights to an average that has not begun.
+            enter(replaced(model.optimizer, "finalize_variable_values", lambda _: None))
         for backup in callbacks_of_class("BackupAndRestore", self._callbacks):
             enter(replaced(backup, "delete_checkpoint", False))
         if self._data:
