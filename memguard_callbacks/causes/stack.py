@@ -13,7 +13,7 @@ _TRAINERS = (
     "lightning_fabric",
     "pytorch_lightning",
 )
-_FRAMEWORKS = (*_TRAINERS, "tensorflow", "orbax", "torch", "safetensors")
+FRAMEWORKS = (*_TRAINERS, "tensorflow", "orbax", "torch", "safetensors")
 
 
 class Call(NamedTuple):
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
     @property
     def is_a_frameworks(self) -> bool:
-        return self.package in _FRAMEWORKS
+        return self.package in FRAMEWORKS
 
     @property
     def owner(self) -> Any:

@@ -63,9 +63,9 @@ class ResumableFit(Protocol):
     def weights_digest(self) -> str:
         """Return a digest of the trained weights, or "" if reading them would cost too much."""
 
-    def backup(self) -> Backup | None:
-        """Return a backup for this epoch, with which a step that has failed can be run again."""
-        return None
+    def backups(self) -> list[Backup]:
+        """Return backups for this epoch, with which a step that has failed can be run again."""
+        return []
 
     def snapshot(self, point: Point) -> State:
         """Return the fit's position, with its "epoch", and copies of all state that `save` omits.

@@ -98,9 +98,12 @@ class Record:
         with path.open("rb") as file:
             is_torchs = file.read(2) == b"PK"
             file.seek(0)
-            if is_torchs:
-                return loaded("torch").load(file, map_location="cpu", weights_only=False)
-            return pickle.load(file)
+            if not is_torchs:
+                return pickle.load(file)
+            with suppress(RuntimeError):  # This machine lacks a device that the state was on.
+                return loaded("torch").load(file, weights_only=False)
+            file.seek(0)
+            return loaded("torch").load(file, map_location="cpu", weights_only=False)
 
     def drop_states(self, but: str | None) -> None:
         for entry in Path(self.folder).iterdir():

@@ -83,7 +83,7 @@ class Rescue:
         self._point: Point | None = None
         self._points = self._updates = self._earlier_steps = 0
         self._epoch_rng: State = {}
-        self._backup: Backup | None = None
+        self._backups: list[Backup] | None = None
         self._before_update: State = {"steps": 0}
         """The steps done and, with `resume`, the RNG state, for if a step of this update fails."""
         self._rewound: State = {}
@@ -137,7 +137,7 @@ class Rescue:
 
     def begin_epoch(self) -> None:
         """Keep the RNG state that an epoch's first hooks see, or restore it for a resumed epoch."""
-        self._backup = None
+        self._backups = None
         if saved := self.saved:
             self._epoch_rng = saved["epoch_rng"]
             self.generators.restore(self._epoch_rng)
@@ -213,8 +213,8 @@ class Rescue:
 
     def rewind(self) -> None:
         """Undo what a failed update's steps have done, so that the save lets them run again."""
-        if self._backup:
-            self._backup.put_back()
+        for backup in self._backups or ():
+            backup.put_back()
         self._rewound = self._before_update
 
     def _begin_update(self) -> None:
@@ -222,9 +222,10 @@ class Rescue:
         self._before_update = {"steps": self._earlier_steps + self._run.step}
         if self._settings.resume:
             self._before_update["rng"] = self.generators.capture()
-            self._backup = self._backup or self._fit.backup()
-            if self._backup:
-                self._backup.take()
+            if self._backups is None:
+                self._backups = self._fit.backups()
+            for backup in self._backups:
+                backup.take()
 
     # The reasons
 
@@ -447,5 +448,5 @@ class Rescue:
 
     def _let_go(self) -> None:
         """Break the reference cycle with the fit, which would keep the model and workers alive."""
-        self.checkpoints = self._backup = None
+        self.checkpoints = self._backups = None
         del self._fit

@@ -1,16 +1,18 @@
 """The state of a fit that no framework saves: random generators, and objects' own attributes."""
 
 import copy
+import itertools
 import math
 import random
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.frameworks import Buffer, loaded
 from memguard_callbacks.probes.objects import attributes, container_kind, some_entries
+from memguard_callbacks.probes.tensors import buffers_of
 from memguard_callbacks.rescue.identity import SCALARS, digest, is_table
 from memguard_callbacks.sizes import MIB
 
@@ -18,7 +20,9 @@ State: TypeAlias = dict[str, Any]
 """Values by name, which can be pickled."""
 
 _DEPTH, _OBJECTS, _ITEMS = 8, 3000, 32
-_COPIED_BYTES, _KEPT_BYTES = 4096, 32 * MIB
+_COPIED_BYTES, _KEPT_BYTES, _MOST_COPIED = 4096, 32 * MIB, 1024
+_TALLIES = (int, float, list)
+_OF_CONTAINERS = ("builtins", "collections")
 _TENSORS = ("Tensor", "EagerTensor", "ArrayImpl")
 _MONTH_SECONDS = 30 * 86400
 
@@ -78,29 +82,38 @@ class Attributes:
         owners: The objects.
         keeps_all: Also keep what it leaves unchanged, which is mostly their settings and data.
         room: Returns the bytes that a list or dict may hold. A larger one is a cache or a leak.
+        skipped: The names of attributes that a framework keeps.
+        weights: Gives the model's memory. A tensor that shares it is left to go on sharing it.
     """
 
     def __init__(
-        self, owners: Iterable[object], keeps_all: bool = False, room: Callable[[], int] = int
+        self,
+        owners: Iterable[object],
+        keeps_all: bool = False,
+        room: Callable[[], int] = int,
+        skipped: Container[str] = (),
+        weights: Callable[[], set[Buffer]] = set,
     ) -> None:
-        self._room = room
+        self._room, self._skipped, self._weights = room, skipped, weights
+        self._shared = weights()
         self._owners = by_kind(owners)
         self._at_first = {
             (key, name): digest(value)
             for key, owner in self._owners.items()
-            for name, value in _plain_attributes(owner, _KEPT_BYTES)
+            for name, value in self._plain(owner, _KEPT_BYTES)
             if not keeps_all
         }
 
     def capture(self) -> State:
         """Return copies of the attributes that have changed."""
-        room = self._room() + _KEPT_BYTES
+        room, self._shared = self._room() + _KEPT_BYTES, self._weights()
         state: State = {key: {} for key in self._owners}
         for key, owner in self._owners.items():
-            for name, value in _plain_attributes(owner, room):
+            for name, value in self._plain(owner, room):
                 if (key, name) not in self._at_first or self._at_first[key, name] != digest(value):
                     self._at_first.pop((key, name), None)  # It needn't be compared again.
-                    most = _KEPT_BYTES if is_table(value) else _COPIED_BYTES
+                    is_on_host = is_table(value) and getattr(value, "is_cpu", True)
+                    most = _KEPT_BYTES if is_on_host else _COPIED_BYTES
                     state[key][name] = frozen(value, most)
         return state
 
@@ -118,13 +131,66 @@ class Attributes:
                 else:
                     own[name] = frozen(value)
 
+    def backup(self) -> "Tallies":
+        """Return a backup of the numbers and lists among the attributes, for a step that fails."""
+        owners = (getattr(owner, "__dict__", {}) for owner in self._owners.values())
+        return Tallies((own, name) for own in owners for name in own if name not in self._skipped)
+
+    def _plain(self, owner: object, room: int) -> Iterator[tuple[str, object]]:
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
+            # A callback's own timer must start anew in each process.
+            is_a_time = isinstance(value, float) and abs(value - time.time()) < _MONTH_SECONDS
+            if not (is_a_time or name in self._skipped):
+                size = self._size(value, 0)
+                if size <= room or (is_table(value) and math.isfinite(size)):
+                    yield name, value
+
+    def _size(self, value: Any, depth: int) -> float:
+        """Return about how many bytes of plain data this is, or infinity for anything else."""
+        if isinstance(value, SCALARS):
+            return 8
+        kind = type(value)
+        package = kind.__module__.partition(".")[0]
+        if kind.__name__ in _TENSORS and self._shared and buffers_of([value]) & self._shared:
+            return math.inf
+        if kind.__name__ in _TENSORS or (package in ("numpy", "pandas") and is_table(value)):
+            return getattr(value, "nbytes", None) or 4 * math.prod(value.shape)
+        if package not in _OF_CONTAINERS or depth > _DEPTH or not container_kind(value):
+            return math.inf
+        if getattr(value, "default_factory", None) not in (None, list, dict, int, float):
+            return math.inf  # A lambda can't be pickled.
+        keys = itertools.islice(value, _ITEMS) if isinstance(value, dict) else ()
+        if not all(isinstance(key, (*SCALARS, tuple)) for key in keys):
+            return math.inf  # Another process has other objects.
+        sample = some_entries(value, _ITEMS)
+        sizes = [self._size(item, depth + 1) for item in sample]
+        return sum(sizes) * len(value) / max(len(sample), 1)
+
+
+class Tallies:
+    """What steps count and collect in attributes: numbers, and how long the lists are."""
+
+    def __init__(self, places: Iterable[tuple[State, str]]) -> None:
+        self._places = [(own, name) for own, name in places if type(own[name]) in _TALLIES]
+        self._before: list[tuple[Any, int]] = []
+
+    def take(self) -> None:
+        values = (own.get(name) for own, name in self._places)
+        self._before = [(value, len(value) if type(value) is list else 0) for value in values]
+
+    def put_back(self) -> None:
+        for (own, name), (value, length) in zip(self._places, self._before, strict=False):
+            own[name] = value
+            if type(value) is list:
+                del value[length:]
+
 
 def by_kind(objects: Iterable[Any]) -> dict[str, Any]:
     """Key objects by class name and index within that class, so other classes shift no key."""
-    keyed: dict[str, Any] = {}
+    keyed, counters = {}, defaultdict[str, Iterator[int]](itertools.count)
     for each in objects:
         kind = type(each).__name__
-        keyed[f"{kind} {sum(key.startswith(f'{kind} ') for key in keyed)}"] = each
+        keyed[f"{kind} {next(counters[kind])}"] = each
     return keyed
 
 
@@ -135,38 +201,14 @@ def frozen(value: Any, most: int = _COPIED_BYTES) -> Any:
         twin.update((key, frozen(item, most)) for key, item in value.items())
         return twin
     if type(value) in (list, tuple):
-        is_flat = not value or isinstance(value[-1], SCALARS)
+        # A long list is a log, whose entries don't change.
+        is_flat = not value or len(value) > _MOST_COPIED or isinstance(value[-1], SCALARS)
         return type(value)(value if is_flat else (frozen(item, most) for item in value))
     if isinstance(value, (set, deque)):
         return copy.copy(value)
     if is_table(value) and getattr(value, "nbytes", math.inf) <= most:
         return value.detach().clone() if hasattr(value, "detach") else copy.copy(value)
     return value
-
-
-def _plain_attributes(owner: object, room: int) -> Iterator[tuple[str, object]]:
-    for name, value in list(getattr(owner, "__dict__", {}).items()):
-        # A callback's own timer must start anew in each process.
-        is_a_time = isinstance(value, float) and abs(value - time.time()) < _MONTH_SECONDS
-        size = _plain_size(value, 0)
-        if not is_a_time and (size <= room or (is_table(value) and math.isfinite(size))):
-            yield name, value
-
-
-def _plain_size(value: Any, depth: int) -> float:
-    """Return about how many bytes of plain data this is, or infinity for anything else."""
-    if isinstance(value, SCALARS):
-        return 8
-    kind = type(value)
-    package = kind.__module__.partition(".")[0]
-    if kind.__name__ in _TENSORS or (package in ("numpy", "pandas") and is_table(value)):
-        return getattr(value, "nbytes", None) or 4 * math.prod(value.shape)
-    if package not in ("builtins", "collections") or depth > _DEPTH or not container_kind(value):
-        return math.inf
-    if getattr(value, "default_factory", None) not in (None, list, dict, int, float):
-        return math.inf  # A lambda can't be pickled.
-    sample = some_entries(value, _ITEMS)
-    return sum(_plain_size(item, depth + 1) for item in sample) * len(value) / max(len(sample), 1)
 
 
 def _generators_in(owners: tuple[object, ...]) -> Iterator[tuple[str, object]]:

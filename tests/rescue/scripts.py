@@ -80,8 +80,8 @@ def in_keras(guards, rows, held_out, reach, variation):
             self.steps = 0
 
         def on_train_batch_begin(self, batch, logs=None):
-            reach("step")
             self.steps += 1
+            reach("step")
 
         def on_train_batch_end(self, batch, logs=None):
             reach("step_end")
@@ -240,7 +240,14 @@ def in_lightning(guards, rows, held_out, reach, variation):
             self.net, self.error = torch_network(), torchmetrics.MeanAbsoluteError()
             self.register_buffer("average", self.net[0].weight.detach().clone())
 
+            self.losses, self.scores, self.penalty = [], {}, 0.0
+
+        def on_train_start(self):
+            self.first = [self.net[0].weight.detach()]  # It shares the weight's memory.
+
         def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.penalty = 0.01
             self.scale = 1 + torch.rand(())
             self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
 
@@ -251,13 +258,18 @@ def in_lightning(guards, rows, held_out, reach, variation):
             reach("step")
             self.error(self.net(x), y)
             self.log("error", self.error, on_step=False, on_epoch=True)
-            return loss
+            return loss + self.penalty * (self.first[0] * self.net[0].weight).sum()
 
         def on_train_batch_start(self, *_):
             self.average.lerp_(self.net[0].weight.detach(), 0.1)
 
-        def on_train_batch_end(self, *_):
+        def on_train_batch_end(self, outputs, *_):
+            self.losses.append(outputs["loss"])
             reach("step_end")
+
+        def on_train_epoch_end(self):
+            self.scores[self.current_epoch] = torch.stack(self.losses).mean()
+            self.losses.clear()
 
         def on_validation_start(self):
             weight = self.net[0].weight
@@ -290,12 +302,6 @@ def in_lightning(guards, rows, held_out, reach, variation):
             metrics = trainer.callback_metrics
             self.rows.append({k: v.item() for k, v in metrics.items() if "memguard/" not in k})
             reach("epoch_end")
-
-        def state_dict(self):
-            return {"rows": self.rows}
-
-        def load_state_dict(self, state):
-            self.rows = list(state["rows"])
 
     class Unfreeze(pl.callbacks.BaseFinetuning):
         def freeze_before_training(self, module):
@@ -364,6 +370,7 @@ def in_lightning(guards, rows, held_out, reach, variation):
         "weights": net.state_dict(),
         "optimizer": optimizer,
         "history": history.rows,
+        "scores": net.scores,
         "logged": {k: v for k, v in trainer.logged_metrics.items() if "memguard/" not in k},
         "shown": {k: v for k, v in trainer.progress_bar_metrics.items() if "memguard/" not in k},
         "steps": trainer.global_step,
@@ -394,10 +401,11 @@ def in_transformers(guards, rows, held_out, reach, variation):
 
         def __init__(self):
             super().__init__()
-            self.net = torch_network()
+            self.net, self.scale, self.calls = torch_network(), 1.0, 0
 
         def forward(self, x, labels):
-            output = self.net(x)
+            self.calls += self.training
+            output = self.net(x) * self.scale + self.calls / 100
             reach("step" if self.training else "validation")
             return {"loss": (output - labels).square().mean(), "logits": output}
 
@@ -405,6 +413,13 @@ def in_transformers(guards, rows, held_out, reach, variation):
             return 100
 
     class Epochs(transformers.TrainerCallback):
+        def __init__(self):
+            self.scores = []
+
+        def on_evaluate(self, *args, model, metrics, **kwargs):
+            self.scores.append(metrics["eval_loss"])
+            model.scale *= 0.9
+
         def on_step_end(self, *args, **kwargs):
             reach("step_end")
 
@@ -461,7 +476,7 @@ def in_transformers(guards, rows, held_out, reach, variation):
         transformers.TrainingArguments("out", **arguments),
         train_dataset=torch_loader(rows, variation, as_dict=True),
         eval_dataset=torch_loader(held_out, "plain", as_dict=True),
-        callbacks=[*guards, Epochs(), transformers.EarlyStoppingCallback(patience, 9)],
+        callbacks=[*guards, epochs := Epochs(), transformers.EarlyStoppingCallback(patience, 9)],
     )
     result = trainer.train()
     if any(guard.stopped for guard in guards):
@@ -475,6 +490,7 @@ def in_transformers(guards, rows, held_out, reach, variation):
         "optimizer": trainer.optimizer.state_dict(),
         "history": list(map(untimed, trainer.state.log_history)),
         "result": [*result[:2], untimed(result.metrics)],
+        "scores": epochs.scores,
         "best": os.path.relpath(trainer.state.best_model_checkpoint or "none"),
         "files": sorted(os.listdir("out")) if rows[0] else [],  # The first fold's are overwritten.
         "predictions": trainer.model.net.eval()(torch.from_numpy(X[held_out])),

@@ -1,5 +1,6 @@
 """Whose checkpoint is whose, what a stop leaves behind, and the signals. See also the sweep."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -700,12 +701,12 @@ def test_every_cards_generator_is_restored(stack, trainer):
     class Net(pl.LightningModule):
         def __init__(self, clock, late_in):
             super().__init__()
-            self.weight, self.steps = torch.nn.Parameter(torch.ones(4)), 0
-            self.tick = lambda: clock.advance(9 * 3600 * (self.steps == late_in))
+            self.weight, self.steps = torch.nn.Parameter(torch.ones(4)), itertools.count()
+            self.tick = lambda: clock.advance(9 * 3600 * (next(self.steps) == late_in))
 
         def forward(self, labels):
             self.tick()
-            self.steps += 1
+            self.drawn = [torch.rand((), device="sim:1") + sum(getattr(self, "drawn", []))]
             draws = sum(torch.rand(4, device=f"sim:{card}").to(labels.device) for card in (0, 1))
             return {"loss": (self.weight * draws - labels).square().mean()}
 
@@ -730,11 +731,11 @@ def test_every_cards_generator_is_restored(stack, trainer):
                 for batch in loader:
                     net(batch["labels"].to("sim:0"))["loss"].backward()
                     optimizer.step()
-        return net.weight.tolist(), net.steps
+        return net.weight.tolist(), next(net.steps), net.drawn[0].item()
 
-    expected, steps = fit("7h")
-    _, before = fit("8h", late_in=5)
-    assert fit("7h") == (expected, steps - before)
+    expected, steps, drawn = fit("7h")
+    _, before, _ = fit("8h", late_in=5)
+    assert fit("7h") == (expected, steps - before, drawn)
     assert 0 < before < steps
 
 

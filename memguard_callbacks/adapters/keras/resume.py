@@ -303,9 +303,10 @@ class KerasFit(ResumableFit):
 
     # The save
 
-    def backup(self) -> Backup | None:
+    def backups(self) -> list[Backup]:
         is_eager = self._run.backend == "torch" and self.has_points
-        return model_state.backup(self._model) if is_eager else None
+        tallies = self._attributes.backup()
+        return [tallies, model_state.backup(self._model)] if is_eager else [tallies]
 
     def snapshot(self, point: Point) -> State:
         self._settle()

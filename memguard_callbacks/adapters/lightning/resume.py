@@ -28,7 +28,7 @@ from memguard_callbacks.adapters.torch_resume.fit import TorchFit, load
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.patching import Around, Function, patch, replaced
-from memguard_callbacks.rescue.fit import Point, SaveCost
+from memguard_callbacks.rescue.fit import Backup, Point, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.rescue.state import Generators, State
@@ -159,6 +159,7 @@ class LightningFit(TorchFit):
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
         data = *self._sources(), self._epoch_loop.val_loop._data_source.instance, trainer.datamodule
         resumption = self._rescue.begin(trainer.lightning_module, *data, *trainer.callbacks)
+        self._follow_attributes(trainer.callbacks, vars(package_of(trainer).LightningModule()))
         if self._run.settings.resume and (checkpoints := self._rescue.checkpoints):
             with self._run.feature("reusing this fit's checkpoint names"):
                 fit_state.reuse_own_names(self._run, trainer, checkpoints)
@@ -168,6 +169,7 @@ class LightningFit(TorchFit):
                 connector.resume_start(resumption.path)
             if resumption.state:
                 self._epoch_start = resumption.state["epoch_start"]
+                self._attributes.restore(resumption.state["attributes"])
                 fit_state.restore_early(trainer, resumption.state)
             else:
                 fit_state.restore_as_lightning_does(trainer)
@@ -187,7 +189,7 @@ class LightningFit(TorchFit):
             return
         state, progress = self._rescue.saved or {}, self._epoch_loop.batch_progress
         if state:
-            fit_state.restore(self._trainer, state)
+            self._restore(state)
         loaders, own = state.get("loaders", {}), state.get("own_loaders")
         if own:
             self._loop._combined_loader._load_state_dicts(own)
@@ -249,20 +251,25 @@ class LightningFit(TorchFit):
 
     def _end(self, original: Function) -> None:
         if state := self._rescue.saved:  # The fit had finished.
-            fit_state.restore(self._trainer, state)
+            self._restore(state)
         self._rescue.note_restored()
         self._rescue.at("end")
         original()
 
+    def _restore(self, state: State) -> None:
+        fit_state.restore(self._trainer, state)
+        self._attributes.restore(state["attributes"])
+
     # The save
 
-    def backup(self) -> modules.Backup:
+    def backups(self) -> list[Backup]:
         self._metrics = fit_state.metrics_in(self.module)  # `Window` keeps their states.
-        return super().backup()
+        return super().backups()
 
     def snapshot(self, point: Point) -> State:
         state = fit_state.capture(self._trainer, point)
         state["epoch_start"], state["loaders"] = self._epoch_start, self._loaders.capture()
+        state["attributes"] = self._attributes.capture()
         if whole := self._whole.capture():
             state["loaders"]["whole"] = whole
         if self._keeps_own_state():

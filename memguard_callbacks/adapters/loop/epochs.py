@@ -133,6 +133,7 @@ class EpochLoop(TrainerView, TorchFit):
         self._attach(run, seams=())
         rescue = self._rescue
         rescue.saves_whole_epochs = run.settings.resume and not run.settings.save_every
+        self._follow_attributes(callbacks=())
         run.start()
         if resumption := rescue.begin(*self._state, *self._data):
             assert resumption.state  # No loop had a checkpoint of format 1.
@@ -184,6 +185,7 @@ class EpochLoop(TrainerView, TorchFit):
         return {
             "point": point,
             "epoch": self.epoch,
+            "attributes": self._attributes.capture(),
             "loaders": self._loaders.capture(),
             "samplers": [Loaders.sampler_attributes(loader).capture() for loader in self._data],
         }
@@ -228,6 +230,7 @@ class EpochLoop(TrainerView, TorchFit):
                 (each.update if isinstance(each, dict) else each.extend)(value)
         for weight, saved in zip(self._modules.parameters(), checkpoint["gradients"], strict=True):
             weight.grad = None if saved is None else saved.to(weight.device)
+        self._attributes.restore(state["attributes"])
         self._loaders.expect(state["loaders"], (), self._data)
         for loader, saved in zip(self._data, state.get("samplers", ()), strict=False):
             Loaders.sampler_attributes(loader).restore(saved)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 import torch
@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 from memguard_callbacks.patching import Around, Function, patch
-from memguard_callbacks.rescue.fit import ResumableFit
+from memguard_callbacks.rescue.fit import Backup, ResumableFit
 from memguard_callbacks.rescue.rescue import Rescue
-from memguard_callbacks.rescue.state import State
+from memguard_callbacks.rescue.state import Attributes, State
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.guarded_save import guarded_save
 from memguard_callbacks.storage.writer import is_writing
@@ -32,8 +32,8 @@ class TorchFit(ResumableFit):
     def weights_digest(self) -> str:
         return modules.weights_digest(self.module.parameters())
 
-    def backup(self) -> modules.Backup:
-        return modules.Backup.of_buffers(self.module)
+    def backups(self) -> list[Backup]:
+        return [modules.Backup.of_buffers(self.module), self._attributes.backup()]
 
     def from_rank_zero(self, value: T) -> T:
         values = [value]
@@ -52,11 +52,20 @@ class TorchFit(ResumableFit):
         """
         self._run, self._rescue = run, Rescue(run, self)
         self._loaders = Loaders(run, self._place_in_training, accumulated)
+        self._attributes = Attributes(())
         if run.settings.resume:
             noting = functools.partial(_note_save, run)
             run.cleanup.enter_context(patch(torch, "save", noting, this_thread=True))
         for seam in seams:
             run.cleanup.enter_context(patch(*seam))
+
+    def _follow_attributes(
+        self, callbacks: Iterable[object], skipped: Collection[str] = ()
+    ) -> None:
+        """Note the user's attributes as the fit begins, so that a save has those that change."""
+        if self._rescue.has_place:
+            with self._run.feature("saving your modules' and callbacks' attributes"):
+                self._attributes = modules.users_attributes(self.module, callbacks, skipped)
 
     def _place_in_training(self, loader: DataLoader) -> int | None:
         """Return a loader's place among the training loaders, if it is being read for a step."""

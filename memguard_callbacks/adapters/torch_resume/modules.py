@@ -1,14 +1,15 @@
 """Describing torch modules and optimizers, and the state of theirs that `state_dict` leaves out."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TypeAlias
 
 import torch
 
-from memguard_callbacks.causes.stack import calls_of
+from memguard_callbacks.causes.stack import FRAMEWORKS, calls_of
+from memguard_callbacks.probes.tensors import buffers_of, size_of
 from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
-from memguard_callbacks.rescue.state import State
+from memguard_callbacks.rescue.state import Attributes, State
 from memguard_callbacks.sizes import MIB
 
 Groups: TypeAlias = list[list[State]]
@@ -82,6 +83,30 @@ def set_modes(module: torch.nn.Module, modes: State) -> None:
             weight.requires_grad_(not weight.requires_grad)
 
 
+def users_attributes(
+    module: torch.nn.Module, callbacks: Iterable[object], internals: Collection[str] = ()
+) -> Attributes:
+    """Begin to follow the plain data that the user's own modules and callbacks keep.
+
+    Args:
+        module: What is trained.
+        callbacks: All of the trainer's. Those that extend a stock one see to their own state.
+        internals: The attributes that the trainer keeps on a module.
+    """
+    parts = (part for _, part in parts_of(module) if not _is_a_frameworks(type(part)))
+    own = (
+        callback
+        for callback in callbacks
+        if not any(_is_a_frameworks(k) and k.__base__ is not object for k in type(callback).__mro__)
+    )
+    return Attributes(
+        [*parts, *own],
+        room=lambda: 2 * size_of(buffers_of(module.parameters())),
+        skipped={*vars(torch.nn.Module()), *internals},
+        weights=lambda: buffers_of([*module.parameters(), *module.buffers()]),
+    )
+
+
 def groups_of(optimizers: Iterable[torch.optim.Optimizer], module: torch.nn.Module) -> Groups:
     """Return each optimizer's parameter groups, with the weights by name."""
     names = {id(weight): name for name, weight in module.named_parameters()}
@@ -147,6 +172,10 @@ def _is_readable(tensor: torch.Tensor) -> bool:
         return False
     is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided
     return is_plain and (tensor.untyped_storage().size() > 0 or not tensor.numel())
+
+
+def _is_a_frameworks(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in (*FRAMEWORKS, "memguard_callbacks")
 
 
 def _is_stock(module: torch.nn.Module) -> bool:

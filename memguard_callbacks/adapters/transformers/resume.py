@@ -145,6 +145,7 @@ class TransformersFit(TorchFit):
 
     def _begin(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         trainer = self._trainer
+        self._follow_attributes(trainer.callback_handler.callbacks)
         trainer.control = original(*args, **kwargs)
         state = self._rescue.saved
         if state and (state["point"] == "end" or state["are_steps_over"]):
@@ -262,6 +263,7 @@ class TransformersFit(TorchFit):
         vars(trainer.state).update(log_history=state["trainer_state"].log_history)
         self._loss = self._running_loss().fill_(state["loss"])
         modules.set_modes(trainer.model, state["modes"])
+        self._attributes.restore(state["attributes"])
         for key, callback in by_kind(trainer.callback_handler.callbacks).items():
             vars(callback).update(state["callbacks"].get(key, {}))
         self._rescue.note_restored()
@@ -312,7 +314,8 @@ class TransformersFit(TorchFit):
             "callbacks": {key: c.state().get("attributes", {}) for key, c in exported.items()},
             "modes": modules.modes_of(trainer.model),
         }
-        return {**frozen(state), "loaders": self._loaders.capture()}
+        loaders, attributes = self._loaders.capture(), self._attributes.capture()
+        return {**frozen(state), "loaders": loaders, "attributes": attributes}
 
     def snapshot_after(self, error: BaseException) -> State | None:
         if self._is_updating or self._trainer.state.global_step == 0:
@@ -371,7 +374,7 @@ class TransformersFit(TorchFit):
 def _variables_of_the_loop(error: BaseException | None = None) -> State:
     """Return the local variables of the trainer's loop, which is running or has raised `error`."""
     ended = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None))
-    frames = [*reversed(list(callers(sys._getframe()))), *ended]
+    frames = [*reversed(list(callers(sys._getframe(1)))), *ended]  # Its own would make a cycle.
     loops = (frame for frame in frames if frame.f_code.co_name in _LOOPS)
     return {name: value for frame in loops for name, value in frame.f_locals.items()}
 
