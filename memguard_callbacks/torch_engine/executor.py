@@ -102,7 +102,7 @@ class Executor:
             try:
                 results = operator(*args, **kwargs)
             except Exception as error:
-                if not pager.attempts.oom_resource(error):
+                if not pager.oom_resource(error):
                     self.own_error = id(error)
                     raise
                 pager.note_failure(error)

@@ -188,7 +188,7 @@ class Pager:
             try:
                 return function()
             except Exception as error:
-                if not (resource := self.attempts.oom_resource(error)):
+                if not (resource := self.oom_resource(error)):
                     raise
                 failed = CPU if resource == "host_memory" else device
                 asked = explain(error).requested_bytes or 0
@@ -209,6 +209,11 @@ class Pager:
             if not asked:  # It is a library such as cuBLAS, which allocates outside torch's cache.
                 empty_device_cache()
             has_failed = True
+
+    def oom_resource(self, error: BaseException) -> str | None:
+        """Name the memory that an error is about. Reading it takes some, so free the reserve."""
+        self._reserve = None
+        return self.attempts.oom_resource(error)
 
     def note_failure(self, error: BaseException) -> bool:
         """Record an OOM, and evict ahead of each operator from now on.

@@ -1,7 +1,9 @@
 """Each remedy against the CPU's real allocator, beside a run that dies without the guard."""
 
+import contextlib
 import functools
 import gc
+import mmap
 
 import pytest
 import torch
@@ -231,3 +233,30 @@ def test_both_gradients_of_a_head_share_each_chunk_of_its_logits(stack):
     Call.run = counting
     assert_exact_in(0.2, in_a_loop(head, step, lambda: torch.randn(1, 1024, 4).double().to("sim")))
     assert sum(rows) == 1024
+
+
+@on_stacks("lightning")
+def test_an_error_at_the_limits_last_page_is_read_with_room_to_spare(stack):
+    """Without room Python fails to classify it, and some of its releases crash."""
+    from memguard_callbacks.recovery import errors
+
+    explain, x, filler = errors.explain, torch.rand(512, 1024), []
+
+    def explain_in_a_mebibyte(error):
+        mmap.mmap(-1, MIB, access=mmap.ACCESS_COPY).close()
+        return explain(error)
+
+    def step(x):
+        terms = [x + n for n in range(8)]
+        with contextlib.suppress(OSError):
+            while True:
+                filler.append(mmap.mmap(-1, MIB // 4, access=mmap.ACCESS_COPY))
+        del filler[-1]
+        return sum(term.sin().sum() for term in terms)
+
+    expected, errors.explain = sum((x + n).sin().sum() for n in range(8)), explain_in_a_mebibyte
+    with new_guard().loop(nn.Linear(4, 4)) as loop:
+        loop.forward(torch.sin, x[:1])  # For what is loaded on first use.
+        tighten_heap()
+        with host_headroom(32 * MIB):
+            assert loop.forward(step, x) == expected
