@@ -1,5 +1,7 @@
 """Runs under DDP that must recover exactly. Each takes the rank and returns a job."""
 
+import mmap
+
 import torch
 import torchmetrics
 from torch import nn
@@ -8,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.lightning_jobs import Classifier, job, loader, table
-from tests.support.limits import BALLAST_PER_ROW
+from tests.support.limits import BALLAST_PER_ROW, MIB
 from tests.support.ranks import cluster
 
 # A bucket for each parameter, so that some are on their way when backward fails.
@@ -27,7 +29,22 @@ def only_on(rank, failing=1):
     return BALLAST_PER_ROW * (rank == failing)
 
 
-class Late(Classifier):
+class Unwatched:
+    """Gives back some memory just before the batch `from_batch`, so that it is not watched.
+
+    A step with less room than the earlier ones is watched, and a rank's heap grows by chance.
+    """
+
+    def on_train_start(self):
+        self.batches_done, self.slack = 0, mmap.mmap(-1, 32 * MIB, mmap.MAP_PRIVATE)
+
+    def on_train_batch_end(self, *_):
+        self.batches_done += 1
+        if self.batches_done == self.from_batch:
+            self.slack.close()
+
+
+class Late(Unwatched, Classifier):
     """Needs its ballast from a later batch on, when DDP has made its buckets anew."""
 
     def __init__(self, *middle, from_batch=3, **options):

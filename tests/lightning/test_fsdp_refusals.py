@@ -28,9 +28,12 @@ def too_much(x, fails_in):
 
 def unforeseen(version, is_failing):
     """The third batch is no larger than the others, and needs more."""
+    from tests.lightning.ddp_cases import Unwatched
     from tests.lightning.fsdp_cases import Module, light_job
 
-    class Late(Module):
+    class Late(Unwatched, Module):
+        from_batch = 2
+
         def training_step(self, batch, batch_idx):
             too_much(batch[0], "forward" if is_failing and batch_idx == 2 else None)
             return super().training_step(batch, batch_idx)
