@@ -32,7 +32,11 @@ PRIVATE_NAMES = NameTable(
             "torch.distributed.tensor:DTensor": "_local_tensor",
         },
         "probes in Lightning": {"<module>": "_trainer"},
-        "resuming on torch": {"torch": "_foreach_copy_", "<loader>": "_iterator"},
+        "resuming on torch": {
+            "torch": "_foreach_copy_",
+            "<loader>": "_iterator",
+            "<model>": "_non_persistent_buffers_set",
+        },
         "probes on torch_xla": {
             "torch_xla": "_XLAC._xla_runtime_is_initialized _XLAC._xla_sync_live_tensors"
         },

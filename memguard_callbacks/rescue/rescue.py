@@ -172,7 +172,7 @@ class Rescue:
             finished=self._had_finished,
         )
 
-    def at(self, point: Point, starts_update: bool = True) -> bool:
+    def at(self, point: Point, starts_update: bool = True, has_batch: bool = True) -> bool:
         """Save the fit if there is a reason to, and return whether it must stop here.
 
         A signal that has been held acts now, and may raise or end the process.
@@ -180,6 +180,7 @@ class Rescue:
         Args:
             point: Where the fit stands.
             starts_update: False in the middle of gradient accumulation.
+            has_batch: False if this step will find the data used up, so that a pause follows.
         """
         run = self._run
         if run.stopped_for or run.status != "running":
@@ -192,7 +193,7 @@ class Rescue:
                 self._signals.install(with_interrupt=self._settings.resume)
             if point == "step" and starts_update:
                 self._begin_update()
-            elif point == "pause" and self.checkpoints:
+            if (point == "pause" or not has_batch) and self.checkpoints:
                 weights = self._fit.weights_digest()
                 self._pause = _Pause(self._snapshot(), weights, has_other_weights=not weights)
             reason = self._reason(point)

@@ -1,37 +1,33 @@
-"""The state of a fit that no framework saves: random generators, and objects' own attributes."""
+"""The state of a fit's random generators, and how to find, name and copy such state."""
 
 import copy
 import itertools
 import math
 import random
-import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from memguard_callbacks.frameworks import Buffer, loaded
-from memguard_callbacks.probes.objects import attributes, container_kind, some_entries
-from memguard_callbacks.probes.tensors import buffers_of
-from memguard_callbacks.rescue.identity import SCALARS, digest, is_table
-from memguard_callbacks.sizes import MIB
+from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.probes.objects import attributes
+from memguard_callbacks.rescue.identity import SCALARS, is_table
 
 State: TypeAlias = dict[str, Any]
 """Values by name, which can be pickled."""
 
 _DEPTH, _OBJECTS, _ITEMS = 8, 3000, 32
-_COPIED_BYTES, _KEPT_BYTES, _MOST_COPIED = 4096, 32 * MIB, 1024
-_TALLIES = (int, float, list)
-_OF_CONTAINERS = ("builtins", "collections")
-_TENSORS = ("Tensor", "EagerTensor", "ArrayImpl")
-_MONTH_SECONDS = 30 * 86400
+_COPIED_BYTES, _MOST_COPIED = 4096, 1024
 
 
 class Generators:
     """The global random generators, and those that some objects keep for themselves."""
 
     def __init__(self, *owners: object) -> None:
-        self._own = dict(_generators_in(owners))
+        kinds = _generator_kinds()
+        self._own = {
+            p: each for p, each in objects_in(owners, kinds) if issubclass(type(each), kinds)
+        }
 
     def __len__(self) -> int:
         return len(self._own)
@@ -75,116 +71,6 @@ class Generators:
             self.restore(now)
 
 
-class Attributes:
-    """The plain data that a fit changes on some objects, such as a callback's best score.
-
-    Args:
-        owners: The objects.
-        keeps_all: Also keep what it leaves unchanged, which is mostly their settings and data.
-        room: Returns the bytes that a list or dict may hold. A larger one is a cache or a leak.
-        skipped: The names of attributes that a framework keeps.
-        weights: Gives the model's memory. A tensor that shares it is left to go on sharing it.
-    """
-
-    def __init__(
-        self,
-        owners: Iterable[object],
-        keeps_all: bool = False,
-        room: Callable[[], int] = int,
-        skipped: Container[str] = (),
-        weights: Callable[[], set[Buffer]] = set,
-    ) -> None:
-        self._room, self._skipped, self._weights = room, skipped, weights
-        self._shared = weights()
-        self._owners = by_kind(owners)
-        self._at_first = {
-            (key, name): digest(value)
-            for key, owner in self._owners.items()
-            for name, value in self._plain(owner, _KEPT_BYTES)
-            if not keeps_all
-        }
-
-    def capture(self) -> State:
-        """Return copies of the attributes that have changed."""
-        room, self._shared = self._room() + _KEPT_BYTES, self._weights()
-        state: State = {key: {} for key in self._owners}
-        for key, owner in self._owners.items():
-            for name, value in self._plain(owner, room):
-                if (key, name) not in self._at_first or self._at_first[key, name] != digest(value):
-                    self._at_first.pop((key, name), None)  # It needn't be compared again.
-                    is_on_host = is_table(value) and getattr(value, "is_cpu", True)
-                    most = _KEPT_BYTES if is_on_host else _COPIED_BYTES
-                    state[key][name] = frozen(value, most)
-        return state
-
-    def restore(self, state: State) -> None:
-        """Set the attributes that `capture` has returned."""
-        for key in self._owners.keys() & state.keys():
-            for name, value in state[key].items():
-                own = vars(self._owners[key])
-                self._at_first.pop((key, name), None)
-                if type(own.get(name)) is type(value) is list:  # The script may hold it too.
-                    own[name][:] = frozen(value)
-                elif type(own.get(name)) is type(value) is dict:
-                    own[name].clear()
-                    own[name].update(frozen(value))
-                else:
-                    own[name] = frozen(value)
-
-    def backup(self) -> "Tallies":
-        """Return a backup of the numbers and lists among the attributes, for a step that fails."""
-        owners = (getattr(owner, "__dict__", {}) for owner in self._owners.values())
-        return Tallies((own, name) for own in owners for name in own if name not in self._skipped)
-
-    def _plain(self, owner: object, room: int) -> Iterator[tuple[str, object]]:
-        for name, value in list(getattr(owner, "__dict__", {}).items()):
-            # A callback's own timer must start anew in each process.
-            is_a_time = isinstance(value, float) and abs(value - time.time()) < _MONTH_SECONDS
-            if not (is_a_time or name in self._skipped):
-                size = self._size(value, 0)
-                if size <= room or (is_table(value) and math.isfinite(size)):
-                    yield name, value
-
-    def _size(self, value: Any, depth: int) -> float:
-        """Return about how many bytes of plain data this is, or infinity for anything else."""
-        if isinstance(value, SCALARS):
-            return 8
-        kind = type(value)
-        package = kind.__module__.partition(".")[0]
-        if kind.__name__ in _TENSORS and self._shared and buffers_of([value]) & self._shared:
-            return math.inf
-        if kind.__name__ in _TENSORS or (package in ("numpy", "pandas") and is_table(value)):
-            return getattr(value, "nbytes", None) or 4 * math.prod(value.shape)
-        if package not in _OF_CONTAINERS or depth > _DEPTH or not container_kind(value):
-            return math.inf
-        if getattr(value, "default_factory", None) not in (None, list, dict, int, float):
-            return math.inf  # A lambda can't be pickled.
-        keys = itertools.islice(value, _ITEMS) if isinstance(value, dict) else ()
-        if not all(isinstance(key, (*SCALARS, tuple)) for key in keys):
-            return math.inf  # Another process has other objects.
-        sample = some_entries(value, _ITEMS)
-        sizes = [self._size(item, depth + 1) for item in sample]
-        return sum(sizes) * len(value) / max(len(sample), 1)
-
-
-class Tallies:
-    """What steps count and collect in attributes: numbers, and how long the lists are."""
-
-    def __init__(self, places: Iterable[tuple[State, str]]) -> None:
-        self._places = [(own, name) for own, name in places if type(own[name]) in _TALLIES]
-        self._before: list[tuple[Any, int]] = []
-
-    def take(self) -> None:
-        values = (own.get(name) for own, name in self._places)
-        self._before = [(value, len(value) if type(value) is list else 0) for value in values]
-
-    def put_back(self) -> None:
-        for (own, name), (value, length) in zip(self._places, self._before, strict=False):
-            own[name] = value
-            if type(value) is list:
-                del value[length:]
-
-
 def by_kind(objects: Iterable[Any]) -> dict[str, Any]:
     """Key objects by class name and index within that class, so other classes shift no key."""
     keyed, counters = {}, defaultdict[str, Iterator[int]](itertools.count)
@@ -211,13 +97,15 @@ def frozen(value: Any, most: int = _COPIED_BYTES) -> Any:
     return value
 
 
-def _generators_in(owners: tuple[object, ...]) -> Iterator[tuple[str, object]]:
-    """Yield each generator with a path that is the same in every run, nearest first."""
-    kinds: tuple[type, ...] = (random.Random,)
-    if numpy := loaded("numpy.random"):
-        kinds += (numpy.Generator, numpy.RandomState)
-    if torch := loaded("torch"):
-        kinds += (torch.Generator,)
+def objects_in(
+    owners: Iterable[object], leaves: tuple[type, ...] = ()
+) -> Iterator[tuple[str, object]]:
+    """Yield the owners and what they hold, nearest first, by paths that every run agrees on.
+
+    Args:
+        owners: Where to begin.
+        leaves: Types whose members are left out.
+    """
     queue, seen = deque((key, each, 0) for key, each in by_kind(owners).items()), set[int]()
     while queue and len(seen) < _OBJECTS:
         path, value, depth = queue.popleft()
@@ -225,10 +113,19 @@ def _generators_in(owners: tuple[object, ...]) -> Iterator[tuple[str, object]]:
         if id(value) in seen or issubclass(kind, (*SCALARS, type, random.SystemRandom)):
             continue
         seen.add(id(value))
-        if issubclass(kind, kinds):
-            yield path, value
-        elif depth < _DEPTH and not is_table(value) and "memguard" not in kind.__module__:
+        yield path, value
+        is_leaf = issubclass(kind, leaves) or is_table(value) or "memguard" in kind.__module__
+        if depth < _DEPTH and not is_leaf:
             queue.extend((f"{path}.{name}", item, depth + 1) for name, item in _members(value))
+
+
+def _generator_kinds() -> tuple[type, ...]:
+    kinds: tuple[type, ...] = (random.Random,)
+    if numpy := loaded("numpy.random"):
+        kinds += (numpy.Generator, numpy.RandomState)
+    if torch := loaded("torch"):
+        kinds += (torch.Generator,)
+    return kinds
 
 
 def _members(value: Any) -> Iterable[tuple[object, object]]:

@@ -76,6 +76,9 @@ def in_keras(guards, rows, held_out, reach, variation):
             np.random.shuffle(self.order)
 
     class Warmup(calls.Callback):
+        def __init__(self):
+            self.weight = keras.Variable(1.0, trainable=False)
+
         def on_train_begin(self, logs=None):
             self.steps = 0
 
@@ -91,6 +94,8 @@ def in_keras(guards, rows, held_out, reach, variation):
 
         def on_epoch_end(self, epoch, logs=None):
             logs["steps"] = self.steps
+            self.weight.assign(self.weight * 0.9)
+            scale.assign(scale * 0.9)
             reach("epoch_end")
 
     def endless(rng):
@@ -142,10 +147,17 @@ def in_keras(guards, rows, held_out, reach, variation):
             layers.Dense(1),
         ]
     )
+    model.scale = scale = keras.Variable(1.0, trainable=False)
     settings = drawn(variation, gradient_accumulation_steps=[2, 3], use_ema=[True], clipnorm=[0.1])
     optimizer = keras.optimizers.Adam(0.1, **{"use_ema": variation == "averaged", **settings})
     stride = drawn(variation, stride=[2, 3]).get("stride", 1 + (variation == "stride"))
-    model.compile(optimizer, "mse", metrics=["mae"], steps_per_execution=stride)
+    warmup = Warmup()
+
+    def loss(expected, found):
+        weight = 1 if keras.config.backend() == "jax" else warmup.weight  # JAX would fix its value.
+        return keras.losses.mean_squared_error(expected, found * scale) * weight
+
+    model.compile(optimizer, loss, metrics=["mae"], steps_per_execution=stride)
     patience = drawn(variation, patience=[1]).get("patience", 9)
     callbacks = [
         calls.ReduceLROnPlateau(patience=1, min_delta=9),
@@ -154,7 +166,7 @@ def in_keras(guards, rows, held_out, reach, variation):
         calls.ModelCheckpoint("best.weights.h5", save_best_only=True, save_weights_only=True),
         calls.CSVLogger("log.csv"),
         *[calls.SwapEMAWeights()] * (variation == "averaged"),
-        Warmup(),
+        warmup,
     ]
     history = model.fit(
         **data,
@@ -175,18 +187,37 @@ def in_keras(guards, rows, held_out, reach, variation):
     return {**seen, "predictions": keras.ops.convert_to_numpy(model(X[held_out]))}
 
 
+class Shift:
+    def __init__(self):
+        self.by = 0.1
+
+    def __call__(self, x):
+        return x + self.by
+
+
+def follow_curriculum(epoch, network, data):
+    """Change what earlier epochs' hooks are not run again to change."""
+    network[1].momentum *= 0.5
+    network[2].p += 0.1
+    if hasattr(data, "transforms"):
+        data.transforms[0].by += 0.1
+        data.is_augmented = epoch != 1
+
+
 def torch_loader(rows, variation, as_dict=False):
     import torch
 
     class Rows(torch.utils.data.Dataset):
         def __init__(self):
             self.rows, self.rng = rows, np.random.default_rng(2)
+            self.transforms, self.is_augmented = [Shift()], True
 
         def __len__(self):
             return len(self.rows)
 
         def __getitem__(self, index):
             x = X[self.rows[index]] + noise() + torch.rand(()).item() / 9 + self.rng.random() / 9
+            x = self.transforms[0](x) if self.is_augmented else x
             y = Y[self.rows[index]]
             return {"x": np.float32(x), "labels": y} if as_dict else (np.float32(x), y)
 
@@ -224,9 +255,28 @@ def torch_loader(rows, variation, as_dict=False):
 
 
 def torch_network():
+    import torch
     from torch import nn
 
-    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+    class Centred(nn.Module):
+        """Keeps a mean that no checkpoint has, counts its evaluations, and builds a part late."""
+
+        def __init__(self):
+            super().__init__()
+            self.is_built = False
+            self.register_buffer("mean", torch.zeros(()), persistent=False)
+            self.register_buffer("evaluations", torch.zeros(()))
+
+        def forward(self, x):
+            if not self.is_built:
+                self.squash, self.is_built = nn.Softsign(), True
+            if self.training:
+                self.mean.lerp_(x.detach().float().mean(), 0.5)
+            self.evaluations += not self.training
+            return x + self.squash(self.mean + self.evaluations) / 9
+
+    first = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2)
+    return nn.Sequential(*first, Centred(), nn.Linear(8, 1))
 
 
 def in_lightning(guards, rows, held_out, reach, variation):
@@ -270,6 +320,7 @@ def in_lightning(guards, rows, held_out, reach, variation):
         def on_train_epoch_end(self):
             self.scores[self.current_epoch] = torch.stack(self.losses).mean()
             self.losses.clear()
+            follow_curriculum(self.current_epoch, self.net, getattr(data, "dataset", None))
 
         def on_validation_start(self):
             weight = self.net[0].weight
@@ -423,7 +474,8 @@ def in_transformers(guards, rows, held_out, reach, variation):
         def on_step_end(self, *args, **kwargs):
             reach("step_end")
 
-        def on_epoch_end(self, *args, **kwargs):
+        def on_epoch_end(self, arguments, state, *args, model, **kwargs):
+            follow_curriculum(round(state.epoch) - 1, model.net, trainer.train_dataset)
             reach("epoch_end")
 
     often = "steps" if variation == "by_steps" or "iterable" in variation else "epoch"

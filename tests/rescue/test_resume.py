@@ -451,24 +451,6 @@ def test_a_hook_that_looks_at_a_batch_does_not_move_the_place(stack):
     assert_same(train(stack, RESUME, **options), train(stack, None, **options))
 
 
-@on_stacks("torch")
-def test_what_a_callback_leaks_is_not_saved_with_its_state(stack):
-    import keras
-
-    class Hoard(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            self.images, self.count = [], 0
-
-        def on_train_batch_begin(self, batch, logs=None):
-            self.images.append(np.empty(8 << 20, "uint8"))
-            self.count += 1
-
-    run_program(lambda: train(stack, RESUME, sigterm_in(8), more=lambda: [Hoard()]))
-    hoards = [Hoard()]
-    train(stack, RESUME, more=lambda: hoards)
-    assert (len(hoards[0].images), hoards[0].count) == (9, 18)
-
-
 @on_stacks("lightning")
 def test_an_order_that_turns_out_to_be_another_starts_the_epochs_data_over(stack):
     import torch

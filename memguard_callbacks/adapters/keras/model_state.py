@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from memguard_callbacks.adapters.keras import optimizer_state
 from memguard_callbacks.aliases import Nest
-from memguard_callbacks.frameworks import loaded
+from memguard_callbacks.frameworks import lineage, loaded
 from memguard_callbacks.frameworks.keras import built_weights, callbacks_of_class, is_tf_keras
 from memguard_callbacks.nests import is_array, mapped
+from memguard_callbacks.probes.objects import attributes
 from memguard_callbacks.rescue.fit import Resumption
 from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
-from memguard_callbacks.rescue.state import State
+from memguard_callbacks.rescue.state import State, by_kind
 
 if TYPE_CHECKING:
     import keras
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
     from memguard_callbacks.adapters.torch_resume.modules import Backup
 
-_VALUES_READ, _VALUES_SAMPLED = 1 << 20, 64
+_VALUES_READ, _VALUES_SAMPLED, _MOST_TUNED = 1 << 20, 64, 1 << 14
 _SEEDS = "keras.src.random.seed_generator"
 
 
@@ -88,7 +89,7 @@ def sync(model: keras.Model) -> None:
         method()
 
 
-def capture(model: keras.Model) -> State:
+def capture(model: keras.Model, callbacks: Iterable[object]) -> State:
     sync(model)
     places = {id(variable): place for place, variable in enumerate(built_weights(model))}
     optimizers = {n: o for n, o in _optimizers(model).items() if optimizer_state.is_built(o)}
@@ -97,6 +98,7 @@ def capture(model: keras.Model) -> State:
     return {
         "build_config": model.get_build_config() if is_tf_keras(model) else None,
         "small": {name: [v.numpy() for v in variables] for name, variables in _small(model)},
+        "tuned": {key: variable.numpy() for key, variable in _tuned(model, callbacks)},
         "shared_seed": shared and shared.state.numpy(),
         "trained_by": {
             name: [places.get(id(v)) for v in getattr(optimizer, "_trainable_variables", ())]
@@ -121,6 +123,12 @@ def load(model: keras.Model, data: EpochIterator, path: str, state: State) -> No
                 variable.assign(np.asarray(value))
         if state["shared_seed"] is not None:
             loaded(_SEEDS).global_seed_generator().state.assign(state["shared_seed"])
+
+
+def restore_tuned(model: keras.Model, callbacks: Iterable[object], state: State) -> None:
+    for key, variable in _tuned(model, callbacks):
+        if key in state["tuned"]:
+            variable.assign(np.asarray(state["tuned"][key]))
 
 
 def load_0_3_0(
@@ -177,6 +185,19 @@ def _small(model: keras.Model) -> Iterator[tuple[str, list[keras.Variable]]]:
     yield "metrics", list(getattr(model, "metrics_variables", ()))
     own = (v for each in _optimizers(model).values() for v in optimizer_state.variables_of(each))
     yield "rates", [variable for variable in own if variable.name == "learning_rate"]
+
+
+def _tuned(model: keras.Model, callbacks: Iterable[object]) -> Iterator[tuple[str, keras.Variable]]:
+    """Yield the small variables that callbacks may set, such as the weight of a loss's term."""
+    own = (c for c in callbacks if not type(c).__module__.startswith(("keras.", "tf_keras.")))
+    # JAX's step keeps the value that any variable outside the model has when it is traced.
+    is_on_jax = not is_tf_keras(model) and loaded("keras").config.backend() == "jax"
+    outside = () if is_on_jax else (getattr(model, "loss", None), *own)
+    for key, owner in by_kind([model, *outside]).items():
+        held: Iterable[tuple[str, Any]] = attributes(owner)
+        for name, value in held:
+            if "Variable" in lineage(type(value)) and math.prod(value.shape) <= _MOST_TUNED:
+                yield f"{key} {name}", value
 
 
 def _seeds(model: keras.Model) -> list[keras.Variable]:

@@ -27,6 +27,7 @@ from memguard_callbacks.dual_callback import DualCallback
 from memguard_callbacks.frameworks import lineage, loaded
 from memguard_callbacks.frameworks.keras import built_weights, callbacks_of_class, is_tf_keras
 from memguard_callbacks.patching import Function, patch, replaced
+from memguard_callbacks.rescue.attributes import Attributes
 from memguard_callbacks.rescue.fit import (
     Backup,
     CannotResume,
@@ -37,7 +38,7 @@ from memguard_callbacks.rescue.fit import (
 )
 from memguard_callbacks.rescue.identity import Identity, data_digest, digest
 from memguard_callbacks.rescue.rescue import Rescue
-from memguard_callbacks.rescue.state import Attributes, State, frozen
+from memguard_callbacks.rescue.state import State, frozen
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.guarded_save import guarded_save
 
@@ -289,6 +290,7 @@ class KerasFit(ResumableFit):
             model_state.load_0_3_0(self._model, self._iterator, self._callbacks, resumption)
             return
         model_state.load(self._model, self._iterator, resumption.path, state["model"])
+        model_state.restore_tuned(self._model, self._callbacks, state["model"])
         for callback in self._callbacks:
             # It would turn the sign of a restored `min_delta` a second time.
             if getattr(callback, "monitor_op", True) is None:
@@ -318,7 +320,7 @@ class KerasFit(ResumableFit):
             "batch": self._batch,
             "stop_training": self._model.stop_training,
             "logs": model_state.on_host(frozen(self.logs)),
-            "model": model_state.capture(self._model),
+            "model": model_state.capture(self._model, self._callbacks),
             "callbacks": self._attributes.capture(),
             "tables": {path: Path(path).read_bytes() for path in tables},
             "data": self._data.capture() if self._data else None,

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.patching import Function, patch, replaced
-from memguard_callbacks.rescue.state import Attributes, Generators, State
+from memguard_callbacks.rescue.attributes import Attributes
+from memguard_callbacks.rescue.state import Generators, State
 from memguard_callbacks.rescue.streams import Pass, Stream
 from memguard_callbacks.run import Run
 

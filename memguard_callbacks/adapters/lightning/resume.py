@@ -27,6 +27,7 @@ from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.fit import TorchFit, load
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.causes.stack import callers
+from memguard_callbacks.frameworks import lineage
 from memguard_callbacks.patching import Around, Function, patch, replaced
 from memguard_callbacks.rescue.fit import Backup, Point, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
@@ -110,6 +111,12 @@ class LightningFit(TorchFit):
                 layout.append(f"the {type(part).__name__} `{name}`")
         return {"model": layout, "optimizer": [type(o).__name__ for o in self._trainer.optimizers]}
 
+    def weights_digest(self) -> str:
+        kinds = (lineage(type(callback)) for callback in self._trainer.callbacks)
+        # It swaps the buffers too, and after its first update only they differ.
+        swapped = self.module.buffers() if any("WeightAveraging" in k for k in kinds) else ()
+        return modules.weights_digest([*self.module.parameters(), *swapped])
+
     def _note_optimizers(self, original: Function) -> None:
         with self._run.feature(Rescue.feature):
             self._optimizers = [*map(modules.describe_optimizer, self._trainer.optimizers)]
@@ -157,9 +164,13 @@ class LightningFit(TorchFit):
 
     def _begin(self, original: Function) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
-        data = *self._sources(), self._epoch_loop.val_loop._data_source.instance, trainer.datamodule
+        held_out = self._epoch_loop.val_loop._data_source.instance
+        data = *self._sources(), held_out, trainer.datamodule
         resumption = self._rescue.begin(trainer.lightning_module, *data, *trainer.callbacks)
-        self._follow_attributes(trainer.callbacks, vars(package_of(trainer).LightningModule()))
+        package = package_of(trainer)
+        internals = vars(package.LightningModule()) | vars(package.LightningDataModule())
+        several = held_out if isinstance(held_out, (list, tuple)) else ()
+        self._follow_attributes(trainer.callbacks, (*data, *several), internals)
         if self._run.settings.resume and (checkpoints := self._rescue.checkpoints):
             with self._run.feature("reusing this fit's checkpoint names"):
                 fit_state.reuse_own_names(self._run, trainer, checkpoints)

@@ -133,7 +133,7 @@ class EpochLoop(TrainerView, TorchFit):
         self._attach(run, seams=())
         rescue = self._rescue
         rescue.saves_whole_epochs = run.settings.resume and not run.settings.save_every
-        self._follow_attributes(callbacks=())
+        self._follow_attributes(callbacks=(), data=self._data)
         run.start()
         if resumption := rescue.begin(*self._state, *self._data):
             assert resumption.state  # No loop had a checkpoint of format 1.

@@ -9,11 +9,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from memguard_callbacks.adapters.torch_resume import modules
+from memguard_callbacks.adapters.torch_resume.attributes import TorchAttributes
 from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 from memguard_callbacks.patching import Around, Function, patch
+from memguard_callbacks.rescue.attributes import Attributes
 from memguard_callbacks.rescue.fit import Backup, ResumableFit
 from memguard_callbacks.rescue.rescue import Rescue
-from memguard_callbacks.rescue.state import Attributes, State
+from memguard_callbacks.rescue.state import State
 from memguard_callbacks.run import Run
 from memguard_callbacks.storage.guarded_save import guarded_save
 from memguard_callbacks.storage.writer import is_writing
@@ -60,12 +62,12 @@ class TorchFit(ResumableFit):
             run.cleanup.enter_context(patch(*seam))
 
     def _follow_attributes(
-        self, callbacks: Iterable[object], skipped: Collection[str] = ()
+        self, callbacks: Iterable[object], data: Collection[object], skipped: Collection[str] = ()
     ) -> None:
         """Note the user's attributes as the fit begins, so that a save has those that change."""
         if self._rescue.has_place:
             with self._run.feature("saving your modules' and callbacks' attributes"):
-                self._attributes = modules.users_attributes(self.module, callbacks, skipped)
+                self._attributes = TorchAttributes(self.module, callbacks, data, skipped)
 
     def _place_in_training(self, loader: DataLoader) -> int | None:
         """Return a loader's place among the training loaders, if it is being read for a step."""

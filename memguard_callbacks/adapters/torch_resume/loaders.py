@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from memguard_callbacks.aliases import Batch
 from memguard_callbacks.patching import Function, patch, replaced
+from memguard_callbacks.rescue.attributes import Attributes
 from memguard_callbacks.rescue.identity import data_digest, digest
-from memguard_callbacks.rescue.state import Attributes, Generators, State
+from memguard_callbacks.rescue.state import Generators, State
 from memguard_callbacks.rescue.streams import Stream
 from memguard_callbacks.run import Run
 

@@ -1,15 +1,14 @@
 """Describing torch modules and optimizers, and the state of theirs that `state_dict` leaves out."""
 
 import inspect
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import torch
 
-from memguard_callbacks.causes.stack import FRAMEWORKS, calls_of
-from memguard_callbacks.probes.tensors import buffers_of, size_of
+from memguard_callbacks.causes.stack import calls_of
 from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
-from memguard_callbacks.rescue.state import Attributes, State
+from memguard_callbacks.rescue.state import State
 from memguard_callbacks.sizes import MIB
 
 Groups: TypeAlias = list[list[State]]
@@ -56,7 +55,7 @@ def weights_digest(weights: Iterable[torch.Tensor]) -> str:
     """Return a digest of some values of each weight, or "" if one is lazy, sharded or on XLA."""
     samples: dict[torch.device, list[torch.Tensor]] = {}
     for weight in weights:
-        if not _is_readable(weight):
+        if not is_readable(weight):
             return ""
         values = weight.detach()
         if values.is_contiguous():
@@ -81,30 +80,6 @@ def set_modes(module: torch.nn.Module, modes: State) -> None:
     for name, weight in module.named_parameters():
         if modes["requires_grad"].get(name, weight.requires_grad) != weight.requires_grad:
             weight.requires_grad_(not weight.requires_grad)
-
-
-def users_attributes(
-    module: torch.nn.Module, callbacks: Iterable[object], internals: Collection[str] = ()
-) -> Attributes:
-    """Begin to follow the plain data that the user's own modules and callbacks keep.
-
-    Args:
-        module: What is trained.
-        callbacks: All of the trainer's. Those that extend a stock one see to their own state.
-        internals: The attributes that the trainer keeps on a module.
-    """
-    parts = (part for _, part in parts_of(module) if not _is_a_frameworks(type(part)))
-    own = (
-        callback
-        for callback in callbacks
-        if not any(_is_a_frameworks(k) and k.__base__ is not object for k in type(callback).__mro__)
-    )
-    return Attributes(
-        [*parts, *own],
-        room=lambda: 2 * size_of(buffers_of(module.parameters())),
-        skipped={*vars(torch.nn.Module()), *internals},
-        weights=lambda: buffers_of([*module.parameters(), *module.buffers()]),
-    )
 
 
 def groups_of(optimizers: Iterable[torch.optim.Optimizer], module: torch.nn.Module) -> Groups:
@@ -147,7 +122,7 @@ class Backup:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._groups: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        for tensor in filter(_is_readable, tensors):
+        for tensor in filter(is_readable, tensors):
             own, copies = self._groups.setdefault((tensor.dtype, tensor.device), ([], []))
             own.append(tensor.detach())
             copies.append(tensor.detach().clone())
@@ -155,7 +130,7 @@ class Backup:
     @classmethod
     def of_buffers(cls, module: torch.nn.Module) -> "Backup":
         """Back up a module's small buffers, such as BatchNorm's statistics."""
-        return cls(b for b in module.buffers() if _is_readable(b) and b.nbytes <= MIB)
+        return cls(b for b in module.buffers() if is_readable(b) and b.nbytes <= MIB)
 
     def take(self) -> None:
         for own, copies in self._groups.values():
@@ -166,16 +141,12 @@ class Backup:
             torch._foreach_copy_(own, copies)
 
 
-def _is_readable(tensor: torch.Tensor) -> bool:
+def is_readable(tensor: torch.Tensor) -> bool:
     """Return whether a tensor has values that can be read with no collective or compilation."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.device.type in ("xla", "meta"):
         return False
     is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided
     return is_plain and (tensor.untyped_storage().size() > 0 or not tensor.numel())
-
-
-def _is_a_frameworks(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in (*FRAMEWORKS, "memguard_callbacks")
 
 
 def _is_stock(module: torch.nn.Module) -> bool:

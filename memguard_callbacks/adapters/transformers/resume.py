@@ -145,7 +145,9 @@ class TransformersFit(TorchFit):
 
     def _begin(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         trainer = self._trainer
-        self._follow_attributes(trainer.callback_handler.callbacks)
+        data = trainer.train_dataset, trainer.eval_dataset, trainer.data_collator
+        is_fixed = trainer.args.dataloader_persistent_workers  # They keep their first copy.
+        self._follow_attributes(trainer.callback_handler.callbacks, () if is_fixed else data)
         trainer.control = original(*args, **kwargs)
         state = self._rescue.saved
         if state and (state["point"] == "end" or state["are_steps_over"]):
@@ -236,7 +238,7 @@ class TransformersFit(TorchFit):
 
     def _at(self, point: Point) -> None:
         self._note_position()
-        if self._rescue.at(point):
+        if self._rescue.at(point, has_batch=point != "step" or not self._is_data_over):
             self._is_halted = self._trainer.control.should_training_stop = True
 
     def _note_position(self) -> None:
