@@ -161,15 +161,15 @@ class Hyperparameters:
     def __init__(self, owners: Mapping[str, object], skipped: Container[str] = ()) -> None:
         self._owners, self._skipped = owners, skipped
         self._at_first = {key: self._values(owner) for key, owner in owners.items()}
-        self._rest = {k: self._rest_of(owners[k]) for k, values in self._at_first.items() if values}
+        self._rest = {key: self._rest_of(key) for key, values in self._at_first.items() if values}
 
     def capture(self) -> State:
         """Return those that have changed."""
         state = {}
         for key, rest in self._rest.items():
-            owner, first = self._owners[key], self._at_first[key]
-            if (now := self._values(owner)) != first and self._rest_of(owner) == rest:
-                state[key] = {name: now[name] for name in first if now[name] != first[name]}
+            first, now = self._at_first[key], self._values(self._owners[key])
+            if now != first and self._rest_of(key) == rest:
+                state[key] = {name: now[name] for name in now if now[name] != first[name]}
         return state
 
     def restore(self, state: State) -> None:
@@ -185,13 +185,12 @@ class Hyperparameters:
             and not _is_a_time(name, value)
         }
 
-    def _rest_of(self, owner: object) -> State:
-        """Return what shows a change in the other attributes."""
-        values = self._values(owner)
+    def _rest_of(self, key: str) -> State:
+        """Return what shows a change in an owner's other attributes."""
         return {
-            name: None if name in values else _mark_of(value)
-            for name, value in vars(owner).items()
-            if name not in self._skipped
+            name: _mark_of(value)
+            for name, value in vars(self._owners[key]).items()
+            if name not in self._skipped and name not in self._at_first[key]
         }
 
 

@@ -197,7 +197,7 @@ class Shift:
 
 def follow_curriculum(epoch, network, data):
     """Change what earlier epochs' hooks are not run again to change."""
-    network[1].momentum *= 0.5
+    network[1].eps *= 9
     network[2].p += 0.1
     if hasattr(data, "transforms"):
         data.transforms[0].by += 0.1
@@ -467,6 +467,12 @@ def in_transformers(guards, rows, held_out, reach, variation):
         def __init__(self):
             self.scores = []
 
+        def on_train_begin(self, *args, model, **kwargs):
+            self.model, self.average = model, torch.optim.swa_utils.AveragedModel(model.net)
+
+        def on_optimizer_step(self, *args, **kwargs):
+            self.average.update_parameters(self.model.net)
+
         def on_evaluate(self, *args, model, metrics, **kwargs):
             self.scores.append(metrics["eval_loss"])
             model.scale *= 0.9
@@ -543,6 +549,7 @@ def in_transformers(guards, rows, held_out, reach, variation):
         "history": list(map(untimed, trainer.state.log_history)),
         "result": [*result[:2], untimed(result.metrics)],
         "scores": epochs.scores,
+        "average": epochs.average.state_dict(),
         "best": os.path.relpath(trainer.state.best_model_checkpoint or "none"),
         "files": sorted(os.listdir("out")) if rows[0] else [],  # The first fold's are overwritten.
         "predictions": trainer.model.net.eval()(torch.from_numpy(X[held_out])),

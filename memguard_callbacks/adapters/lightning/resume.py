@@ -27,7 +27,6 @@ from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.fit import TorchFit, load
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.causes.stack import callers
-from memguard_callbacks.frameworks import lineage
 from memguard_callbacks.patching import Around, Function, patch, replaced
 from memguard_callbacks.rescue.fit import Backup, Point, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
@@ -110,12 +109,6 @@ class LightningFit(TorchFit):
             if not (weights or list(part.buffers()) or list(part.children())):
                 layout.append(f"the {type(part).__name__} `{name}`")
         return {"model": layout, "optimizer": [type(o).__name__ for o in self._trainer.optimizers]}
-
-    def weights_digest(self) -> str:
-        kinds = (lineage(type(callback)) for callback in self._trainer.callbacks)
-        # It swaps the buffers too, and after its first update only they differ.
-        swapped = self.module.buffers() if any("WeightAveraging" in k for k in kinds) else ()
-        return modules.weights_digest([*self.module.parameters(), *swapped])
 
     def _note_optimizers(self, original: Function) -> None:
         with self._run.feature(Rescue.feature):

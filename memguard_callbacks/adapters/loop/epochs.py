@@ -192,10 +192,12 @@ class EpochLoop(TrainerView, TorchFit):
 
     def save(self, path: str, notes: State, state: State, alone: bool) -> None:
         values = io.BytesIO()  # Apart, so that they come back on their own devices.
-        torch.save([None if _has_state_dict(each) else each for each in self._state], values)
+        torch.save([None if modules.has_state_dict(each) else each for each in self._state], values)
         checkpoint = {
             "notes": notes,
-            "state_dicts": [s.state_dict() if _has_state_dict(s) else None for s in self._state],
+            "state_dicts": [
+                s.state_dict() if modules.has_state_dict(s) else None for s in self._state
+            ],
             "values": values.getvalue(),
             "modes": modules.modes_of(self._modules),
             "groups": modules.groups_of(self._optimizers, self._modules),
@@ -223,7 +225,7 @@ class EpochLoop(TrainerView, TorchFit):
         modules.set_modes(self._modules, checkpoint["modes"])
         modules.set_groups(self._optimizers, self._modules, checkpoint["groups"])
         for each, saved, value in zip(self._state, checkpoint["state_dicts"], values, strict=True):
-            if _has_state_dict(each):
+            if modules.has_state_dict(each):
                 each.load_state_dict(saved)
             else:
                 each.clear()
@@ -237,13 +239,9 @@ class EpochLoop(TrainerView, TorchFit):
         self.epoch = self._count if state["point"] == "end" else state["epoch"]
 
 
-def _has_state_dict(thing: object) -> bool:
-    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
 def _check(thing: object) -> None:
     """Raise TypeError unless this can be restored in place."""
-    if _has_state_dict(thing):
+    if modules.has_state_dict(thing):
         return
     if not isinstance(thing, (dict, list)):
         raise TypeError(
@@ -251,7 +249,7 @@ def _check(thing: object) -> None:
             " load_state_dict, or be a dict or list of your own values, such as"
             f' best = {{"score": 0.0}}. Received: an object of type {type(thing).__name__}'
         )
-    for inner in (leaf for _, leaf in leaves(thing) if _has_state_dict(leaf)):
+    for inner in (leaf for _, leaf in leaves(thing) if modules.has_state_dict(leaf)):
         raise TypeError(
             f"Give guard.epochs the {type(inner).__name__} itself, and not within a"
             f" {type(thing).__name__}, where it would be replaced by a copy."

@@ -47,6 +47,10 @@ def parts_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
             yield name, part
 
 
+def has_state_dict(thing: object) -> bool:
+    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
 def shape_of(weight: torch.Tensor) -> tuple[int, ...] | str:
     return "?" if torch.nn.parameter.is_lazy(weight) else tuple(weight.shape)
 
