@@ -37,6 +37,7 @@ PRIVATE_NAMES = NameTable(
             "<loader>": "_iterator",
             "<model>": "_non_persistent_buffers_set",
         },
+        "resuming metrics in Lightning": {"<metric>": "_update_count _computed"},
         "probes on torch_xla": {
             "torch_xla": "_XLAC._xla_runtime_is_initialized _XLAC._xla_sync_live_tensors"
         },

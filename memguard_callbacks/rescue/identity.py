@@ -141,7 +141,7 @@ class _Sampler:
             return
         sample = getattr(table, "iloc", table)[rows] if shape else table
         if hasattr(sample, "detach"):
-            sample = sample.detach().cpu().double()
+            sample = sample.detach().cpu().real.double()
         values = numpy.asarray(sample).reshape(-1)
         values = values[:: _stride(len(values), _VALUES) | 1]  # Odd, so as to meet each column.
         if values.dtype.hasobject:

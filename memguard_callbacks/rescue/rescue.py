@@ -8,6 +8,7 @@ saved as of the pause's start, and the pause is then run again.
 import logging
 import math
 import os
+import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ class Rescue:
     def __init__(self, run: Run, fit: ResumableFit) -> None:
         settings, limit = run.settings, run.settings.time_limit
         self.generators = Generators()
+        self._hook_owners: list[object] = []
         self.has_place = bool(settings.rescue_path or settings.log_dir)
         self.checkpoints: Checkpoints | None = None
         self.resumption: Resumption | None = None
@@ -117,6 +119,8 @@ class Rescue:
         if self.has_place:
             with self._run.feature(self.feature):
                 self.generators = Generators(*owners)
+                # What the data makes as it is read, it makes again as it is skipped.
+                self._hook_owners = [each for each in owners if not _is_data(each)]
                 self.checkpoints = Checkpoints(self._run, self._fit)
                 if self._run.is_main_process:
                     self.checkpoints.look(self._is_late(0))
@@ -152,7 +156,9 @@ class Rescue:
             return
         path, notes, state = resumption.path, resumption.notes, resumption.state
         if state is not None:
+            self.generators.add_those_of(self._hook_owners)
             self.generators.restore(state["rng"])
+            self.report_unmade(self.generators.missing(state["rng"]))
             caveats += tuple(state.get("caveats", ()))
         elif (run.world_size or 1) == 1 and "random" in notes:
             self.generators.restore(format_1.rng_state(notes["random"]))
@@ -171,6 +177,16 @@ class Rescue:
             step=steps,
             finished=self._had_finished,
         )
+
+    def report_unmade(self, paths: list[str]) -> None:
+        """Tell of saved state whose objects this process lacks, by paths like "Name 0.ema"."""
+        if paths:
+            names = ", ".join(re.sub(r" \d+", "", path, count=1) for path in paths)
+            self._run.log.record(
+                "inexact_resume",
+                f"The saved state of {names} is not restored, since this process has not made"
+                " that yet. Make it before the fit's first step.",
+            )
 
     def at(self, point: Point, starts_update: bool = True, has_batch: bool = True) -> bool:
         """Save the fit if there is a reason to, and return whether it must stop here.
@@ -222,9 +238,10 @@ class Rescue:
         self._updates += 1
         self._before_update = {"steps": self._earlier_steps + self._run.step}
         if self._settings.resume:
-            self._before_update["rng"] = self.generators.capture()
-            if self._backups is None:
+            if self._backups is None:  # The epoch's first hooks have run.
                 self._backups = self._fit.backups()
+                self.generators.add_those_of(self._hook_owners)
+            self._before_update["rng"] = self.generators.capture()
             for backup in self._backups:
                 backup.take()
 
@@ -343,6 +360,7 @@ class Rescue:
 
     def _completed(self, state: State) -> State:
         """Return an adapter's snapshot with what all fits have."""
+        self.generators.add_those_of(self._hook_owners)
         steps, rng = self._earlier_steps + self._run.step, self.generators.capture()
         return {**state, "steps": steps, "rng": rng, "epoch_rng": self._epoch_rng}
 
@@ -450,4 +468,9 @@ class Rescue:
     def _let_go(self) -> None:
         """Break the reference cycle with the fit, which would keep the model and workers alive."""
         self.checkpoints = self._backups = None
+        self._hook_owners = []
         del self._fit
+
+
+def _is_data(owner: object) -> bool:
+    return hasattr(type(owner), "__iter__") or hasattr(type(owner), "__getitem__")

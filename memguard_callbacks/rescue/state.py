@@ -32,6 +32,18 @@ class Generators:
     def __len__(self) -> int:
         return len(self._own)
 
+    def add_those_of(self, owners: Iterable[object]) -> None:
+        """Follow the generators that these have as attributes now, which a hook may have made."""
+        kinds = _generator_kinds()
+        for key, owner in by_kind(owners).items():
+            for name, value in attributes(owner):
+                if issubclass(type(value), kinds) and type(value) is not random.SystemRandom:
+                    self._own[f"{key}.{name}"] = value
+
+    def missing(self, state: State) -> list[str]:
+        """Return the paths of the objects' own generators that `state` has and this lacks."""
+        return [path for path in state if "." in path and path not in self._own]
+
     def capture(self, with_devices: bool = True) -> State:
         """Return the RNG state. Data loading uses only the host's, so it can skip devices."""
         state = {path: _state_of(generator) for path, generator in self._own.items()}
@@ -80,11 +92,12 @@ def by_kind(objects: Iterable[Any]) -> dict[str, Any]:
     return keyed
 
 
-def frozen(value: Any, most: int = _COPIED_BYTES) -> Any:
+def frozen(value: Any, most: float = _COPIED_BYTES) -> Any:
     """Return a copy that later changes won't reach. Arrays of over `most` bytes are shared."""
     if isinstance(value, dict):
         twin = copy.copy(value)
-        twin.update((key, frozen(item, most)) for key, item in value.items())
+        for key, item in value.items() if len(value) <= _MOST_COPIED or most == math.inf else ():
+            twin[key] = frozen(item, most)
         return twin
     if type(value) in (list, tuple):
         # A long list is a log, whose entries don't change.

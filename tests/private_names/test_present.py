@@ -171,4 +171,4 @@ def test_lightning_and_the_torch_engine(stack):
         metric=torchmetrics.SumMetric(),
         ddp=assigned_in(torch.nn.parallel.DistributedDataParallel),
     )
-    check_features(["frameworks"], "in Lightning", module=module)
+    check_features(["frameworks"], "in Lightning", module=module, metric=torchmetrics.SumMetric())

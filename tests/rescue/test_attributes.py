@@ -159,3 +159,50 @@ def test_statistics_that_are_swapped_for_averaged_ones_are_not_saved(stack):
         val_check_interval=3,
     )
     assert whole == resumed
+
+
+@on_stacks("lightning")
+def test_lazy_layers_are_built_before_their_statistics_are_restored(stack):
+    import pytorch_lightning as pl
+    import torch
+
+    class Data(pl.LightningDataModule):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(X[:16], 4)
+
+    class Net(pl.LightningModule):
+        def __init__(self, tick):
+            super().__init__()
+            self.tick = tick
+            self.net = torch.nn.Sequential(torch.nn.LazyLinear(3), torch.nn.LazyBatchNorm1d())
+
+        def training_step(self, batch):
+            self.tick(self.global_step)
+            return self.net(batch).sin().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    whole, resumed = fit_in_two_parts(lambda tick: (Net(tick), Data(), []), 5)
+    assert whole == resumed
+
+
+@on_stacks("torch", "tensorflow")
+def test_a_keras_callback_fills_the_scripts_array(stack):
+    import keras
+
+    class Fills(keras.callbacks.Callback):
+        def __init__(self, scores):
+            self.scores = scores
+            if stack == "tensorflow":
+                tf = pytest.importorskip("tensorflow")
+                self.any_shape = tf.Variable(0.0, shape=tf.TensorShape(None))
+
+        def on_epoch_end(self, epoch, logs):
+            self.scores[epoch] = logs["loss"]
+
+    whole, resumed = np.zeros(3), np.zeros(3)
+    train(stack, None, more=lambda: [Fills(whole)])
+    stopped_in(stack, 8, more=lambda: [Fills(np.zeros(3))])
+    assert train(stack, RESUME, more=lambda: [Fills(resumed)]).steps == 9
+    assert resumed.tolist() == whole.tolist()

@@ -196,8 +196,9 @@ def _tuned(model: keras.Model, callbacks: Iterable[object]) -> Iterator[tuple[st
     for key, owner in by_kind([model, *outside]).items():
         held: Iterable[tuple[str, Any]] = attributes(owner)
         for name, value in held:
-            if "Variable" in lineage(type(value)) and math.prod(value.shape) <= _MOST_TUNED:
-                yield f"{key} {name}", value
+            with suppress(TypeError, ValueError):  # A `tf.Variable` may have no fixed shape.
+                if "Variable" in lineage(type(value)) and math.prod(value.shape) <= _MOST_TUNED:
+                    yield f"{key} {name}", value
 
 
 def _seeds(model: keras.Model) -> list[keras.Variable]:

@@ -17,7 +17,6 @@ from memguard_callbacks.rescue.fit import Point
 from memguard_callbacks.rescue.state import State, by_kind, frozen
 from memguard_callbacks.rescue.streams import Mark, Stream
 from memguard_callbacks.run import Run
-from memguard_callbacks.sizes import MIB
 
 if TYPE_CHECKING:
     import pytorch_lightning as pl
@@ -57,7 +56,8 @@ def capture(trainer: pl.Trainer, point: Point) -> State:
         "latest_values": {name: getattr(trainer._logger_connector, name) for name in _LATEST},
     }
     gradients = {n: p.grad for n, p in module.named_parameters() if has_gradients}
-    return {**frozen(state), "gradients": gradients, "metrics": _states_of(metrics_in(module))}
+    metrics = modules.metric_states(modules.metrics_in(module))
+    return {**frozen(state), "gradients": gradients, "metrics": metrics}
 
 
 def restore_early(trainer: pl.Trainer, state: State) -> None:
@@ -73,7 +73,7 @@ def restore_early(trainer: pl.Trainer, state: State) -> None:
 def restore(trainer: pl.Trainer, state: State) -> None:
     """Put all state in place, over whatever those hooks have done to it again."""
     connector, module = trainer._checkpoint_connector, trainer.lightning_module
-    device, weights = trainer.strategy.root_device, dict(module.named_parameters())
+    weights = dict(module.named_parameters())
     _restore_modules(trainer, state)
     modules.set_groups(trainer.optimizers, module, state["groups"])
     connector.restore_precision_plugin_state()
@@ -86,11 +86,8 @@ def restore(trainer: pl.Trainer, state: State) -> None:
     trainer.should_stop = state["should_stop"]
     for name, gradient in state["gradients"].items():
         weights[name].grad = None if gradient is None else gradient.to(weights[name].device)
-    parts = dict(module.named_modules())
-    for name in parts.keys() & state["metrics"].keys():
-        vars(parts[name]).update(state["metrics"][name], _computed=None)
-        parts[name].to(device)
-    _restore_logged(trainer, state["logged"], parts)
+    modules.set_metric_states(modules.metrics_in(module), state["metrics"])
+    _restore_logged(trainer, state["logged"], dict(module.named_modules()))
     for name, values in state["latest_values"].items():
         getattr(trainer._logger_connector, name).update(values)
     if trainer.fit_loop.epoch_loop.batch_progress.current.ready:
@@ -139,7 +136,7 @@ class Window:
         self.updates = loop.global_step
         self._batches = loop.batch_progress.current.ready, loop.batch_progress.total.ready
         self._positions = positions
-        self._metrics = _states_of(metrics) if metrics else {}
+        self._metrics = modules.metric_states(metrics) if metrics else {}
         # Lightning replaces these tensors, and never changes them in place.
         self._logged = {key: dict(vars(each)) for key, each in loop._results.items()}
 
@@ -167,23 +164,6 @@ def with_step_completed(state: State) -> State:
     for counts in (batches["current"], batches["total"]):
         counts.update(dict.fromkeys(counts, counts["ready"]))
     return {**state, "caveats": ["What had failed after that step's update is left out."]}
-
-
-def metrics_in(module: pl.LightningModule) -> dict[str, torchmetrics.Metric]:
-    parts = module.named_modules()
-    return {name: part for name, part in parts if isinstance(part, torchmetrics.Metric)}
-
-
-def _states_of(metrics: dict[str, torchmetrics.Metric]) -> State:
-    """Return copies of their states. The tensors in a list are only added to, and are shared."""
-    return {
-        name: {"_update_count": metric._update_count}
-        | {
-            k: list(v) if isinstance(v, list) else frozen(v, MIB)
-            for k, v in metric.metric_state.items()
-        }
-        for name, metric in metrics.items()
-    }
 
 
 def _restore_modules(trainer: pl.Trainer, state: State) -> None:

@@ -28,6 +28,7 @@ from memguard_callbacks.adapters.torch_resume.fit import TorchFit, load
 from memguard_callbacks.aliases import Nest
 from memguard_callbacks.causes.stack import callers
 from memguard_callbacks.patching import Around, Function, patch, replaced
+from memguard_callbacks.rescue.attributes import Values
 from memguard_callbacks.rescue.fit import Backup, Point, SaveCost
 from memguard_callbacks.rescue.identity import Identity, data_digest, settings_in
 from memguard_callbacks.rescue.rescue import Rescue
@@ -57,6 +58,8 @@ class LightningFit(TorchFit):
         self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._epoch_start: State = {}
         """The loop's counters as this epoch began."""
+        self._numbers: Values = {}
+        """The numbers among the user's attributes then."""
         self._window: fit_state.Window | None = None
         self._metrics: State = {}
         self._optimizers: list[object] = []
@@ -173,7 +176,8 @@ class LightningFit(TorchFit):
                 connector.resume_start(resumption.path)
             if resumption.state:
                 self._epoch_start = resumption.state["epoch_start"]
-                self._attributes.restore(resumption.state["attributes"])
+                self._numbers = resumption.state["numbers"]
+                self._attributes.restore_early(resumption.state["attributes"], self._numbers)
                 fit_state.restore_early(trainer, resumption.state)
             else:
                 fit_state.restore_as_lightning_does(trainer)
@@ -184,6 +188,7 @@ class LightningFit(TorchFit):
         if self._rescue.has_place and not self._rescue.saved:
             with self._run.feature(Rescue.feature):
                 self._epoch_start = self._loop.state_dict()
+                self._numbers = self._attributes.plain.numbers()
         original()
 
     def _begin_batches(self, original: Function, fetcher: Any) -> None:
@@ -262,18 +267,18 @@ class LightningFit(TorchFit):
 
     def _restore(self, state: State) -> None:
         fit_state.restore(self._trainer, state)
-        self._attributes.restore(state["attributes"])
+        self._restore_attributes(state["attributes"])
 
     # The save
 
     def backups(self) -> list[Backup]:
-        self._metrics = fit_state.metrics_in(self.module)  # `Window` keeps their states.
+        self._metrics = modules.metrics_in(self.module)  # `Window` keeps their states.
         return super().backups()
 
     def snapshot(self, point: Point) -> State:
         state = fit_state.capture(self._trainer, point)
         state["epoch_start"], state["loaders"] = self._epoch_start, self._loaders.capture()
-        state["attributes"] = self._attributes.capture()
+        state["attributes"], state["numbers"] = self._attributes.capture(), self._numbers
         if whole := self._whole.capture():
             state["loaders"]["whole"] = whole
         if self._keeps_own_state():

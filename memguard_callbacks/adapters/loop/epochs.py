@@ -232,7 +232,7 @@ class EpochLoop(TrainerView, TorchFit):
                 (each.update if isinstance(each, dict) else each.extend)(value)
         for weight, saved in zip(self._modules.parameters(), checkpoint["gradients"], strict=True):
             weight.grad = None if saved is None else saved.to(weight.device)
-        self._attributes.restore(state["attributes"])
+        self._restore_attributes(state["attributes"])
         self._loaders.expect(state["loaders"], (), self._data)
         for loader, saved in zip(self._data, state.get("samplers", ()), strict=False):
             Loaders.sampler_attributes(loader).restore(saved)

@@ -12,7 +12,6 @@ from memguard_callbacks.adapters.torch_resume import modules
 from memguard_callbacks.adapters.torch_resume.attributes import TorchAttributes
 from memguard_callbacks.adapters.torch_resume.loaders import Loaders
 from memguard_callbacks.patching import Around, Function, patch
-from memguard_callbacks.rescue.attributes import Attributes
 from memguard_callbacks.rescue.fit import Backup, ResumableFit
 from memguard_callbacks.rescue.rescue import Rescue
 from memguard_callbacks.rescue.state import State
@@ -35,7 +34,7 @@ class TorchFit(ResumableFit):
         return modules.weights_digest(self.module.parameters())
 
     def backups(self) -> list[Backup]:
-        return [modules.Backup.of_buffers(self.module), self._attributes.backup()]
+        return [modules.Backup.of_buffers(self.module), self._attributes.plain.backup()]
 
     def from_rank_zero(self, value: T) -> T:
         values = [value]
@@ -54,7 +53,7 @@ class TorchFit(ResumableFit):
         """
         self._run, self._rescue = run, Rescue(run, self)
         self._loaders = Loaders(run, self._place_in_training, accumulated)
-        self._attributes = Attributes(())
+        self._attributes = TorchAttributes(torch.nn.Module())
         if run.settings.resume:
             noting = functools.partial(_note_save, run)
             run.cleanup.enter_context(patch(torch, "save", noting, this_thread=True))
@@ -62,12 +61,15 @@ class TorchFit(ResumableFit):
             run.cleanup.enter_context(patch(*seam))
 
     def _follow_attributes(
-        self, callbacks: Iterable[object], data: Collection[object], skipped: Collection[str] = ()
+        self, callbacks: Collection[object], data: Collection[object], skipped: Collection[str] = ()
     ) -> None:
         """Note the user's attributes as the fit begins, so that a save has those that change."""
         if self._rescue.has_place:
             with self._run.feature("saving your modules' and callbacks' attributes"):
                 self._attributes = TorchAttributes(self.module, callbacks, data, skipped)
+
+    def _restore_attributes(self, state: State) -> None:
+        self._rescue.report_unmade(self._attributes.restore(state))
 
     def _place_in_training(self, loader: DataLoader) -> int | None:
         """Return a loader's place among the training loaders, if it is being read for a step."""

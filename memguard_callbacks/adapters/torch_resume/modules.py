@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from memguard_callbacks.causes.stack import calls_of
+from memguard_callbacks.frameworks import loaded
 from memguard_callbacks.rescue.identity import Seeding, digest, settings_in
-from memguard_callbacks.rescue.state import State
+from memguard_callbacks.rescue.state import State, frozen
 from memguard_callbacks.sizes import MIB
 
 Groups: TypeAlias = list[list[State]]
@@ -47,6 +48,33 @@ def parts_of(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
             yield name, part
 
 
+def metrics_in(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the torchmetrics metrics among a module and its submodules."""
+    package = loaded("torchmetrics")
+    parts = module.named_modules() if package else ()
+    return {name: part for name, part in parts if isinstance(part, package.Metric)}
+
+
+def metric_states(metrics: dict[str, Any]) -> State:
+    """Return copies of their states. The tensors in a list are only added to, and are shared."""
+    return {
+        name: {"_update_count": metric._update_count}
+        | {
+            k: list(v) if isinstance(v, list) else frozen(v, MIB)
+            for k, v in metric.metric_state.items()
+        }
+        for name, metric in metrics.items()
+    }
+
+
+def set_metric_states(metrics: dict[str, Any], states: State) -> None:
+    for name in metrics.keys() & states.keys():
+        metric = metrics[name]
+        vars(metric).update(states[name])
+        metric._computed = None
+        metric.to(metric.device)
+
+
 def has_state_dict(thing: object) -> bool:
     return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
 
@@ -66,7 +94,7 @@ def weights_digest(weights: Iterable[torch.Tensor]) -> str:
             values = values.view(-1)[:: values.numel() // _VALUES_SAMPLED | 1]
         else:
             values = values[(slice(0, 4),) * values.dim()].flatten()
-        samples.setdefault(weight.device, []).append(values.float())
+        samples.setdefault(weight.device, []).append(values.real.float())
     return digest([torch.cat(each).cpu().numpy().tobytes() for each in samples.values()])
 
 

@@ -265,7 +265,7 @@ class TransformersFit(TorchFit):
         vars(trainer.state).update(log_history=state["trainer_state"].log_history)
         self._loss = self._running_loss().fill_(state["loss"])
         modules.set_modes(trainer.model, state["modes"])
-        self._attributes.restore(state["attributes"])
+        self._restore_attributes(state["attributes"])
         for key, callback in by_kind(trainer.callback_handler.callbacks).items():
             vars(callback).update(state["callbacks"].get(key, {}))
         self._rescue.note_restored()
