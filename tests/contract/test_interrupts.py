@@ -17,14 +17,18 @@ PACKAGE = "memguard_callbacks."
 
 
 def interrupt_in_a_collection_under(function):
-    """Press Ctrl-C once, in a callback of the collector such as JAX has."""
+    """Press Ctrl-C once, in a callback of the collector such as JAX has.
+
+    Name the function with its module if another one that the job calls has the same name.
+    """
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     presses = [signal.SIGINT]
 
     def press(phase, _):
         frame = sys._getframe() if presses and phase == "start" else None
         while frame:
-            if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith(PACKAGE):
+            name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+            if name.startswith(PACKAGE) and name.endswith(f".{function}"):
                 return signal.raise_signal(presses.pop())
             frame = frame.f_back
         return None
@@ -43,12 +47,12 @@ def assert_is_interrupted(stack, guard, ballast=False):
 
 @on_stacks(*CONTRACT_STACKS)
 def test_an_interrupt_while_a_failed_step_is_freed_ends_the_run(stack):
-    interrupt_in_a_collection_under("release")
+    interrupt_in_a_collection_under("errors.release")
     assert_is_interrupted(stack, guard := new_guard())
     assert [run.status for run in guard.report().runs] == ["interrupted"]
 
 
-@pytest.mark.parametrize("function", ["run_microbatch", "recover"])
+@pytest.mark.parametrize("function", ["run_microbatch", "ladder.recover"])
 @on_stacks("torch", "lightning")
 def test_an_interrupt_in_a_finalizer_among_the_pieces_ends_the_run(stack, function):
     interrupt_in_a_collection_under(function)
