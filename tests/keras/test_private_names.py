@@ -40,10 +40,8 @@ def _check_tensorflow(model):
         _joint_read,
         writes_of,
     )
-    from memguard_callbacks.adapters.keras.tensorflow.steps import (
-        _compiled_step,
-        _fetches_inside_graph,
-    )
+    from memguard_callbacks.adapters.keras.tensorflow.steps import _fetches_inside_graph
+    from memguard_callbacks.adapters.keras.tensorflow.traces import compiled_step
     from memguard_callbacks.graph_engine.tensorflow.program import is_xla_call
     from memguard_callbacks.graph_engine.tensorflow.stages import _cancelled_calls_do_nothing
 
@@ -67,7 +65,7 @@ def _check_tensorflow(model):
     argument = (
         dataset.element_spec if _fetches_inside_graph(model.test_function) else next(iter(dataset))
     )
-    concrete = _compiled_step(model.test_function).get_concrete_function(argument)
+    concrete = compiled_step(model.test_function).get_concrete_function(argument)
     (spec,), _ = concrete.structured_input_signature
     assert traced == [spec.shape.as_list()], "It is the graph that Keras has traced."
     board = keras.callbacks.TensorBoard("board")

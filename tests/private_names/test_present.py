@@ -67,6 +67,7 @@ def tensorflows_objects():
             **colocated.as_graph_def(add_shapes=True).node[1].attr
         ),
         "context": context.context(),
+        "compiled": compiled,
         "graph": graph,
         "error": tf.errors.ResourceExhaustedError(None, None, ""),
         "tf_variable": variable,

@@ -73,6 +73,8 @@ EDGES = {
     ("transformers", "accumulated"): [Interruption("error", "step", 3)],
     # The resumed process's first epoch has more columns than the file's first row had.
     ("torch", "validation_freq"): [Interruption("sigterm", "step", 7)],
+    # TensorFlow's first graph would be for the epoch's last batch, which has fewer rows.
+    ("tensorflow", "batch_size"): [Interruption("sigterm", "step", 5)],
     # The second fold stops before its optimizer has been built.
     ("tensorflow", "use_ema"): [Interruption("clock", "step", 1)],
     # Before and within SWA's extra epoch, and after the end of a fit that had one.

@@ -23,6 +23,7 @@ from memguard_callbacks.rescue.state import State, by_kind
 
 if TYPE_CHECKING:
     import keras
+    import tensorflow as tf
     from keras.src.trainers.epoch_iterator import EpochIterator
 
     from memguard_callbacks.adapters.torch_resume.modules import Backup
@@ -56,7 +57,7 @@ def describe(model: keras.Model) -> State:
 
 def layout(model: keras.Model, data: EpochIterator) -> State:
     """Describe the model and its optimizer as the rescue checkpoints of 0.3.0 do."""
-    _build(model, data)
+    build(model, data)
     phrases = []
     for layer in model._flatten_layers():
         activation = getattr(vars(layer).get("activation"), "__name__", None)
@@ -99,6 +100,7 @@ def capture(model: keras.Model, callbacks: Iterable[object]) -> State:
         "build_config": model.get_build_config() if is_tf_keras(model) else None,
         "small": {name: [v.numpy() for v in variables] for name, variables in _small(model)},
         "tuned": {key: variable.numpy() for key, variable in _tuned(model, callbacks)},
+        "replicas": [copy.read_value() for copy in _replicas_copies(model)],
         "shared_seed": shared and shared.state.numpy(),
         "trained_by": {
             name: [places.get(id(v)) for v in getattr(optimizer, "_trainable_variables", ())]
@@ -107,8 +109,19 @@ def capture(model: keras.Model, callbacks: Iterable[object]) -> State:
     }
 
 
-def load(model: keras.Model, data: EpochIterator, path: str, state: State) -> None:
-    _build(model, data)
+def build(model: keras.Model, data: EpochIterator) -> bool:
+    """Make the weights and metrics, which TensorFlow leaves to the first step. Reads no data.
+
+    Returns whether every layer is built. A model with a step of its own may not be callable.
+    """
+    if (dataset := getattr(data, "_distributed_dataset", None)) is not None:
+        specs = getattr(dataset, "_original_dataset", dataset).element_spec
+        with model.distribute_strategy.scope(), suppress(Exception):
+            model._symbolic_build(data_batch=specs)
+    return all(layer.built for layer in model._flatten_layers())
+
+
+def load(model: keras.Model, path: str, state: State) -> None:
     with ExitStack() as scope:
         if strategy := getattr(model, "distribute_strategy", None):
             scope.enter_context(strategy.scope())
@@ -123,6 +136,10 @@ def load(model: keras.Model, data: EpochIterator, path: str, state: State) -> No
                 variable.assign(np.asarray(value))
         if state["shared_seed"] is not None:
             loaded(_SEEDS).global_seed_generator().state.assign(state["shared_seed"])
+    copies, values = _replicas_copies(model), state.get("replicas", ())
+    if len(copies) == len(values):  # Or it had another number of replicas.
+        for copy, value in zip(copies, values, strict=True):
+            copy.assign(value)
 
 
 def restore_tuned(model: keras.Model, callbacks: Iterable[object], state: State) -> None:
@@ -142,12 +159,8 @@ def load_0_3_0(
     if not notes["epoch_has_begun"]:  # They stay as this epoch's hooks have set them.
         small["rates"] = [v.numpy() for v in dict(_small(model))["rates"]]
     trained_by: State = {"optimizer": []} if notes["optimizer"][1:] else {}
-    load(
-        model,
-        data,
-        resumption.path,
-        {"small": small, "shared_seed": None, "trained_by": trained_by},
-    )
+    build(model, data)
+    load(model, resumption.path, {"small": small, "shared_seed": None, "trained_by": trained_by})
     for name in ("ModelCheckpoint", "EarlyStopping", "ReduceLROnPlateau"):
         for place, callback in enumerate(callbacks_of_class(name, callbacks)):
             vars(callback).update(notes["callbacks"].get(f"{name} {place} {callback.monitor}", {}))
@@ -187,6 +200,19 @@ def _small(model: keras.Model) -> Iterator[tuple[str, list[keras.Variable]]]:
     yield "rates", [variable for variable in own if variable.name == "learning_rate"]
 
 
+def _replicas_copies(model: keras.Model) -> list[tf.Variable]:
+    """List the variables that each replica keeps for itself, such as moving statistics."""
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy is None or strategy.num_replicas_in_sync == 1 or is_tf_keras(model):
+        return []
+    from memguard_callbacks.adapters.keras.tensorflow.replicas import copies_of
+
+    layers = model._flatten_layers()
+    frozen = {id(weight) for layer in layers if not layer.trainable for weight in layer.weights}
+    variables = (*model.non_trainable_variables, *model.metrics_variables)
+    return [copy for each in variables if id(each) not in frozen for copy in copies_of(each)]
+
+
 def _tuned(model: keras.Model, callbacks: Iterable[object]) -> Iterator[tuple[str, keras.Variable]]:
     """Yield the small variables that callbacks may set, such as the weight of a loss's term."""
     own = (c for c in callbacks if not type(c).__module__.startswith(("keras.", "tf_keras.")))
@@ -216,12 +242,3 @@ def _settings(thing: object) -> object:
         with suppress(Exception):
             return settings_in(thing.get_config())  # type: ignore[attr-defined]
     return settings_in(thing)
-
-
-def _build(model: keras.Model, data: EpochIterator) -> None:
-    """Make the weights and metrics, which TensorFlow leaves to the first step. Reads no data."""
-    if (dataset := getattr(data, "_distributed_dataset", None)) is not None:
-        specs = getattr(dataset, "_original_dataset", dataset).element_spec
-        # A model with a step of its own may not be callable, and then is built already.
-        with model.distribute_strategy.scope(), suppress(Exception):
-            model._symbolic_build(data_batch=specs)

@@ -84,6 +84,7 @@ PRIVATE_NAMES = NameTable(
             "<prefetched>": "_buffer_size",
             "<distributed>": "_original_dataset",
             "<context>": "_rng",
+            "<compiled>": "_list_all_concrete_functions",
         },
         "rescue in tf-keras": {"<model>": "_flatten_layers _maybe_load_initial_counters_from_ckpt"},
         "TensorBoard": {"keras.callbacks:TensorBoard": "_train_writer"},

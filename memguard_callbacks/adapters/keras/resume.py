@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     import keras
     from keras.src.trainers.epoch_iterator import EpochIterator
 
+    from memguard_callbacks.adapters.keras.tensorflow.traces import Traces
+
 Execution: TypeAlias = tuple[int, int, Iterator[object]]
 """The first and last step of one call of the step function, and where its batches come from."""
 _NOTES = "memguard_rescue.json"
@@ -91,6 +93,7 @@ class KerasFit(ResumableFit):
             PRIVATE_NAMES.check("rescue", model=model)
         self._rescue = Rescue(run, self)
         self._data: KerasData | None = None
+        self._traces: Traces | None = None
         self._data_before_step: State | None = None
         self._batch, self._steps_begun, self._is_training = 0, 0, False
         self._events_before = len(run.log.events)
@@ -102,6 +105,10 @@ class KerasFit(ResumableFit):
             if self._rescue.has_place:
                 self._data = data = KerasData(run, self._iterator, arguments["x"])
                 self._rescue.saves_whole_epochs = run.settings.resume and not data.is_reproducible
+            if run.backend == "tensorflow":
+                from memguard_callbacks.adapters.keras.tensorflow import traces
+
+                self._traces = traces.Traces(model)
             run.cleanup.enter_context(patch(self._iterator, "_enumerate_iterator", self._epoch))
             ending = patch(type(model), "_get_metrics_result_or_logs", self._after_steps)
             run.cleanup.enter_context(ending)
@@ -190,6 +197,10 @@ class KerasFit(ResumableFit):
         data, stride = self._data, self._iterator.steps_per_execution
         self._is_training = True
         if resumption := self._rescue.resumption:
+            self._restore_model(resumption)
+        if self._traces:
+            self._traces.repeat()
+        if resumption:
             executions = self._restore(resumption, executions)
             yield from self._idle()
         for execution in executions:
@@ -257,10 +268,9 @@ class KerasFit(ResumableFit):
     def _restore(
         self, resumption: Resumption, executions: Iterator[Execution]
     ) -> Iterator[Execution]:
-        """Put all state in place, and return the epoch's executions that are left."""
+        """Put the data and the generators in place, and return the executions that are left."""
         assert self._data
         state, notes, left = resumption.state, resumption.notes, list[Execution]()
-        self._restore_model(resumption)
         batch, caveats = (state or notes)["batch"], []
         if state:
             position = state["data"]
@@ -289,7 +299,12 @@ class KerasFit(ResumableFit):
         if state is None:
             model_state.load_0_3_0(self._model, self._iterator, self._callbacks, resumption)
             return
-        model_state.load(self._model, self._iterator, resumption.path, state["model"])
+        is_built = model_state.build(self._model, self._iterator)
+        if self._traces:
+            self._traces.expect(state["traces"])
+            if not is_built:
+                self._traces.repeat()  # The step builds its layers.
+        model_state.load(self._model, resumption.path, state["model"])
         model_state.restore_tuned(self._model, self._callbacks, state["model"])
         for callback in self._callbacks:
             # It would turn the sign of a restored `min_delta` a second time.
@@ -321,6 +336,7 @@ class KerasFit(ResumableFit):
             "stop_training": self._model.stop_training,
             "logs": model_state.on_host(frozen(self.logs)),
             "model": model_state.capture(self._model, self._callbacks),
+            "traces": self._traces.capture() if self._traces else {},
             "callbacks": self._attributes.capture(),
             "tables": {path: Path(path).read_bytes() for path in tables},
             "data": self._data.capture() if self._data else None,

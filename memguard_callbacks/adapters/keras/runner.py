@@ -164,7 +164,7 @@ class Runner(abc.ABC, Generic[EngineT]):
                     self._run.close(error)  # Keras has no hook for it.
                 raise
 
-        return stand_in
+        return functools.update_wrapper(stand_in, function, assigned=(), updated=())
 
     def caller_of(self, kind: StepKind, function: Function) -> Function:
         """Return what to call as `caller(function, *args)` in place of `function(*args)`."""

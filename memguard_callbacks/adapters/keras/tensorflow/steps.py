@@ -1,6 +1,5 @@
 """Stands in for Keras 3's step functions on TensorFlow."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -14,13 +13,14 @@ from memguard_callbacks.adapters.keras.tensorflow import large_arrays
 from memguard_callbacks.adapters.keras.tensorflow.arrays import without_optionals
 from memguard_callbacks.adapters.keras.tensorflow.fused import FusedSteps
 from memguard_callbacks.adapters.keras.tensorflow.graph_mode import GraphEngine, GraphRunner
-from memguard_callbacks.adapters.keras.tensorflow.graph_step import GraphStep, TracedFunction
+from memguard_callbacks.adapters.keras.tensorflow.graph_step import GraphStep
 from memguard_callbacks.adapters.keras.tensorflow.microbatches import (
     TensorFlowMicrobatcher,
     reduced,
     refuse_torn,
 )
 from memguard_callbacks.adapters.keras.tensorflow.rollback import Snapshot
+from memguard_callbacks.adapters.keras.tensorflow.traces import compiled_step
 from memguard_callbacks.aliases import Batch, Nest, Output
 from memguard_callbacks.patching import Function
 from memguard_callbacks.recovery.ladder import OomHistory, Remedy
@@ -35,7 +35,7 @@ class TensorFlowEngine(GraphEngine):
         if self.kind == "predict":
             return GraphStep(self.model, self.kind, function, traces_spec=False)
         traces_spec = self.model.steps_per_execution > 1 or _fetches_inside_graph(function)
-        return GraphStep(self.model, self.kind, _compiled_step(function), traces_spec)
+        return GraphStep(self.model, self.kind, compiled_step(function), traces_spec)
 
     def argument(self, batch: Batch) -> Batch:
         return [batch] if self.kind == "predict" else batch
@@ -114,12 +114,6 @@ class TensorFlowRunner(GraphRunner):
                 return outputs
             self.attempts.undo(failure, lambda: None)
         return self.steps("predict", function, [without_optionals(b) for b in batches])
-
-
-def _compiled_step(function: Function) -> TracedFunction:
-    """Find the step's `tf.function`, which Keras holds only in a closure."""
-    step = inspect.getclosurevars(function).nonlocals["one_step_on_data"]
-    return inspect.unwrap(step, stop=lambda inner: hasattr(inner, "get_concrete_function"))
 
 
 def _fetches_inside_graph(function: Function) -> bool:
