@@ -60,7 +60,12 @@ EDGES = {
     # An epoch's last call has fewer batches than the others.
     **{(stack, "stride"): [Interruption("error", "step", 2)] for stack in KERAS_STACKS},
     # A callback fails after an epoch's last step.
-    ("torch", "arrays"): [Interruption("error", "step_end", 4)],
+    **{
+        (stack, variation): [Interruption("error", "step_end", 4)]
+        for stack in KERAS_STACKS
+        for variation in scripts.variations(stack)
+        if variation in ("arrays", "py_dataset", "generator", "loader", "tf_data", "tf_augmented")
+    },
     ("lightning", "plain"): [Interruption("error", "step_end", 4)],
     ("transformers", "eval_on_start"): [Interruption("error", "step_end", 4)],
     # The trainer counts no passes of a stream, and logs at a pass's end what its last step gave.

@@ -105,6 +105,9 @@ class KerasData:
             self._passes[-1] = done
         self._attributes.restore(state["attributes"])
         data._steps_seen = state["counters"]["_steps_seen"]
+        if is_needed and data._num_batches and done >= data._num_batches:
+            # A pass skips its batches when it is first read, and no step is left to read this one.
+            next(data._current_iterator, None)
 
     def position_of_0_3_0(self, epochs_done: int, batch: int) -> State:
         """Build the data's state for a checkpoint of format 1, which has only a batch count."""
