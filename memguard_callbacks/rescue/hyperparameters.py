@@ -1,7 +1,8 @@
 """What hooks tune on objects that we can't judge, such as a dropout's rate or an image size."""
 
 import numbers
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from memguard_callbacks.probes.objects import container_kind
@@ -43,6 +44,18 @@ class Hyperparameters:
         for key in self._owners.keys() & state.keys():
             values = state[key].items()
             vars(self._owners[key]).update(pair for pair in values if not is_a_time(*pair))
+
+    @contextmanager
+    def set_to(self, state: State) -> Iterator[None]:
+        """Run a block with the values that they had when `capture` returned `state`."""
+        now = self.capture()
+        with ExitStack() as stack:
+            for key, first in self._at_first.items():
+                own, then = getattr(self._owners[key], "__dict__", {}), state.get(key, {})
+                for name in first.keys() & own.keys() & {*then, *now.get(key, ())}:
+                    stack.callback(own.update, {name: own[name]})
+                    own[name] = then.get(name, first[name])
+            yield
 
     def _values_of(self, owner: object) -> State:
         return {

@@ -204,6 +204,12 @@ def follow_curriculum(epoch, network, data):
         data.is_augmented = epoch != 1
 
 
+def tune_unheard(data, variation):
+    """Change a data set after a step, which its workers' copies don't hear of."""
+    if variation in ("workers", "persistent"):
+        data.transforms[0].by += 0.01
+
+
 def torch_loader(rows, variation, as_dict=False):
     import torch
 
@@ -315,6 +321,7 @@ def in_lightning(guards, rows, held_out, reach, variation):
 
         def on_train_batch_end(self, outputs, *_):
             self.losses.append(outputs["loss"])
+            tune_unheard(getattr(data, "dataset", None), variation)
             reach("step_end")
 
         def on_train_epoch_end(self):
@@ -478,6 +485,7 @@ def in_transformers(guards, rows, held_out, reach, variation):
             model.scale *= 0.9
 
         def on_step_end(self, *args, **kwargs):
+            tune_unheard(trainer.train_dataset, variation)
             reach("step_end")
 
         def on_epoch_end(self, arguments, state, *args, model, **kwargs):

@@ -57,6 +57,8 @@ EDGES = {
     # Between two passes, workers must be seeded anew.
     ("lightning", "workers"): [Interruption("sigterm", "epoch_end", 0)],
     ("transformers", "workers"): [Interruption("sigterm", "epoch_end", 0)],
+    # The epoch's last hooks run before the workers start, and change the data set.
+    ("transformers", "persistent"): [Interruption("clock", "step", 4)],
     # An epoch's last call has fewer batches than the others.
     **{(stack, "stride"): [Interruption("error", "step", 2)] for stack in KERAS_STACKS},
     # A callback fails after an epoch's last step.

@@ -1,7 +1,7 @@
 """What a fit changes on its torch modules, callbacks and data sets, and no `state_dict` has."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from types import FunctionType, MethodType
 
 import torch
@@ -38,7 +38,7 @@ class TorchAttributes:
         stock = {name: part for name, part in parts.items() if _is_a_frameworks(type(part))}
         own = [*(parts[n] for n in parts if n not in stock), *filter(_is_own_callback, callbacks)]
         skipped = {*vars(torch.nn.Module()), *internals}
-        self._hyperparameters = Hyperparameters(stock | _data_objects(data, module), skipped)
+        self.hyperparameters = Hyperparameters(stock | _data_objects(data, module), skipped)
         self._buffers = Buffers(module)
         self._helpers = Helpers(module, own, [c for c in callbacks if not _is_own_callback(c)])
         self.plain = Attributes(
@@ -50,7 +50,7 @@ class TorchAttributes:
 
     def capture(self) -> State:
         return {
-            "hyperparameters": self._hyperparameters.capture(),
+            "hyperparameters": self.hyperparameters.capture(),
             "buffers": self._buffers.capture(),
             "helpers": self._helpers.capture(),
             "plain": self.plain.capture(),
@@ -58,12 +58,12 @@ class TorchAttributes:
 
     def restore_early(self, state: State, numbers: Values) -> None:
         """Restore what the hooks at an epoch's start may read. They may build the rest."""
-        self._hyperparameters.restore(state["hyperparameters"])
+        self.hyperparameters.restore(state["hyperparameters"])
         self.plain.restore_early(state["plain"], numbers)
 
     def restore(self, state: State) -> list[str]:
         """Restore all that `capture` has returned, and name the helpers that aren't there."""
-        self._hyperparameters.restore(state["hyperparameters"])
+        self.hyperparameters.restore(state["hyperparameters"])
         self._buffers.restore(state["buffers"])
         self.plain.restore(state["plain"])
         return self._helpers.restore(state["helpers"])
@@ -74,14 +74,9 @@ def _data_objects(data: Collection[object], module: torch.nn.Module) -> dict[str
     # A stream is read again from its pass's start. The others lead to all that the script holds.
     left_out = IterableDataset, DataLoader, FunctionType, MethodType, type(module)
 
-    def within(owners: Iterable[object]) -> Iterator[tuple[str, object]]:
-        parts = ((o.dataset, o.collate_fn) if isinstance(o, DataLoader) else (o,) for o in owners)
-        return objects_in(itertools.chain.from_iterable(parts), left_out)
-
-    # Persistent workers keep their first copy.
-    lasting = (each for each in data if isinstance(each, DataLoader) and each.persistent_workers)
-    copied = {id(each) for _, each in within(lasting)}
-    return {p: o for p, o in within(data) if not (isinstance(o, left_out) or id(o) in copied)}
+    parts = ((o.dataset, o.collate_fn) if isinstance(o, DataLoader) else (o,) for o in data)
+    found = objects_in(itertools.chain.from_iterable(parts), left_out)
+    return {path: each for path, each in found if not isinstance(each, left_out)}
 
 
 def _is_own_callback(callback: object) -> bool:

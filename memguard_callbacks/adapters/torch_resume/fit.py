@@ -67,6 +67,7 @@ class TorchFit(ResumableFit):
         if self._rescue.has_place:
             with self._run.feature("saving your modules' and callbacks' attributes"):
                 self._attributes = TorchAttributes(self.module, callbacks, data, skipped)
+                self._loaders.hyperparameters = self._attributes.hyperparameters
 
     def _restore_attributes(self, state: State) -> None:
         self._rescue.report_unmade(self._attributes.restore(state))

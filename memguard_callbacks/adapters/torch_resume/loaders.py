@@ -16,8 +16,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from memguard_callbacks.aliases import Batch
+from memguard_callbacks.events import log_errors
 from memguard_callbacks.patching import Function, patch, replaced
 from memguard_callbacks.rescue.attributes import Attributes
+from memguard_callbacks.rescue.hyperparameters import Hyperparameters
 from memguard_callbacks.rescue.identity import data_digest, digest
 from memguard_callbacks.rescue.state import Generators, State
 from memguard_callbacks.rescue.streams import Stream
@@ -37,12 +39,14 @@ class Loaders:
 
     Attributes:
         streams: Those of the training loaders, by their place.
+        hyperparameters: Those of the data sets. Workers keep the values that they started with.
     """
 
     def __init__(
         self, run: Run, place_of: Callable[[DataLoader], int | None], window: int = 1
     ) -> None:
         self.streams: dict[int, Stream] = {}
+        self.hyperparameters = Hyperparameters({})
         self._run, self._place_of, self._window = run, place_of, window
         self._followed: dict[object, _Followed] = {}
         self._expected: dict[object, State] = {}
@@ -84,6 +88,7 @@ class Loaders:
     def _let_go(self) -> None:
         """Break the reference cycle with the fit: workers left to the GC take seconds to end."""
         self._followed, self.streams, self._place_of = {}, {}, lambda loader: None
+        self.hyperparameters = Hyperparameters({})
 
     def _key_of(self, loader: DataLoader, place: int | None) -> object:
         """Return what names a loader in every run, or None if it need not be followed."""
@@ -107,6 +112,7 @@ class Loaders:
                 followed = self._follower(key, loader)
         if followed is None:
             return original(loader)
+        followed.hyperparameters = self.hyperparameters
         return followed.iterate(original, self._expected.pop(key, None), isinstance(key, int))
 
 
@@ -117,12 +123,15 @@ class _Followed:
         self.loader = loader
         self.stream = Stream(run, Generators(loader))
         self.attributes = Loaders.sampler_attributes(loader)
+        self.hyperparameters = Hyperparameters({})
         self._has_indices = not isinstance(loader.dataset, IterableDataset)
         is_ordered = self._has_indices and getattr(loader, "in_order", True)
         self._hears_workers = run.settings.resume and is_ordered and loader.num_workers > 0
         self._window = window
         self._indices: _Indices | None = None
         self._workers: _Workers | None = None
+        self._tuned: State = {}
+        """The hyperparameters that had changed when the workers took their copy of the data."""
         self._began: State = {}
         self._at_mark: State = {}
 
@@ -130,7 +139,7 @@ class _Followed:
         if self.stream.is_past_the_mark():
             return self._at_mark
         now, count = self.stream.capture(), self.loader.num_workers
-        state = {**self._began, "pass": now}
+        state = {**self._began, "pass": now, "tuned": self._tuned}
         if now is None:
             state["sampler"] = self.attributes.capture()
         if self._indices:
@@ -194,6 +203,12 @@ class _Followed:
                 self._indices.prepare(start, first)
                 stack.enter_context(replaced(loader, name, self._indices))
                 stack.callback(setattr, self._indices, "is_idle", False)
+            if loader.num_workers and "tuned" in saved:
+                self._tuned = saved["tuned"]
+                stack.enter_context(self.hyperparameters.set_to(self._tuned))
+            elif loader.num_workers:
+                with log_errors("noting the data's hyperparameters"):
+                    self._tuned = self.hyperparameters.capture()
             if self._hears_workers:
                 self._workers = workers = _Workers(loader, self._window, saved.get("workers"))
                 stack.enter_context(replaced(loader, "collate_fn", workers.collate))

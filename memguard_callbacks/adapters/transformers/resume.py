@@ -146,8 +146,7 @@ class TransformersFit(TorchFit):
     def _begin(self, original: Function, *args: Nest, **kwargs: Nest) -> TrainerControl:
         trainer = self._trainer
         data = trainer.train_dataset, trainer.eval_dataset, trainer.data_collator
-        is_fixed = trainer.args.dataloader_persistent_workers  # They keep their first copy.
-        self._follow_attributes(trainer.callback_handler.callbacks, () if is_fixed else data)
+        self._follow_attributes(trainer.callback_handler.callbacks, data)
         trainer.control = original(*args, **kwargs)
         state = self._rescue.saved
         if state and (state["point"] == "end" or state["are_steps_over"]):
