@@ -33,9 +33,14 @@ _STEPS_AHEAD = 3
 
 
 class Relief:
-    """Frees garbage and caches. Finalisers run, so call it between steps on the training thread."""
+    """Frees garbage and caches. Finalisers run, so call it between steps on the training thread.
+
+    Attributes:
+        most_freed: The most host memory that one call has freed, since this was last set to 0.
+    """
 
     def __init__(self, run: Run) -> None:
+        self.most_freed = 0
         self._run = run
         self._recorded = 0
         self._rest_until = 0.0
@@ -58,6 +63,7 @@ class Relief:
         """
         garbage, caches = (self._freed_by(way, on_device) for way in (_collect, self._drop_caches))
         run, freed = self._run, garbage + caches
+        self.most_freed = max(self.most_freed, 0 if on_device else freed)
         has_helped = freed >= _LEAST_WORTH_FREEING
         if not has_helped and room is None:
             return freed
@@ -202,9 +208,9 @@ class Pressure:
         near = self._needed(self._takings, self._activations[0], room < limit / 2) + 1.5 * reserve
         has_grown = used - self._relieved_at >= _LEAST_GROWTH
         if room < near and has_grown and not self._relief.is_resting:
-            held, now = now.held, self._relieved(now)
-            if now.all_steps - self._last.all_steps > 1:  # Their garbage is no one step's need.
-                peak -= held - now.held
+            now = self._relieved(now)
+        if now.all_steps - self._last.all_steps > 1:  # Their garbage is no one step's need.
+            peak -= self._relief.most_freed
         self._follow(now, peak)
         self.level = self._level(reserve, near)
         if self.level is Level.RUNNING_OUT and not self._has_run_out:
@@ -212,6 +218,7 @@ class Pressure:
             if now.used - self._relieved_at >= _LEAST_GROWTH:  # One last try.
                 self._follow(self._relieved(now), 0)
                 self.level = self._level(reserve, near)
+        self._relief.most_freed = 0
         wait = (self.room - near) / _FASTEST_GROWTH
         self.due = run.clock.monotonic() + min(max(wait, _LEAST_SECONDS), _MOST_SECONDS)
         return self.level

@@ -57,8 +57,11 @@ def test_a_run_whose_growth_is_garbage_finishes(stack):
     assert (run["status"], checkpoints()) == ("finished", [])
 
 
+@pytest.mark.parametrize("is_freed_between", [False, True])
 @on_stacks("lightning")
-def test_garbage_that_piles_up_between_two_checks_is_not_taken_for_a_steps_need(stack):
+def test_garbage_that_piles_up_between_two_checks_is_not_taken_for_a_steps_need(
+    stack, is_freed_between
+):
     warm_up(stack)
     clock = Clock()
     clock.monotonic = lambda: clock.offset
@@ -67,6 +70,8 @@ def test_garbage_that_piles_up_between_two_checks_is_not_taken_for_a_steps_need(
         make_garbage(step)
         kept.append(block(0.25))
         clock.advance(2 * (step % 40 == 0))
+        if is_freed_between and step % 40 == 39:  # The search for leaks does so at odd moments.
+            next(each for each in gc.get_objects() if type(each) is Relief).relieve()
         if step == 250:
             raise InterruptedError
 
