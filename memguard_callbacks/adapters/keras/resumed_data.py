@@ -271,7 +271,7 @@ def _without_first(dataset: Dataset, count: int) -> Dataset:
     """
     kind, source = type(dataset).__name__.lstrip("_"), getattr(dataset, "_input_dataset", None)
     if kind == "PrefetchDataset":
-        return _without_first(source, count).prefetch(dataset._buffer_size)
+        return _without_first(source, count).prefetch(int(dataset._buffer_size))
     if kind == "OptionsDataset":
         return _without_first(source, count).with_options(dataset.options())
     if kind in ("BatchDataset", "ParallelBatchDataset"):
