@@ -107,6 +107,20 @@ def test_steps_that_do_not_fit_are_recovered_exactly(stack):
     assert [event.details["phase"] for event in guard.events] == ["training", "prediction"]
 
 
+@pytest.mark.exhaustive
+@on_stacks("tensorflow")
+def test_a_fit_on_data_of_unknown_length_is_untouched(stack):
+    from tests.tf_keras.models import X, build, tf, tf_keras
+
+    def train(*callbacks):
+        tf_keras.utils.set_random_seed(0)
+        model, data = build("adam"), tf.data.Dataset.from_tensors((X, X)).repeat(3)
+        model.fit(data.filter(lambda *_: True), epochs=2, verbose=0, callbacks=list(callbacks))
+        return int(model.optimizer.iterations), model.get_weights()
+
+    np.testing.assert_equal(train(MemGuard()), train())
+
+
 @on_stacks("tensorflow")
 def test_fused_steps_are_announced(stack):
     from tests.tf_keras.models import build, fit

@@ -304,7 +304,18 @@ class GraphRunner(Runner[GraphEngine]):
 
     def execute(self, kind: StepKind, function: Function, source: Iterator[Batch]) -> Output:
         """Run what one call of Keras's function would, on the next of `source`'s batches."""
-        return self.step(kind, function, self._next(source))
+        try:
+            batch = self._next(source)
+        except StopIteration:
+            if kind != "train" or not self.fetches_inside_graph(function):
+                raise
+            # Such a graph counts an update before it fails, and so it must with the guard.
+            return function(source)
+        return self.step(kind, function, batch)
+
+    def fetches_inside_graph(self, function: Function) -> bool:
+        """Return whether Keras would find the end of the data within the step's graph."""
+        return True
 
     def _next(self, source: Iterator[Batch]) -> Batch:
         batch = self.attempts.refusing(INPUT_PIPELINE, self._fetch, source)

@@ -82,7 +82,10 @@ class TensorFlowRunner(GraphRunner):
             return self._predict(function, source)
         if self.model.steps_per_execution > 1:
             return self._execution(kind, function, source)
-        return self.step(kind, function, self._next(source))
+        return super().execute(kind, function, source)
+
+    def fetches_inside_graph(self, function: Function) -> bool:
+        return _fetches_inside_graph(function)
 
     def _execution(self, kind: StepKind, function: Function, source: Iterator[Batch]) -> Output:
         """Run `steps_per_execution` steps, fused while their batches are known to fit."""
