@@ -198,7 +198,7 @@ class KerasFit(ResumableFit):
         self._is_training = True
         if resumption := self._rescue.resumption:
             self._restore_model(resumption)
-        if self._traces:
+        if self._traces:  # Tracing may draw random numbers, so it comes before they are restored.
             self._traces.repeat()
         if resumption:
             executions = self._restore(resumption, executions)

@@ -164,6 +164,7 @@ class Runner(abc.ABC, Generic[EngineT]):
                     self._run.close(error)  # Keras has no hook for it.
                 raise
 
+        # A save after a callback's error looks through it for the step's graphs.
         return functools.update_wrapper(stand_in, function, assigned=(), updated=())
 
     def caller_of(self, kind: StepKind, function: Function) -> Function:

@@ -112,8 +112,8 @@ class Loaders:
                 followed = self._follower(key, loader)
         if followed is None:
             return original(loader)
-        followed.hyperparameters = self.hyperparameters
-        return followed.iterate(original, self._expected.pop(key, None), isinstance(key, int))
+        saved = self._expected.pop(key, None)
+        return followed.iterate(original, saved, isinstance(key, int), self.hyperparameters)
 
 
 class _Followed:
@@ -123,7 +123,6 @@ class _Followed:
         self.loader = loader
         self.stream = Stream(run, Generators(loader))
         self.attributes = Loaders.sampler_attributes(loader)
-        self.hyperparameters = Hyperparameters({})
         self._has_indices = not isinstance(loader.dataset, IterableDataset)
         is_ordered = self._has_indices and getattr(loader, "in_order", True)
         self._hears_workers = run.settings.resume and is_ordered and loader.num_workers > 0
@@ -151,7 +150,13 @@ class _Followed:
                 state.update(workers=states, start=start if now else 0)
         return state
 
-    def iterate(self, original: Function, saved: State | None, trains: bool) -> Iterator[Batch]:
+    def iterate(
+        self,
+        original: Function,
+        saved: State | None,
+        trains: bool,
+        hyperparameters: Hyperparameters,
+    ) -> Iterator[Batch]:
         """Begin a pass over the loader, from where `saved` says if that is given."""
         loader, saved = self.loader, saved or {}
         self._at_mark = self.capture() if self.stream.mark.of else {}
@@ -160,7 +165,7 @@ class _Followed:
             self.attributes.restore(saved.get("sampler", {}))
         if loader.persistent_workers and "created" in saved and (saved["is_reused"] or not now):
             with self.stream.generators.set_to(saved["created"]):
-                self._create(original, saved, is_idle=True)
+                self._create(original, saved, hyperparameters, is_idle=True)
         is_reused = getattr(loader, "_iterator", None) is not None
         created = self._began.get("created") if is_reused else None
         self._began = {
@@ -172,7 +177,7 @@ class _Followed:
 
         def begin() -> Iterator[Batch]:
             if not is_reused:  # The workers of a new pass are seeded anew.
-                return self._create(original, saved if now else {}, start)
+                return self._create(original, saved if now else {}, hyperparameters, start)
             if self._indices:
                 self._indices.prepare(start, saved.get("first_indices") if now else None)
             return original(loader)
@@ -190,7 +195,12 @@ class _Followed:
         return self.stream.follow(begin, skip if can_skip else None)
 
     def _create(
-        self, original: Function, saved: State, start: int = 0, is_idle: bool = False
+        self,
+        original: Function,
+        saved: State,
+        hyperparameters: Hyperparameters,
+        start: int = 0,
+        is_idle: bool = False,
     ) -> Iterator[Batch]:
         """Make the loader's iterator, which keeps the sampler and functions that it has then."""
         loader = self.loader
@@ -205,10 +215,10 @@ class _Followed:
                 stack.callback(setattr, self._indices, "is_idle", False)
             if loader.num_workers and "tuned" in saved:
                 self._tuned = saved["tuned"]
-                stack.enter_context(self.hyperparameters.set_to(self._tuned))
+                stack.enter_context(hyperparameters.set_to(self._tuned))
             elif loader.num_workers:
                 with log_errors("noting the data's hyperparameters"):
-                    self._tuned = self.hyperparameters.capture()
+                    self._tuned = hyperparameters.capture()
             if self._hears_workers:
                 self._workers = workers = _Workers(loader, self._window, saved.get("workers"))
                 stack.enter_context(replaced(loader, "collate_fn", workers.collate))
